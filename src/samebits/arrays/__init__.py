@@ -1,0 +1,1 @@
+"""Dtypes, trees and memory of any array library."""

@@ -1,0 +1,75 @@
+"""Dtypes by name. Inside the package a dtype is always its NumPy-style name, such as "bfloat16"."""
+
+from __future__ import annotations
+
+import array
+import functools
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+HALVES = ("bfloat16", "float16")
+WIDE = ("float32", "float64")
+FLOATS = HALVES + WIDE
+INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+COMPONENTS = {"complex64": "float32", "complex128": "float64"}
+"""The dtype of the real and imaginary parts of each complex dtype."""
+
+NUMPY: dict[str, np.dtype[Any]] = {
+    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    for name in ("bool", *INTEGERS, *FLOATS, *COMPONENTS)
+}
+
+
+class Format(NamedTuple):
+    """The layout of a binary floating-point type."""
+
+    fraction_bits: int
+    bias: int
+    integer: str
+    """The signed integer dtype of the same width."""
+
+    @property
+    def min_exponent(self) -> int:
+        """The exponent of the smallest normal number."""
+        return 1 - self.bias
+
+
+FORMATS = {
+    "bfloat16": Format(7, 127, "int16"),
+    "float16": Format(10, 15, "int16"),
+    "float32": Format(23, 127, "int32"),
+    "float64": Format(52, 1023, "int64"),
+}
+
+
+@functools.lru_cache(maxsize=128, typed=True)
+def name_of(dtype: Any) -> str:
+    """The name of a dtype given as a name, or as any library's dtype object or scalar type."""
+    if isinstance(dtype, str):
+        return dtype
+    if isinstance(dtype, type):
+        dtype = np.dtype(dtype)
+    # NumPy prints a foreign byte order as ">f4", which is rightly no name that we know.
+    return str(dtype).rpartition(".")[2]
+
+
+def itemsize(dtype: str) -> int:
+    """Bytes in one element."""
+    return NUMPY[dtype].itemsize
+
+
+def real(dtype: str) -> str:
+    """The dtype of a complex dtype's parts. Any other dtype is returned as it is."""
+    return COMPONENTS.get(dtype, dtype)
+
+
+def compute_dtype(dtype: str) -> str:
+    """The dtype in which arithmetic on values stored as `dtype` runs."""
+    return "float64" if real(dtype) == "float64" else "float32"
+
+
+def rounded(number: float, dtype: str) -> float:
+    """`number` rounded to the nearest value of a compute dtype."""
+    return float(number) if dtype == "float64" else array.array("f", [number])[0]

@@ -1,0 +1,58 @@
+"""JAX as a `Library`. Imported only once a JAX array has been seen."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from samebits.arrays import dtypes
+from samebits.arrays.library import Array, Library, Shape
+
+
+class Jax(Library):
+    """JAX, with concrete arrays and tracers alike."""
+
+    mutable = False
+
+    def dtype(self, name: str) -> Any:
+        dtype = dtypes.NUMPY[name]
+        if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+            raise ValueError(
+                f"JAX has no {name} while x64 is off. "
+                'Use a 32-bit dtype, or call jax.config.update("jax_enable_x64", True).'
+            )
+        return dtype
+
+    def device(self, array: Array) -> Any:
+        return None
+
+    def is_readable(self, array: Array) -> bool:
+        if isinstance(array, jax.core.Tracer):
+            return False
+        return array.is_fully_addressable and all(d.platform == "cpu" for d in array.devices())
+
+    def from_numpy(self, host: np.ndarray[Any, Any], device: Any = None) -> Array:
+        return jnp.array(host, dtype=self.dtype(dtypes.name_of(host.dtype)))
+
+    def to_numpy(self, array: Array) -> np.ndarray[Any, Any]:
+        return np.asarray(array)
+
+    def zeros(self, shape: Shape, dtype: str, like: Array) -> Array:
+        if shape[: like.ndim] == like.shape and len(shape) > like.ndim:
+            like = self.split_complex(like)  # Takes the weight's sharding to the longer shape.
+        return super().zeros(shape, dtype, like)
+
+    def bitcast(self, array: Array, dtype: str) -> Array:
+        return jax.lax.bitcast_convert_type(array, self.dtype(dtype))
+
+    def join_complex(self, parts: Array, dtype: str) -> Array:
+        return jax.lax.complex(parts[..., 0], parts[..., 1])
+
+    def finish(self, array: Array) -> Array:
+        return array
+
+
+JAX = Jax("JAX", jnp)

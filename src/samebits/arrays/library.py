@@ -1,0 +1,227 @@
+"""What the array API standard leaves out, behind one interface for every array library."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import array_api_compat
+import numpy as np
+
+from samebits.arrays import dtypes
+
+Array: TypeAlias = Any
+"""An array of NumPy, torch, JAX or any library that follows the array API standard."""
+Shape: TypeAlias = tuple[int, ...]
+
+
+class Region(NamedTuple):
+    """Where an array lies in memory. Strides are in bytes."""
+
+    address: int
+    shape: Shape
+    strides: Shape
+    itemsize: int
+    writable: bool
+
+
+class Library:
+    """An array library known only through the standard. Subclasses know NumPy, torch and JAX."""
+
+    mutable = True
+    """Whether arrays can be written in place."""
+
+    def __init__(self, name: str, xp: Any) -> None:
+        self.name = name
+        self.xp = xp
+
+    def dtype(self, name: str) -> Any:
+        """The library's dtype object of this name."""
+        if not hasattr(self.xp, name):
+            raise TypeError(f"{self.name} has no {name} dtype; choose a dtype that it has.")
+        return getattr(self.xp, name)
+
+    def device(self, array: Array) -> Any:
+        """Where `array` lives, or None if the library places arrays by itself."""
+        return array.device
+
+    def flaw(self, array: Array) -> str | None:
+        """Why we cannot compute with `array`, and the remedy; None if we can."""
+        return None
+
+    def is_readable(self, array: Array) -> bool:
+        """Whether Python can read the values now, without waiting for an accelerator."""
+        return True
+
+    def threads(self) -> int:
+        """How many threads the user lets this library take."""
+        setting = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+        if setting.isdigit() and int(setting) > 0:
+            return int(setting)
+        if hasattr(os, "sched_getaffinity"):
+            return len(os.sched_getaffinity(0))
+        return os.cpu_count() or 1
+
+    def computing(self) -> contextlib.AbstractContextManager[Any]:
+        """A context for our own arithmetic, in which overflow is no cause for a warning."""
+        return np.errstate(all="ignore")
+
+    def from_numpy(self, host: np.ndarray[Any, Any], device: Any = None) -> Array:
+        """A copy of a NumPy array in this library, bit for bit."""
+        dtype = self.dtype(dtypes.name_of(host.dtype))
+        return self.xp.asarray(host, dtype=dtype, device=device, copy=True)
+
+    def to_numpy(self, array: Array) -> np.ndarray[Any, Any]:
+        """The same bits as a NumPy array, which may share the memory."""
+        return np.from_dlpack(array)
+
+    def zeros(self, shape: Shape, dtype: str, like: Array) -> Array:
+        """Zeros on the device of `like`, and in its layout if they have its shape."""
+        if shape == tuple(like.shape):
+            return self.xp.zeros_like(like, dtype=self.dtype(dtype))
+        return self.xp.zeros(shape, dtype=self.dtype(dtype), device=self.device(like))
+
+    def convert(self, array: Array, dtype: str) -> Array:
+        """The library's own conversion of values."""
+        return self.xp.astype(array, self.dtype(dtype), copy=False)
+
+    def bitcast(self, array: Array, dtype: str) -> Array:
+        """The same bits read as another dtype of the same width."""
+        return self.from_numpy(self.to_numpy(array).view(dtypes.NUMPY[dtype]), self.device(array))
+
+    def sqrt(self, array: Array) -> Array:
+        """The correctly rounded square root."""
+        return self.xp.sqrt(array)
+
+    def split_complex(self, array: Array) -> Array:
+        """Real and imaginary parts along a new last axis."""
+        return self.xp.stack([self.xp.real(array), self.xp.imag(array)], axis=-1)
+
+    def join_complex(self, parts: Array, dtype: str) -> Array:
+        """The inverse of `split_complex`. `re + 1j * im` would spread NaN and lose signs."""
+        host = np.ascontiguousarray(self.to_numpy(parts)).view(dtypes.NUMPY[dtype])
+        return self.from_numpy(host[..., 0], self.device(parts))
+
+    def finish(self, array: Array) -> Array:
+        """A result of the library's operators, as we hand it to the user."""
+        return self.xp.asarray(array, copy=True)
+
+    def assign(self, target: Array, source: Array) -> None:
+        """Copy `source` into `target`."""
+        target[...] = source
+
+    def region(self, array: Array) -> Region:
+        """Where `array` lies in memory."""
+        host = self.to_numpy(array)
+        address = host.__array_interface__["data"][0]
+        return Region(address, host.shape, host.strides, host.itemsize, host.flags.writeable)
+
+
+class HostLibrary(Library):
+    """A library whose CPU arrays our native kernels can read and write directly."""
+
+    can_lose_memory = False
+    """Whether an array's memory can be taken away while its shape stays."""
+
+    def memory_flaw(self, array: Array) -> str | None:
+        """As `flaw`, for the one flaw that can arise without a change of layout."""
+        return None
+
+    def is_lazy(self, array: Array) -> bool:
+        """Whether the values are not the ones in memory, but their conjugates or negations."""
+        return False
+
+    def address(self, array: Array) -> int:
+        """The address of the first element."""
+        raise NotImplementedError
+
+    def allocator(self, shape: Shape, dtype: str) -> Callable[[], Array]:
+        """A function that makes uninitialised row-major arrays on the CPU."""
+        raise NotImplementedError
+
+    def empty_like(self, array: Array, dtype: str) -> Array:
+        """An uninitialised array with the shape and memory order of a dense `array`."""
+        return self.xp.empty_like(array, dtype=self.dtype(dtype))
+
+    def mark_written(self, arrays: Sequence[Array]) -> None:
+        """Tell the library that the memory of `arrays` is about to change behind its back."""
+
+
+class NumPy(HostLibrary):
+    """NumPy, with bfloat16 from ml_dtypes."""
+
+    def dtype(self, name: str) -> Any:
+        return dtypes.NUMPY[name]
+
+    def flaw(self, array: Array) -> str | None:
+        if hasattr(array, "mask"):
+            return "is a masked array, whose mask would be ignored; pass `array.filled(...)`"
+        return None
+
+    def to_numpy(self, array: Array) -> np.ndarray[Any, Any]:
+        return np.asarray(array)
+
+    def convert(self, array: Array, dtype: str) -> Array:
+        return array.astype(dtypes.NUMPY[dtype], copy=False)
+
+    def bitcast(self, array: Array, dtype: str) -> Array:
+        return array.view(dtypes.NUMPY[dtype])
+
+    def region(self, array: Array) -> Region:
+        region = super().region(array)
+        return region if isinstance(array, np.ndarray) else region._replace(writable=False)
+
+    def address(self, array: Array) -> int:
+        return int(array.ctypes.data)
+
+    def allocator(self, shape: Shape, dtype: str) -> Callable[[], Array]:
+        return functools.partial(np.empty, shape, dtypes.NUMPY[dtype])
+
+
+NUMPY = NumPy("NumPy", np)
+
+_by_type: dict[type, Library] = {np.ndarray: NUMPY}
+
+
+def find_library(value: object) -> Library | None:
+    """The library that `value` is an array of, or None. Imports no library that is not loaded."""
+    library = _by_type.get(type(value))
+    if library is not None:
+        return library
+    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
+    if isinstance(value, np.ndarray | np.generic):
+        library = NUMPY
+    elif torch is not None and isinstance(value, torch.Tensor):
+        from samebits.arrays.torch import TORCH
+
+        library = TORCH
+    elif jax is not None and isinstance(value, jax.Array):
+        from samebits.arrays.jax import JAX
+
+        library = JAX
+    elif hasattr(type(value), "__array_namespace__"):
+        library = _standard(array_api_compat.array_namespace(value))
+    else:
+        return None
+    _by_type[type(value)] = library
+    return library
+
+
+def library_of(value: object, label: str) -> Library:
+    """The library of an argument that must be an array."""
+    library = find_library(value)
+    if library is None:
+        raise TypeError(
+            f"{label} is a {type(value).__name__}, not an array. "
+            "Pass an array of NumPy, torch, JAX or another array API library."
+        )
+    return library
+
+
+@functools.cache
+def _standard(xp: Any) -> Library:
+    return Library(xp.__name__, xp)

@@ -1,0 +1,103 @@
+"""Checks on the memory of arrays that are about to be written in place."""
+
+from __future__ import annotations
+
+import math
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from samebits.arrays.library import Region
+
+
+def is_row_major(region: Region) -> bool:
+    """Whether the elements lie side by side, last axis first."""
+    return _is_packed(region, range(len(region.shape) - 1, -1, -1))
+
+
+def is_dense(region: Region) -> bool:
+    """Whether the elements lie side by side in some order of the axes."""
+    return _is_packed(region, sorted(range(len(region.shape)), key=region.strides.__getitem__))
+
+
+def _is_packed(region: Region, axes: Sequence[int]) -> bool:
+    expected = region.itemsize
+    for axis in axes:
+        if region.shape[axis] != 1 and region.strides[axis] != expected:
+            return 0 in region.shape
+        expected *= region.shape[axis]
+    return True
+
+
+class WriteGuard:
+    """Refuses to write arrays that are read-only or that overlap any other argument.
+
+    It is built once for a layout; `check` then needs only the addresses of a call.
+    """
+
+    def __init__(
+        self, regions: Sequence[Region], written: Sequence[int], label: Callable[[int], str]
+    ) -> None:
+        for i in written:
+            if not regions[i].writable:
+                raise ValueError(
+                    f"{label(i)} is read-only, so it cannot be updated in place. "
+                    "Pass a writable array, or step without donating."
+                )
+            if _overlaps_itself(regions[i]):
+                raise ValueError(
+                    f"{label(i)} has elements that share memory (strides {regions[i].strides}), "
+                    "so it cannot be updated in place. Pass a copy of it."
+                )
+        self._regions, self._label = regions, label
+        self._written = frozenset(written)
+        self._filled = np.flatnonzero([math.prod(region.shape) for region in regions])
+        extents = [_extent(regions[i]) for i in self._filled]
+        self._extents = np.array(extents, dtype=np.int64).reshape(-1, 2)
+
+    def check(self, addresses: np.ndarray[Any, Any]) -> None:
+        """Raise ValueError if, at these addresses, a written array overlaps another array."""
+        bounds = addresses[self._filled, None] + self._extents
+        order = np.argsort(bounds[:, 0])
+        starts, ends = bounds[order].T
+        for first in np.flatnonzero(starts[1:] < ends[:-1]):
+            for second in range(first + 1, np.searchsorted(starts, ends[first])):
+                i, j = sorted(self._filled[order[[first, second]]].tolist())
+                if not self._written.isdisjoint((i, j)) and np.shares_memory(
+                    _phantom(self._regions[i], addresses[i]),
+                    _phantom(self._regions[j], addresses[j]),
+                ):
+                    raise ValueError(
+                        f"{self._label(i)} and {self._label(j)} share memory, so they cannot be "
+                        "updated in place. List a tied weight once, and copy any other array."
+                    )
+
+
+def _extent(region: Region) -> tuple[int, int]:
+    """The range of bytes that an array touches, counted from its first element."""
+    spans = [(n - 1) * step for n, step in zip(region.shape, region.strides, strict=True)]
+    return sum(min(s, 0) for s in spans), sum(max(s, 0) for s in spans) + region.itemsize
+
+
+def _overlaps_itself(region: Region) -> bool:
+    """True unless each axis steps over all that the shorter-stepping axes cover."""
+    covered = region.itemsize
+    for step, n in sorted(zip(map(abs, region.strides), region.shape, strict=True)):
+        if n > 1 and step < covered:
+            return 0 not in region.shape
+        covered += (n - 1) * step
+    return False
+
+
+def _phantom(region: Region, address: int) -> np.ndarray[Any, Any]:
+    """A NumPy array with this layout, for NumPy's exact overlap test. It is never read."""
+    interface = {
+        "version": 3,
+        "data": (int(address), True),
+        "shape": region.shape,
+        "strides": region.strides,
+        "typestr": f"|V{region.itemsize}",
+    }
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface))

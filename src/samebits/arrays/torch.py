@@ -1,0 +1,106 @@
+"""PyTorch as a `Library`. Imported only once a tensor has been seen."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import array_api_compat.torch
+import numpy as np
+import torch
+
+from samebits.arrays import dtypes
+from samebits.arrays.library import Array, HostLibrary, Region, Shape
+
+
+class Torch(HostLibrary):
+    """PyTorch, on any device."""
+
+    can_lose_memory = True
+
+    def flaw(self, array: Array) -> str | None:
+        if array.layout is not torch.strided or array.is_nested:
+            return "is a sparse or nested tensor; make it dense (for an Embedding, sparse=False)"
+        if array.is_meta:
+            return "is on the meta device and holds no values; move it to a real device"
+        if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return f"is a {type(array).__name__}, which is not supported; pass a plain tensor"
+        return self.memory_flaw(array)
+
+    def memory_flaw(self, array: Array) -> str | None:
+        span = array.numel()
+        if span and not array.is_contiguous():
+            span = 1 + sum((n - 1) * s for n, s in zip(array.shape, array.stride(), strict=True))
+        needed = (array.storage_offset() + span) * array.itemsize
+        if span and array.untyped_storage().nbytes() < needed:
+            return "has had its storage freed or shrunk; restore the storage first"
+        return None
+
+    def is_lazy(self, array: Array) -> bool:
+        return bool(array.is_conj() or array.is_neg())
+
+    def is_readable(self, array: Array) -> bool:
+        return bool(array.is_cpu)
+
+    def threads(self) -> int:
+        return torch.get_num_threads()
+
+    def computing(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.no_grad()
+
+    def from_numpy(self, host: np.ndarray[Any, Any], device: Any = None) -> Array:
+        if dtypes.name_of(host.dtype) == "bfloat16":
+            return self.from_numpy(host.view(np.int16), device).view(torch.bfloat16)
+        return torch.from_numpy(host.copy()).to(device)
+
+    def to_numpy(self, array: Array) -> np.ndarray[Any, Any]:
+        host: np.ndarray[Any, Any]
+        if array.dtype is torch.bfloat16:
+            host = self.bitcast(array.detach(), "int16").numpy(force=True)
+            return host.view(dtypes.NUMPY["bfloat16"])
+        host = array.numpy(force=True)
+        return host
+
+    def convert(self, array: Array, dtype: str) -> Array:
+        return array.to(self.dtype(dtype))
+
+    def bitcast(self, array: Array, dtype: str) -> Array:
+        return array.resolve_neg().view(self.dtype(dtype))
+
+    def sqrt(self, array: Array) -> Array:
+        if not array.is_cpu:
+            return array.sqrt()
+        # On the CPU torch calls MKL, whose root is off by one ulp for some 17% of inputs.
+        with np.errstate(all="ignore"):
+            return torch.from_numpy(np.asarray(np.sqrt(self.to_numpy(array))))
+
+    def split_complex(self, array: Array) -> Array:
+        return torch.view_as_real(array.resolve_conj())
+
+    def join_complex(self, parts: Array, dtype: str) -> Array:
+        return torch.complex(parts[..., 0], parts[..., 1])
+
+    def finish(self, array: Array) -> Array:
+        return array.detach().clone()
+
+    def assign(self, target: Array, source: Array) -> None:
+        target.detach().copy_(source.detach())
+
+    def region(self, array: Array) -> Region:
+        size = array.element_size()
+        strides = tuple(step * size for step in array.stride())
+        return Region(array.data_ptr(), tuple(array.shape), strides, size, writable=True)
+
+    def address(self, array: Array) -> int:
+        return int(array.data_ptr())
+
+    def allocator(self, shape: Shape, dtype: str) -> Callable[[], Array]:
+        return functools.partial(torch.empty, shape, dtype=self.dtype(dtype), device="cpu")
+
+    def mark_written(self, arrays: Sequence[Array]) -> None:
+        torch.autograd.graph.increment_version(arrays)
+
+
+TORCH = Torch("torch", array_api_compat.torch)

@@ -1,0 +1,1 @@
+"""Graphs: formulas traced once, in an arithmetic that every target can follow to the bit."""

@@ -1,0 +1,137 @@
+"""Kernels: graphs that read and write named slots, and the tracer that records them."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
+
+from samebits.graph.node import CALL_REDUCTIONS, Level, Node, make, ordered
+from samebits.graph.numerics import EXACT, Numerics
+from samebits.graph.value import Value, where
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """A value written to a slot. It has the slot's level even if it varies less."""
+
+    slot: str
+    level: Level
+    node: Node
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether the value is a reduction over the call, combined with what the slot holds."""
+        return self.node.op in CALL_REDUCTIONS
+
+    @property
+    def is_scalar(self) -> bool:
+        """Whether the value is known without a pass over the elements."""
+        return self.level <= Level.LEAF and not self.accumulates
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """A computation applied alike to each of a list of tensors, the leaves of a launch."""
+
+    outputs: tuple[Output, ...]
+    guard: Node | None = None
+    """A condition on a leaf. Where it fails, slots keep what they hold; a new one holds zeros."""
+    numerics: Numerics = EXACT
+
+    @property
+    def roots(self) -> list[Node]:
+        """The nodes of the outputs, then the guard."""
+        return [output.node for output in self.outputs] + ([self.guard] if self.guard else [])
+
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
+        """Every node, each after its operands."""
+        return ordered(self.roots)
+
+    @functools.cached_property
+    def inputs(self) -> list[Node]:
+        """The slots that are read."""
+        return [node for node in self.nodes if node.op == "input"]
+
+    @functools.cached_property
+    def is_positional(self) -> bool:
+        """Whether results depend on the order of the elements."""
+        return any(node.op == "index" or node.level is Level.GROUP for node in self.nodes)
+
+    # A target runs a kernel in two stages: the scalars of all leaves, then each leaf's elements.
+
+    @functools.cached_property
+    def scalar_outputs(self) -> list[Output]:
+        """What the first stage writes."""
+        return [output for output in self.outputs if output.is_scalar]
+
+    @functools.cached_property
+    def element_outputs(self) -> list[Output]:
+        """What the second stage writes."""
+        return [output for output in self.outputs if not output.is_scalar]
+
+    @functools.cached_property
+    def element_nodes(self) -> list[Node]:
+        """The second stage, with the scalars that it takes as given."""
+        roots = [output.node for output in self.element_outputs]
+        if roots and self.guard:
+            roots.append(self.guard)
+        return ordered(roots, stop=lambda node: node.level <= Level.LEAF)
+
+    @functools.cached_property
+    def carried(self) -> list[Node]:
+        """The values that the first stage hands to the second."""
+        return [n for n in self.element_nodes if n.level <= Level.LEAF and n.op != "const"]
+
+    @functools.cached_property
+    def scalar_nodes(self) -> list[Node]:
+        """The first stage."""
+        return ordered([*(output.node for output in self.scalar_outputs), *self.carried])
+
+    @functools.cached_property
+    def streams(self) -> list[Node]:
+        """The inputs that the second stage reads."""
+        return [node for node in self.inputs if node.level > Level.LEAF]
+
+    def transformed(self, transform: Callable[[list[Node]], Iterable[Node]]) -> Kernel:
+        """This kernel with its roots passed through a pass."""
+        roots = list(transform(self.roots))
+        outputs = tuple(
+            Output(output.slot, output.level, node)
+            for output, node in zip(self.outputs, roots, strict=False)
+        )
+        return Kernel(outputs, roots[-1] if self.guard else None, self.numerics)
+
+
+class Tracer:
+    """Collects the reads and writes of a formula into a `Kernel`."""
+
+    def __init__(self) -> None:
+        self._outputs: dict[str, Output] = {}
+
+    def read(self, slot: str, dtype: str, level: Level = Level.ELEMENT) -> Value:
+        """What a slot holds before the kernel runs."""
+        return Value(make("input", dtype, attr=slot, level=level))
+
+    def index(self) -> Value:
+        """The element's position in row-major order."""
+        return Value(make("index", "int32", level=Level.ELEMENT))
+
+    def rank(self) -> Value:
+        """The number that the launch gives the leaf."""
+        return Value(make("rank", "int32", level=Level.LEAF))
+
+    def write(self, slot: str, value: Value, level: Level = Level.ELEMENT) -> None:
+        """Set what a slot holds after the kernel has run."""
+        self._outputs[slot] = Output(slot, level, value.node)
+
+    def kernel(self, guard: Value | None = None, numerics: Numerics = EXACT) -> Kernel:
+        """The kernel of all writes so far."""
+        if guard is None:
+            return Kernel(tuple(self._outputs.values()), None, numerics)
+        for output in list(self._outputs.values()):
+            if output.is_scalar:
+                old = self.read(output.slot, output.node.dtype, output.level)
+                self.write(output.slot, where(guard, Value(output.node), old), output.level)
+        return Kernel(tuple(self._outputs.values()), guard.node, numerics)

@@ -1,0 +1,64 @@
+"""From a traced kernel to one that a target can run operation by operation."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Collection
+
+from samebits.arrays import dtypes
+from samebits.graph.elementary import exp, log
+from samebits.graph.flush import flush_subnormals
+from samebits.graph.kernel import Kernel
+from samebits.graph.node import Level, Node, make, rewrite
+from samebits.graph.numerics import Numerics
+from samebits.graph.value import Value, where
+
+LOOSE = "loose"
+"""The `attr` of an arithmetic node on which the target may take its shortcut."""
+
+
+@functools.lru_cache(maxsize=512)
+def lower(
+    kernel: Kernel,
+    *,
+    compiled: bool,
+    hardware_flush: bool = False,
+    native: Collection[str] = (),
+) -> Kernel:
+    """Expand composites and spell out the subnormal rule.
+
+    Args:
+        kernel: As traced.
+        compiled: Whether the target takes the shortcuts that the kernel's `Numerics` allow.
+        hardware_flush: Whether the target's arithmetic flushes subnormals as x86's does.
+        native: Names of the composites that the target runs by itself.
+    """
+
+    def expand(node: Node) -> Node:
+        if node.op != "call" or node.attr.name in native:
+            return node
+        body = node.attr.definition(*map(Value, node.args))
+        return rewrite([body.node], expand)[0]
+
+    def passes(roots: list[Node]) -> list[Node]:
+        if compiled:
+            roots = rewrite(roots, functools.partial(_take_shortcut, kernel.numerics))
+        return flush_subnormals(rewrite(roots, expand), hardware=hardware_flush)
+
+    return kernel.transformed(passes)
+
+
+def _take_shortcut(numerics: Numerics, node: Node) -> Node:
+    """Composites are still closed here, so their exact arithmetic is never loosened."""
+    if node.op == "call":
+        if node.attr.name == "precision_cast" and not numerics.emulate_precision_casts:
+            return node.args[0]
+        if node.attr.name == "bias_correction" and not numerics.pow_precision:
+            beta, step = map(Value, node.args)
+            return (1 - exp(where(beta == 0, -math.inf, step * log(beta)))).node
+    elif node.level is Level.ELEMENT and node.dtype in dtypes.WIDE:
+        fusable = node.op in ("add", "sub", "mul") and not numerics.emulate_precision_casts
+        if fusable or (node.op == "div" and not numerics.division_rounding):
+            return make(node.op, node.dtype, node.args, LOOSE)
+    return node

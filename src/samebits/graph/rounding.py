@@ -1,0 +1,130 @@
+"""Conversions between storage dtypes and compute dtypes, written with integer operations.
+
+Libraries agree on these conversions, but their compilers like to drop them. Nobody drops a shift.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from samebits.arrays import dtypes
+from samebits.graph.value import (
+    Value,
+    apply,
+    bitcast,
+    bits_of,
+    composite,
+    convert,
+    is_nan,
+    minimum,
+    where,
+)
+
+QUIET_NAN = 0x7FC00000
+_MAGNITUDE = 0x7FFFFFFF
+_FLOAT16_INF = 0x7C00
+_FLOAT16_REBIAS = (127 - 15) << 23
+_FLOAT16_TINY = 2.0**-14
+
+
+def _conversion(dtype: str) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
+    return composite(lambda library, x, *noise: library.convert(x, dtype))
+
+
+def upper_bits(half: Value) -> Value:
+    """The bits of a half float as the upper half of an int32."""
+    return convert(bits_of(half), "int32") << 16
+
+
+def from_upper_bits(bits: Value) -> Value:
+    """The bfloat16 whose bits are the upper half of an int32."""
+    return bitcast(convert(bits >> 16, "int16"), "bfloat16")
+
+
+def canonical_bits(x: Value) -> Value:
+    """The bits of a float32, with one pattern for every NaN that no rounding can carry out of."""
+    return where(is_nan(x), QUIET_NAN, bits_of(x))
+
+
+@_conversion("float32")
+def from_bfloat16(x: Value) -> Value:
+    """Exact, except that subnormals read as zero."""
+    return bitcast(upper_bits(x), "float32")
+
+
+@_conversion("bfloat16")
+def to_bfloat16(x: Value) -> Value:
+    """To nearest, ties to even."""
+    bits = canonical_bits(x)
+    return from_upper_bits(bits + 0x7FFF + ((bits >> 16) & 1))
+
+
+@_conversion("bfloat16")
+def to_bfloat16_stochastic(x: Value, noise: Value) -> Value:
+    """Away from zero with the probability that makes the mean exact."""
+    return from_upper_bits(canonical_bits(x) + noise)
+
+
+@_conversion("float32")
+def from_float16(x: Value) -> Value:
+    """Exact: a subnormal float16 is a normal float32."""
+    bits = convert(bits_of(x), "int32")
+    magnitude = bits & 0x7FFF
+    rebias = where(magnitude >= _FLOAT16_INF, 2 * _FLOAT16_REBIAS, _FLOAT16_REBIAS)
+    subnormal = bits_of(convert(magnitude, "float32") * 2.0**-24)
+    wide = where(magnitude < 0x400, subnormal, (magnitude << 13) + rebias)
+    return bitcast(wide | (bits & ~_MAGNITUDE), "float32")
+
+
+@_conversion("float16")
+def to_float16(x: Value) -> Value:
+    """To nearest, ties to even."""
+    magnitude = bits_of(x) & _MAGNITUDE
+    # The last place of 0.5 is worth 2^-24, as that of a subnormal float16 is.
+    subnormal = bits_of(abs(x) + 0.5) & 0xFFFF
+    return _assemble_float16(x, 0xFFF + ((magnitude >> 13) & 1), subnormal)
+
+
+@_conversion("float16")
+def to_float16_stochastic(x: Value, noise: Value) -> Value:
+    """Away from zero with the probability that makes the mean exact."""
+    subnormal = (convert(abs(x) * 2.0**40, "int32") + noise) >> 16
+    return _assemble_float16(x, noise >> 3, subnormal)
+
+
+def _assemble_float16(x: Value, increment: Value, subnormal: Value) -> Value:
+    normal = ((bits_of(x) & _MAGNITUDE) - _FLOAT16_REBIAS + increment) >> 13
+    magnitude = where(abs(x) < _FLOAT16_TINY, subnormal, minimum(normal, _FLOAT16_INF))
+    bits = where(is_nan(x), 0x7E00, magnitude | (apply("sar", bits_of(x), 16) & 0x8000))
+    return bitcast(convert(bits, "int16"), "float16")
+
+
+def cast(x: Value, dtype: str, noise: Value | None = None) -> Value:
+    """`x` as another floating dtype. A float64 becomes a half by way of float32.
+
+    `noise`, 16 random bits, makes the rounding to a half stochastic.
+    """
+    if x.dtype == dtype:
+        return x
+    if x.dtype in dtypes.HALVES:
+        x = from_bfloat16(x) if x.dtype == "bfloat16" else from_float16(x)
+    if dtype in dtypes.WIDE:
+        return convert(x, dtype)
+    x = convert(x, "float32")
+    if noise is None:
+        return to_bfloat16(x) if dtype == "bfloat16" else to_float16(x)
+    return (to_bfloat16_stochastic if dtype == "bfloat16" else to_float16_stochastic)(x, noise)
+
+
+@composite(lambda library, x, rounded: rounded)
+def precision_cast(x: Value, rounded: Value) -> Value:
+    """`rounded`, which a compiled target may replace by `x` if `Numerics` lets it."""
+    return rounded
+
+
+def round_to(x: Value, dtype: object) -> Value:
+    """`x` rounded to the precision of a narrower dtype, as if it had been stored in it."""
+    name = dtypes.name_of(dtype)
+    if name not in dtypes.FLOATS:
+        raise TypeError(f"round_to takes one of {', '.join(dtypes.FLOATS)}, not {dtype!r}")
+    return precision_cast(x, cast(cast(x, name), x.dtype))

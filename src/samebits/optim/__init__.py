@@ -1,0 +1,1 @@
+"""Optimizers: a rule gives the maths, a storage keeps the results, and the step fuses the two."""

@@ -1,0 +1,135 @@
+"""Parameters and their state as flat lists: what the functional and the torch forms share."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from samebits.arrays.library import Array, library_of
+from samebits.optim.leaves import LeafTask, Roster
+from samebits.optim.settings import Run, Settings
+from samebits.optim.state import RUN_SPECS, LeafState, initial_leaf_state, leaf_specs, spec_of
+from samebits.optim.step import Step, can_check, check_loss_scale, step_numbers
+from samebits.optim.transfer import Convert, Masters
+from samebits.targets import dispatch
+
+
+@dataclasses.dataclass
+class Batch:
+    """Weights with their names, settings and states. Its methods update its own lists and dicts."""
+
+    run: Run
+    settings: Sequence[Settings]
+    names: Sequence[str]
+    choices: Sequence[int]
+    """For each weight, which of the settings it follows."""
+    weights: list[Array]
+    states: list[LeafState]
+    run_state: dict[str, Array]
+
+    def step(self, grads: Sequence[Array | None], lr_scale: Any, *, in_place: bool) -> None:
+        """Take a step."""
+        self._step(grads, lr_scale, False, in_place)
+        if self.run.controls.dynamic_scale and can_check(self.run_state):
+            check_loss_scale(self.run, self.run_state, self.names)
+
+    def deltas(self, grads: Sequence[Array | None], lr_scale: Any) -> list[Array | None]:
+        """Take a step, but leave the weights and return what to add to them."""
+        self._step(grads, lr_scale, True, False)
+        return [state.pop("delta", None) for state in self.states]
+
+    def _step(self, grads: Sequence[Array | None], lr_scale: Any, delta: bool, in_place: bool) -> None:
+        # A weight without a gradient may still have accumulated ones, if it has a state.
+        active = list(map(bool, self.states)) if self.run.controls.accumulate > 1 else None
+        numbers = step_numbers(self.run, self.settings, lr_scale)
+        self._run(Step, delta, active=active, inputs=grads, numbers=numbers, in_place=in_place)
+
+    def masters(self) -> list[Array]:
+        """The weights at full precision."""
+        self._run(Masters, "read", active=[True] * len(self.weights))
+        return [state.pop("master") for state in self.states]
+
+    def load_masters(self, masters: Sequence[Array | None], *, in_place: bool) -> None:
+        """Set weights and remainders from weights at full precision. None leaves one as it is."""
+        self._run(Masters, "load", inputs=masters, in_place=in_place)
+
+    def seed_remainders(self, masters: Sequence[Array | None]) -> None:
+        """Set the remainders so that they lead from the weights to their masters."""
+        self._run(Masters, "seed", inputs=masters)
+        mismatch = self.run_state.pop("mismatch")
+        if library_of(mismatch, "mismatch").is_readable(mismatch) and int(mismatch):
+            raise ValueError(
+                f"The parameter {self.names[int(mismatch) - 1]!r} is not its master weight, "
+                "rounded. Cast the master to get the parameter, or use load_master_params."
+            )
+
+    def convert(self) -> None:
+        """Bring weights and states from whatever storage they are in to that of their settings."""
+        controls = self.run.controls
+        recipes = [self.settings[choice].recipe for choice in self.choices]
+        wanted = [
+            leaf_specs(recipe, controls, spec_of(weight), f"The parameter {name!r}")
+            for recipe, weight, name in zip(recipes, self.weights, self.names, strict=True)
+        ]
+        foreign = [
+            {slot: spec_of(array) for slot, array in state.items()} != specs
+            for state, specs in zip(self.states, wanted, strict=True)
+        ]
+        if any(foreign) and int(self.run_state["pending"]):
+            raise ValueError("Gradients are being accumulated. Convert once the window has closed.")
+        self._run(Convert, active=foreign)
+        for i in itertools.compress(range(len(foreign)), foreign):
+            state = self.states[i]
+            if not state.keys() >= wanted[i].keys():  # Accumulation is new.
+                state = initial_leaf_state(recipes[i], controls, self.weights[i], "") | state
+            self.states[i] = {slot: state[slot] for slot in wanted[i]}
+
+    def _run(
+        self,
+        kind: Callable[..., LeafTask],
+        *details: object,
+        active: Sequence[bool] | None = None,
+        inputs: Sequence[Array | None] | None = None,
+        numbers: Sequence[Any] = (),
+        in_place: bool = False,
+    ) -> None:
+        """Run a task on the `active` weights, by default those with an input.
+
+        A model may have thousands of small tensors, so no loop here is one of Python's.
+        """
+        inputs = inputs or [None] * len(self.weights)
+        has_input = tuple(map(operator.is_not, inputs, itertools.repeat(None)))
+        active = has_input if active is None else tuple(active)
+        states = list(itertools.compress(self.states, active))
+        slots = tuple(map(len, states)), tuple(itertools.chain.from_iterable(states))
+        roster = Roster(tuple(self.names), tuple(self.choices), active, has_input, *slots)
+        recipes = tuple(settings.recipe for settings in self.settings)
+        task = _task(kind, roster, recipes, self.run.controls, *details)
+        arrays = [
+            *itertools.compress(self.weights, active),
+            *itertools.compress(inputs, has_input),
+            *itertools.chain.from_iterable(map(dict.values, states)),
+            *map(self.run_state.__getitem__, RUN_SPECS),
+        ]
+        tags, results = dispatch.run(
+            task, arrays, numbers, compiled=self.run.compiled, in_place=in_place
+        )
+        if in_place and library_of(arrays[0], "params").mutable:
+            return
+        for tag, result in zip(tags, results, strict=True):
+            i, slot = task.places[tag] if isinstance(tag, int) else tag
+            if i is None:
+                self.run_state[slot] = result
+            elif slot == "weight":
+                self.weights[task.leaves[i].rank] = result
+            else:
+                states[i][slot] = result
+
+
+@functools.lru_cache(maxsize=2048)
+def _task(kind: Callable[..., LeafTask], roster: Roster, *details: object) -> LeafTask:
+    return kind(roster.leaves(), *details)

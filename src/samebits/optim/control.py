@@ -1,0 +1,152 @@
+"""The kernels around the rule: accumulating, measuring, and deciding whether and how far to step.
+
+Slots named "run.*" are the scalars of the state, and "now.*" are handed on within one step.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from samebits.arrays import dtypes
+from samebits.graph import norm
+from samebits.graph.elementary import ldexp, power_of_two
+from samebits.graph.kernel import Kernel, Tracer
+from samebits.graph.node import Level
+from samebits.graph.rounding import cast
+from samebits.graph.value import Value, apply, clip, const, convert, is_finite, minimum, where
+from samebits.optim import loss_scale
+from samebits.optim.settings import Controls
+
+SHARED, LEAF = Level.SHARED, Level.LEAF
+_INT_MAX = 2**31 - 1
+
+HANDED_ON = {
+    "now.peak": ("int32", ()),
+    "now.culprit": ("int32", ()),
+    **{f"now.total{i}": ("int32", (2,)) for i in range(norm.LIMBS)},
+    "now.root": ("float32", ()),
+    "now.scale": ("float32", ()),
+    "now.closes": ("bool", ()),
+    "now.applies": ("bool", ()),
+}
+
+
+def increment(count: Value) -> Value:
+    """One more, staying at the largest int32 rather than wrapping."""
+    return minimum(count, _INT_MAX - 1) + 1
+
+
+def has_gradient(t: Tracer, grad_dtype: str | None) -> Value:
+    """Whether the leaf has had any gradient in this window."""
+    return const(True, "bool") if grad_dtype else t.read("grad_count", "int32", LEAF) > 0
+
+
+def window_sum(t: Tracer, controls: Controls, dtype: str, grad_dtype: str | None) -> Value:
+    """The sum of the leaf's gradients in this window, still scaled."""
+    parts = []
+    if controls.accumulate > 1:  # A closed window's sum is ignored, which saves a pass to clear it.
+        parts.append(where(has_gradient(t, None), t.read("grad_sum", dtype), -0.0))
+    if grad_dtype:
+        parts.append(cast(t.read("grad", grad_dtype), dtype))
+    return sum(parts[1:], parts[0])
+
+
+def prepared_gradient(t: Tracer, controls: Controls, dtype: str, grad_dtype: str | None) -> Value:
+    """The gradient as the rule sees it: unscaled, averaged and clipped."""
+    grad = window_sum(t, controls, dtype, grad_dtype)
+    if not (controls.clips or controls.unscales or controls.accumulate > 1):
+        return grad
+    divisor = _divisor(controls, convert(t.read("now.scale", "float32", SHARED), dtype))
+    if not controls.clips:
+        return grad * (1 / divisor)
+    root = convert(t.read("now.root", "float32", SHARED), dtype)
+    shift = norm.shift(t.read("now.peak", "int32", SHARED))
+    limit = t.read("max_grad_norm", dtype, SHARED)
+    clips = ~(ldexp(root / divisor, -shift) <= limit) & (limit < math.inf)
+    # The factor limit / norm may be too small for a float, so it is applied in two parts.
+    layout = dtypes.FORMATS[dtype]
+    first = clip(shift, layout.min_exponent, layout.bias)
+    second = where(is_finite(root), ldexp(limit / root, shift - first), math.nan)
+    return grad * where(clips, power_of_two(first, dtype), 1) * where(clips, second, 1 / divisor)
+
+
+def _divisor(controls: Controls, scale: Value) -> Value:
+    return (scale if controls.unscales else const(1, scale.dtype)) * controls.accumulate
+
+
+def _closes(t: Tracer, controls: Controls) -> Value:
+    """Whether this call brings the last gradient of a window."""
+    return t.read("run.pending", "int32", SHARED) >= controls.accumulate - 1
+
+
+@functools.cache
+def peak_kernel(controls: Controls, dtype: str, grad_dtype: str | None) -> Kernel:
+    """Finds the largest gradient, and the first leaf with one that is not finite."""
+    t = Tracer()
+    grad = window_sum(t, controls, dtype, grad_dtype)
+    t.write("now.peak", norm.peak(grad), SHARED)
+    t.write("now.culprit", apply("peak", where(is_finite(grad), 0, _INT_MAX - t.rank())), SHARED)
+    return t.kernel(_closes(t, controls))
+
+
+@functools.cache
+def squares_kernel(controls: Controls, dtype: str, grad_dtype: str | None) -> Kernel:
+    """Sums the squares of the gradients."""
+    t = Tracer()
+    peak = t.read("now.peak", "int32", SHARED)
+    for i, total in enumerate(norm.square_totals(window_sum(t, controls, dtype, grad_dtype), peak)):
+        t.write(f"now.total{i}", total, SHARED)
+    return t.kernel(_closes(t, controls) & norm.all_finite(peak))
+
+
+@functools.cache
+def decision_kernel(controls: Controls) -> Kernel:
+    """Decides whether the step applies, and advances the scalars of the state."""
+    t = Tracer()
+
+    def read(slot: str, dtype: str = "int32") -> Value:
+        return t.read(slot, dtype, SHARED)
+
+    def update(slot: str, condition: Value, value: Value) -> None:
+        t.write(slot, where(condition, value, read(slot, value.dtype)), SHARED)
+
+    closes = applies = _closes(t, controls)
+    peak, scale = read("now.peak"), read("run.loss_scale", "float32")
+    finite = norm.all_finite(peak)
+    if controls.skips:
+        applies = closes & finite
+        update("run.skipped", closes & ~finite, increment(read("run.skipped")))
+    if controls.skips or controls.clips:
+        update("run.first_nonfinite", closes, where(finite, -1, _INT_MAX - read("now.culprit")))
+    if controls.clips:
+        root = norm.scaled_norm([read(f"now.total{i}") for i in range(norm.LIMBS)], peak)
+        t.write("now.root", root, SHARED)
+        size = where(finite, ldexp(root / _divisor(controls, scale), -norm.shift(peak)), root)
+        update("run.grad_norm", closes, size)
+    if controls.dynamic_scale:
+        new, good = loss_scale.adjust(controls.dynamic_scale, scale, read("run.good_steps"), finite)
+        update("run.loss_scale", closes, new)
+        update("run.good_steps", closes, good)
+    update("run.step", applies, increment(read("run.step")))
+    t.write("run.pending", where(closes, 0, read("run.pending") + 1), SHARED)
+    for slot, value in (("now.scale", scale), ("now.closes", closes), ("now.applies", applies)):
+        t.write(slot, value, SHARED)
+    return t.kernel()
+
+
+@functools.cache
+def accumulate_kernel(controls: Controls, dtype: str, grad_dtype: str) -> Kernel:
+    """Adds a gradient to an open window."""
+    t = Tracer()
+    t.write("grad_sum", window_sum(t, controls, dtype, grad_dtype))
+    t.write("grad_count", t.read("grad_count", "int32", LEAF) + 1, LEAF)
+    return t.kernel(~t.read("now.closes", "bool", SHARED))
+
+
+@functools.cache
+def closing_kernel() -> Kernel:
+    """Marks a leaf's window as empty once it has closed."""
+    t = Tracer()
+    t.write("grad_count", const(0, "int32"), LEAF)
+    return t.kernel(t.read("now.closes", "bool", SHARED))

@@ -1,0 +1,83 @@
+"""`samebits.rule`, which turns a formula into an optimizer."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, overload
+
+from samebits.optim import settings
+from samebits.optim.optimizer import Optimizer
+from samebits.optim.rule import Formula, Rule
+
+
+class Factory(Rule):
+    """A rule that, called with hyperparameters and options, makes an `Optimizer`."""
+
+    def __init__(
+        self, formula: Formula, squares: Iterable[str], limits: Mapping[str, tuple[float, float]]
+    ) -> None:
+        super().__init__(formula, squares, limits)
+        for name in self.defaults.keys() & settings.DEFAULTS.keys():
+            raise TypeError(f"{self.name} takes {name!r}, an option of every optimizer. Rename it.")
+        functools.update_wrapper(self, formula)
+        self.__signature__ = inspect.Signature(
+            [
+                *list(inspect.signature(formula).parameters.values())[4:],
+                inspect.Parameter("options", inspect.Parameter.VAR_KEYWORD),
+            ]
+        )
+
+    def bind(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """The arguments of a call, by name."""
+        given = self.__signature__.bind(*args, **kwargs).arguments
+        return {**given.pop("options", {}), **given}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Optimizer:
+        return Optimizer(self, self.bind(*args, **kwargs))
+
+    def __reduce__(self) -> str:
+        return self.formula.__qualname__  # Pickled by name, as the function would be.
+
+
+@overload
+def rule(formula: Formula, /) -> Factory: ...
+@overload
+def rule(
+    *, squares: Iterable[str] = (), limits: Mapping[str, tuple[float, float]] | None = None
+) -> Callable[[Formula], Factory]: ...
+def rule(
+    formula: Formula | None = None,
+    /,
+    *,
+    squares: Iterable[str] = (),
+    limits: Mapping[str, tuple[float, float]] | None = None,
+) -> Factory | Callable[[Formula], Factory]:
+    """Make an optimizer from a function that gives the maths for one element.
+
+    The function takes `weight, grad, moments, step`, then its hyperparameters, `lr` among them.
+    It returns the weight's change, weight decay included, and a dict of the new moments. All
+    values are in the compute dtype. `moments[name]` starts at zero, and `step` at 1.
+
+    A hyperparameter whose default is a bool or a string reaches the function as it is, and Python
+    may branch on it. So does None, if that is the default. All others are traced values, or tuples
+    of them, which can change without a new compilation.
+
+    Args:
+        formula: The function.
+        squares: The moments that are never negative.
+        limits: For a hyperparameter, `(low, high)` such that `low <= value < high`. Without an
+            entry any finite number is accepted, and for `lr` any that is not negative.
+
+    Example:
+        >>> import samebits as sb
+        >>> @sb.rule(limits={"beta": (0, 1)})
+        ... def signum(weight, grad, moments, step, lr=1e-3, beta=0.9):
+        ...     average = beta * moments["average"] + (1 - beta) * grad
+        ...     return -lr * sb.ops.sign(average), {"average": average}
+        >>> signum(lr=0.5, weights="stochastic")
+        signum(lr=0.5, beta=0.9, weights='stochastic')
+    """
+    make = functools.partial(Factory, squares=squares, limits=limits or {})
+    return make if formula is None else make(formula)

@@ -1,0 +1,115 @@
+"""How the arrays of an optimizer's call are lined up, named in errors, and checked."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from samebits.optim.settings import Controls, Recipe
+from samebits.optim.state import RUN_SPECS
+from samebits.targets.program import Program, Spec
+
+
+class Leaf(NamedTuple):
+    """A parameter that takes part in a call."""
+
+    name: str
+    rank: int
+    """Its position among all parameters."""
+    settings: int
+    """Which of the call's recipes it follows."""
+    has_input: bool
+    """Whether a gradient, or whatever else the call takes for each weight, comes with it."""
+    slots: tuple[str, ...]
+    """The names in its state."""
+
+
+class Roster(NamedTuple):
+    """The parameters of a call as flat tuples, which are quick to gather and to compare."""
+
+    names: tuple[str, ...]
+    choices: tuple[int, ...]
+    takes_part: tuple[bool, ...]
+    has_input: tuple[bool, ...]
+    slot_counts: tuple[int, ...]
+    slots: tuple[str, ...]
+    """The names in the states of those that take part, end to end."""
+
+    def leaves(self) -> tuple[Leaf, ...]:
+        """Those that take part."""
+        ranks = itertools.compress(range(len(self.names)), self.takes_part)
+        slots = iter(self.slots)
+        return tuple(
+            Leaf(self.names[i], i, self.choices[i], self.has_input[i], tuple(itertools.islice(slots, n)))
+            for i, n in zip(ranks, self.slot_counts, strict=True)
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LeafTask:
+    """A task whose arrays are the weights, their inputs, each leaf's state, then the run's state."""
+
+    leaves: tuple[Leaf, ...]
+    recipes: tuple[Recipe, ...]
+    controls: Controls
+
+    input_slot = "grad"
+    input_label = "The gradient of"
+
+    @functools.cached_property
+    def places(self) -> list[tuple[int | None, str]]:
+        """For each array, the position of its leaf (None for the run) and its slot."""
+        leaves = list(enumerate(self.leaves))
+        return [
+            *((i, "weight") for i, _ in leaves),
+            *((i, self.input_slot) for i, leaf in leaves if leaf.has_input),
+            *((i, slot) for i, leaf in leaves for slot in leaf.slots),
+            *((None, field) for field in RUN_SPECS),
+        ]
+
+    def build(self, specs: Sequence[Spec]) -> Program:
+        raise NotImplementedError
+
+    def label(self, argument: int) -> str:
+        i, slot = self.places[argument]
+        if i is None:
+            return f"The state's {slot}"
+        prefixes = {"weight": "The parameter", self.input_slot: self.input_label}
+        return f"{prefixes.get(slot, f'The state {slot!r} of')} {self.leaves[i].name!r}"
+
+    def registers(self, specs: Sequence[Spec]) -> tuple[dict[str, int], list[dict[str, int]]]:
+        """The registers of the run's slots, checked, and those of each leaf's."""
+        run: dict[str, int] = {}
+        leaves: list[dict[str, int]] = [{} for _ in self.leaves]
+        for register, (i, slot) in enumerate(self.places):
+            if i is None:
+                self.expect(specs, register, RUN_SPECS[slot])
+                run[f"run.{slot}"] = register
+            else:
+                leaves[i][slot] = register
+        return run, leaves
+
+    def expect(self, specs: Sequence[Spec], register: int, wanted: Spec) -> None:
+        """Raise unless an array of the state is as wanted."""
+        if specs[register] != wanted:
+            raise ValueError(
+                f"{self.label(register)} is {specs[register]}, but should be {wanted}. The state "
+                "belongs to another model, or it or the parameters have been cast. Pass the "
+                "state as it was made for these parameters."
+            )
+
+    def expect_state(
+        self, specs: Sequence[Spec], leaf: Leaf, slots: Mapping[str, int], wanted: Mapping[str, Spec]
+    ) -> None:
+        """Raise unless a leaf's state holds just the wanted arrays."""
+        if set(leaf.slots) != wanted.keys():
+            raise ValueError(
+                f"The state of {leaf.name!r} holds {', '.join(leaf.slots) or 'nothing'}, but for a "
+                f"{specs[slots['weight']].dtype} weight this optimizer keeps {', '.join(wanted)}. "
+                "Use the options and dtypes that made the state, or convert it."
+            )
+        for slot, spec in wanted.items():
+            self.expect(specs, slots[slot], spec)

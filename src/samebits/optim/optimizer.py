@@ -1,0 +1,186 @@
+"""The functional optimizer: pure functions over trees of arrays."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from samebits.arrays import arguments, trees
+from samebits.arrays.library import NUMPY, library_of
+from samebits.arrays.trees import Structure, Tree
+from samebits.optim import settings
+from samebits.optim.batch import Batch
+from samebits.optim.rule import Rule
+from samebits.optim.settings import Settings
+from samebits.optim.state import (
+    RUN_SPECS,
+    LeafState,
+    OptimizerState,
+    initial_leaf_state,
+    initial_run_state,
+)
+from samebits.optim.step import check_loss_scale
+
+_FROM_INIT = "Pass the state that init made for these parameters."
+
+
+class Optimizer:
+    """An optimizer over trees of arrays. It holds no state and never changes.
+
+    Make one with `samebits.adamw` or a sibling, or from your own `samebits.rule`. Beside its
+    hyperparameters, each of them takes these keyword arguments.
+
+    Args:
+        weights: How a half-precision weight is kept: "master" (exactly a float32), "stochastic"
+            or "nearest". Wide weights ignore it.
+        moments: How moments are kept: "float32" (the compute dtype) or "bfloat16".
+        seed: The seed of the rounding noise. `init` puts it in the state.
+        max_grad_norm: Scale the gradients down to this global norm. Pass inf to measure only.
+        loss_scale: A `LossScale`, or a number for a fixed scale. Gradients are divided by it.
+        skip_nonfinite: Leave out a step with an inf or NaN gradient. On with a `loss_scale`.
+        accumulate: Step on every so-manyth call, with the mean of the gradients since.
+        overrides: Hyperparameters or storages for the leaves whose names match a pattern, as in
+            `{"*.bias": {"weight_decay": 0.0}}`. A later pattern wins.
+        compiled: Run fused kernels. False runs one operation at a time, to the same bits.
+        numerics: Shortcuts that compiled kernels may take, at the cost of those same bits.
+    """
+
+    def __init__(self, rule: Rule, given: Mapping[str, Any]) -> None:
+        values = settings.with_defaults(rule, given)
+        self._rule, self._run = rule, settings.run_settings(values)
+        self._settings = {(): settings.leaf_settings(rule, values)}
+        settings.check_overrides(rule, values)
+        values["overrides"] = {key: dict(x) for key, x in (values["overrides"] or {}).items()}
+        self._values = values
+
+    @property
+    def arguments(self) -> Mapping[str, Any]:
+        """The hyperparameters and options, by name."""
+        return types.MappingProxyType(self._values)
+
+    def __repr__(self) -> str:
+        shown = (
+            f"{name}={value!r}"
+            for name, value in self._values.items()
+            if name not in settings.DEFAULTS or repr(value) not in (repr(settings.DEFAULTS[name]), "{}")
+        )
+        return f"{self._rule.name}({', '.join(shown)})"
+
+    def init(self, params: Tree, *, master: Tree = None) -> OptimizerState:
+        """The state for `params`, in their library and on their device.
+
+        Args:
+            params: A tree of floating or complex arrays.
+            master: The same tree at full precision, from which `params` were rounded. The
+                remainders then keep the digits that rounding lost.
+        """
+        weights, structure = trees.flatten(params)
+        trees.require_distinct(structure.names)
+        settings.require_matches(list(self._values["overrides"]), structure.names)
+        chosen, choices = self._choose(structure.names)
+        states = [
+            initial_leaf_state(chosen[choice].recipe, self._run.controls, weight, name)
+            for choice, weight, name in zip(choices, weights, structure.names, strict=True)
+        ]
+        library = library_of(weights[0], "params") if weights else NUMPY
+        device = library.device(weights[0]) if weights else None
+        run_state = {k: library.from_numpy(x, device) for k, x in initial_run_state(self._run).items()}
+        batch = Batch(self._run, chosen, structure.names, choices, weights, states, run_state)
+        if master is not None:
+            batch.seed_remainders(_like_params(structure, master, "master"))
+        return _state_of(batch, structure)
+
+    def step(
+        self,
+        params: Tree,
+        grads: Tree,
+        state: OptimizerState,
+        *,
+        donate: bool = False,
+        lr_scale: Any = 1.0,
+    ) -> tuple[Tree, OptimizerState]:
+        """The parameters and the state after one step.
+
+        Args:
+            params: The parameters.
+            grads: Their gradients, which are only read. None leaves a parameter untouched.
+            state: From `init` or from the last step.
+            donate: Write the results into the arrays of `params` and `state` instead of new ones.
+            lr_scale: Multiplies the learning rate, as the scale of a plateau does.
+        """
+        batch, structure = self._batch(params, state)
+        batch.step(
+            _like_params(structure, grads, "grads"),
+            arguments.hyperparameter("lr_scale", lr_scale, arguments.NOT_NEGATIVE),
+            in_place=arguments.flag("donate", donate),
+        )
+        return structure.unflatten(batch.weights), _state_of(batch, structure)
+
+    def master_params(self, params: Tree, state: OptimizerState) -> Tree:
+        """The weights at full precision: float32 for half weights, and a copy of the others."""
+        batch, structure = self._batch(params, state)
+        return structure.unflatten(batch.masters())
+
+    def load_master_params(
+        self, params: Tree, state: OptimizerState, master: Tree
+    ) -> tuple[Tree, OptimizerState]:
+        """Parameters and state that hold the weights `master`: the inverse of `master_params`."""
+        batch, structure = self._batch(params, state)
+        batch.load_masters(_like_params(structure, master, "master"), in_place=False)
+        return structure.unflatten(batch.weights), _state_of(batch, structure)
+
+    def convert(self, params: Tree, state: OptimizerState) -> tuple[Tree, OptimizerState]:
+        """Parameters and state of the same rule, moved from any storage to this optimizer's."""
+        batch, structure = self._batch(params, state)
+        batch.convert()
+        return structure.unflatten(batch.weights), _state_of(batch, structure)
+
+    def check(self, state: OptimizerState) -> None:
+        """Raise FloatingPointError if gradients overflow with the loss scale at its floor.
+
+        A step on the CPU calls this itself. Call it now and then after steps that are traced or
+        run on an accelerator.
+        """
+        check_loss_scale(self._run, _run_state(state), trees.flatten(state.counts)[1].names)
+
+    def _choose(self, names: tuple[str, ...]) -> tuple[list[Settings], Sequence[int]]:
+        """The settings that the leaves follow, and which of them each leaf does."""
+        kinds, choices = settings.classify(tuple(self._values["overrides"]), names)
+        for patterns in kinds:
+            if patterns not in self._settings:
+                self._settings[patterns] = settings.overridden(self._rule, self._values, patterns)
+        return [self._settings[patterns] for patterns in kinds], choices
+
+    def _batch(self, params: Tree, state: OptimizerState) -> tuple[Batch, Structure]:
+        run_state = _run_state(state)
+        weights, structure = trees.flatten(params)
+        states: list[LeafState] = [{} for _ in weights]
+        for slot, tree in {"step": state.counts, "identity": state.identities, **state.buffers}.items():
+            arrays = structure.leaves_of(tree, "The state", _FROM_INIT)
+            for leaf, array in zip(states, arrays, strict=True):
+                if array is not None:
+                    leaf[slot] = array
+        chosen, choices = self._choose(structure.names)
+        return Batch(self._run, chosen, structure.names, choices, weights, states, run_state), structure
+
+
+def _like_params(structure: Structure, tree: Tree, label: str) -> list[Any]:
+    return structure.leaves_of(tree, label, "Give an array, or None, for each parameter.")
+
+
+def _run_state(state: OptimizerState) -> dict[str, Any]:
+    if not isinstance(state, OptimizerState):
+        raise TypeError(f"state must be an OptimizerState, got a {type(state).__name__}. {_FROM_INIT}")
+    return dict(zip(RUN_SPECS, state, strict=False))
+
+
+def _state_of(batch: Batch, structure: Structure) -> OptimizerState:
+    def tree(slot: str) -> Tree:
+        return structure.unflatten([state.get(slot) for state in batch.states])
+
+    slots = set().union(*batch.states) - {"step", "identity"}
+    buffers = {slot: tree(slot) for slot in sorted(slots)}
+    return OptimizerState(
+        **batch.run_state, counts=tree("step"), identities=tree("identity"), buffers=buffers
+    )

@@ -1,0 +1,181 @@
+"""An optimizer's arguments, checked and parted into what shapes its kernels and what feeds them."""
+
+from __future__ import annotations
+
+import dataclasses
+import fnmatch
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypedDict
+
+from samebits.arrays import arguments
+from samebits.arrays.arguments import Interval
+from samebits.graph.numerics import Numerics
+from samebits.optim.loss_scale import SCALES, LossScale
+from samebits.optim.moments import MOMENT_STORAGES
+from samebits.optim.rule import Form, Rule
+from samebits.optim.weights import WEIGHT_STORAGES
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments that every optimizer takes. `Optimizer` describes them."""
+
+    weights: str
+    moments: str
+    seed: int
+    max_grad_norm: float | None
+    loss_scale: LossScale | float | None
+    skip_nonfinite: bool | None
+    accumulate: int
+    overrides: Mapping[str, Mapping[str, Any]] | None
+    compiled: bool
+    numerics: Numerics
+
+
+DEFAULTS: Mapping[str, Any] = Options(
+    weights="master",
+    moments="float32",
+    seed=0,
+    max_grad_norm=None,
+    loss_scale=None,
+    skip_nonfinite=None,
+    accumulate=1,
+    overrides=None,
+    compiled=True,
+    numerics=Numerics(),
+)
+STORAGE_OPTIONS = ("weights", "moments")
+RUN_OPTIONS = tuple(name for name in DEFAULTS if name not in (*STORAGE_OPTIONS, "overrides"))
+"""The options that hold for all leaves alike."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """All that shapes the kernel of a leaf, but for its dtypes."""
+
+    rule: Rule
+    form: Form
+    weights: str
+    moments: str
+    size: int
+    """How many numbers the kernel takes."""
+
+
+class Settings(NamedTuple):
+    """How some leaves are stepped."""
+
+    recipe: Recipe
+    numbers: list[Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Controls:
+    """What a step does around the rule."""
+
+    clips: bool
+    unscales: bool
+    dynamic_scale: LossScale | None
+    skips: bool
+    accumulate: int
+    numerics: Numerics
+
+
+class Run(NamedTuple):
+    """The options that hold for all leaves alike."""
+
+    controls: Controls
+    max_grad_norm: Any
+    initial_scale: float
+    seed: int
+    compiled: bool
+
+
+def with_defaults(rule: Rule, given: Mapping[str, Any]) -> dict[str, Any]:
+    """All of an optimizer's arguments by name."""
+    defaults = {**rule.defaults, **DEFAULTS}
+    for name in given.keys() - defaults.keys():
+        hint = arguments.suggestion(name, defaults)
+        raise TypeError(f"The optimizer takes no argument {name!r}. {hint}")
+    return {**defaults, **given}
+
+
+def leaf_settings(rule: Rule, values: Mapping[str, Any]) -> Settings:
+    """Check the hyperparameters and storages among `values`."""
+    form, numbers = rule.split(values)
+    weights = arguments.choice("weights", values["weights"], WEIGHT_STORAGES)
+    moments = arguments.choice("moments", values["moments"], MOMENT_STORAGES)
+    return Settings(Recipe(rule, form, weights, moments, len(numbers)), numbers)
+
+
+def run_settings(values: Mapping[str, Any]) -> Run:
+    """Check the `RUN_OPTIONS` among `values`."""
+    limit, scale, skip = values["max_grad_norm"], values["loss_scale"], values["skip_nonfinite"]
+    dynamic = scale if isinstance(scale, LossScale) else None
+    skips = scale is not None if skip is None else arguments.flag("skip_nonfinite", skip)
+    if dynamic and not skips:
+        raise ValueError(
+            "A dynamic LossScale overflows on purpose now and then, so skip_nonfinite=False would "
+            "ruin the weights. Leave skip_nonfinite out, or pass a number as a fixed loss_scale."
+        )
+    if not isinstance(values["numerics"], Numerics):
+        raise TypeError(f"numerics must be a samebits.Numerics, got {values['numerics']!r}.")
+    accumulate = arguments.integer("accumulate", values["accumulate"], 1, 2**24)
+    controls = Controls(
+        limit is not None, scale is not None, dynamic, skips, accumulate, values["numerics"]
+    )
+    limit = math.inf if limit is None else limit
+    scale = dynamic.initial if dynamic else 1.0 if scale is None else scale
+    return Run(
+        controls,
+        arguments.hyperparameter("max_grad_norm", limit, Interval(0, math.inf, "(]")),
+        arguments.number("loss_scale", scale, SCALES),
+        arguments.integer("seed", values["seed"], 0, 2**64 - 1),
+        arguments.flag("compiled", values["compiled"]),
+    )
+
+
+def check_overrides(rule: Rule, values: Mapping[str, Any]) -> None:
+    """Check `values["overrides"]`, before there are any names to match."""
+    overrides, allowed = values["overrides"], [*rule.defaults, *STORAGE_OPTIONS]
+    if overrides is None:
+        return
+    if not isinstance(overrides, Mapping) or not all(
+        isinstance(pattern, str) and isinstance(changes, Mapping)
+        for pattern, changes in overrides.items()
+    ):
+        example = {"*.bias": {"weight_decay": 0.0}}
+        raise TypeError(f"overrides must look like {example}, got {overrides!r}.")
+    for pattern, changes in overrides.items():
+        for name in changes.keys() - set(allowed):
+            hint = arguments.suggestion(name, allowed)
+            raise ValueError(f"overrides[{pattern!r}] cannot set {name!r}. {hint}")
+        leaf_settings(rule, {**values, **changes})
+
+
+@functools.lru_cache(maxsize=256)
+def classify(
+    patterns: tuple[str, ...], names: tuple[str, ...]
+) -> tuple[list[tuple[str, ...]], list[int]]:
+    """The sets of patterns that the names match, and which set each name does."""
+    kinds: dict[tuple[str, ...], int] = {}
+    matched = (tuple(p for p in patterns if fnmatch.fnmatchcase(name, p)) for name in names)
+    choices = [kinds.setdefault(kind, len(kinds)) for kind in matched]
+    return list(kinds), choices
+
+
+def require_matches(patterns: Sequence[str], names: Sequence[str]) -> None:
+    """Raise ValueError for a pattern that matches no name, which is nearly always a slip."""
+    for pattern in patterns:
+        if names and not any(fnmatch.fnmatchcase(name, pattern) for name in names):
+            raise ValueError(
+                f"overrides[{pattern!r}] matches no parameter. Correct or remove it; the names "
+                f"are {', '.join(map(repr, names[:8]))}{', ...' * (len(names) > 8)}."
+            )
+
+
+def overridden(rule: Rule, values: Mapping[str, Any], patterns: Sequence[str]) -> Settings:
+    """The settings of the leaves that match exactly these patterns of `values["overrides"]`."""
+    for pattern in patterns:
+        values = {**values, **values["overrides"][pattern]}
+    return leaf_settings(rule, values)

@@ -1,0 +1,126 @@
+"""An optimizer's state: what it holds for the whole run, and what for each leaf."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from samebits.arrays import dtypes
+from samebits.arrays.library import Array, library_of
+from samebits.arrays.trees import Tree
+from samebits.graph.node import BLOCK, Level
+from samebits.graph.noise import identity
+from samebits.optim.settings import Controls, Recipe, Run
+from samebits.optim.update import update_kernel
+from samebits.targets.program import Spec
+
+LeafState: TypeAlias = dict[str, Array]
+"""A leaf's "step", its "identity" and its buffers."""
+
+
+class OptimizerState(NamedTuple):
+    """A tree of arrays whose structure, shapes and dtypes never change.
+
+    Attributes:
+        step: How many steps have been applied. It drives schedules.
+        skipped: How many were left out because a gradient was not finite.
+        grad_norm: The last norm, unscaled and before clipping. NaN without `max_grad_norm`.
+        loss_scale: What to multiply the next loss by. 1 without `loss_scale`.
+        good_steps: Finite steps since the loss scale last changed.
+        pending: Gradients accumulated since the last step.
+        first_nonfinite: The position of the first leaf whose last gradient was not finite, or -1.
+        seed: The seed of the rounding noise, as two words.
+        counts: For each leaf, how many steps it has taken.
+        identities: For each leaf, the hash of the name that it had at `init`.
+        buffers: For each kind of buffer, a tree like the parameters, with None where a leaf
+            needs none.
+    """
+
+    step: Array
+    skipped: Array
+    grad_norm: Array
+    loss_scale: Array
+    good_steps: Array
+    pending: Array
+    first_nonfinite: Array
+    seed: Array
+    counts: Tree
+    identities: Tree
+    buffers: dict[str, Tree]
+
+
+_INT, _FLOAT = Spec("int32", ()), Spec("float32", ())
+RUN_SPECS = {
+    "step": _INT,
+    "skipped": _INT,
+    "grad_norm": _FLOAT,
+    "loss_scale": _FLOAT,
+    "good_steps": _INT,
+    "pending": _INT,
+    "first_nonfinite": _INT,
+    "seed": Spec("int32", (2,)),
+}
+
+
+def initial_run_state(run: Run) -> dict[str, np.ndarray[tuple[int, ...], np.dtype[np.generic]]]:
+    """The scalars of a new state, in NumPy."""
+    words = np.array([run.seed & 0xFFFFFFFF, run.seed >> 32], np.uint32).view(np.int32)
+    values = {"grad_norm": math.nan, "loss_scale": run.initial_scale, "first_nonfinite": -1}
+    return {
+        name: words if name == "seed" else np.array(values.get(name, 0), spec.dtype)
+        for name, spec in RUN_SPECS.items()
+    }
+
+
+@functools.lru_cache(maxsize=1024)
+def leaf_slots(recipe: Recipe, controls: Controls, dtype: str) -> Mapping[str, tuple[str, Level]]:
+    """The dtype and level of all that a leaf keeps, read off the kernel that steps it."""
+    slots = {"step": ("int32", Level.LEAF), "identity": ("int32", Level.LEAF)}
+    for output in update_kernel(recipe, controls, dtype, dtype, False).outputs:
+        if output.slot != "weight":
+            slots[output.slot] = output.node.dtype, output.level
+    if controls.accumulate > 1:
+        slots["grad_sum"] = dtypes.compute_dtype(dtype), Level.ELEMENT
+        slots["grad_count"] = "int32", Level.LEAF
+    return slots
+
+
+def buffer_spec(weight: Spec, dtype: str, level: Level = Level.ELEMENT) -> Spec:
+    """The array that holds a slot of the given dtype and level for a weight."""
+    if level is not Level.ELEMENT:
+        return Spec(dtype, (-(-weight.size // BLOCK),) if level is Level.GROUP else ())
+    if weight.dtype not in dtypes.COMPONENTS:
+        return Spec(dtype, weight.shape)
+    return weight if dtype == dtypes.real(weight.dtype) else Spec(dtype, (*weight.shape, 2))
+
+
+def leaf_specs(recipe: Recipe, controls: Controls, weight: Spec, label: str) -> dict[str, Spec]:
+    """The arrays in the state of a weight."""
+    if dtypes.real(weight.dtype) not in dtypes.FLOATS:
+        raise TypeError(
+            f"{label} has dtype {weight.dtype}, which cannot be trained. Convert it to "
+            f"{', '.join(dtypes.FLOATS)} or complex, or leave it out of the parameters."
+        )
+    slots = leaf_slots(recipe, controls, dtypes.real(weight.dtype))
+    return {slot: buffer_spec(weight, *kind) for slot, kind in slots.items()}
+
+
+def spec_of(array: Array) -> Spec:
+    """The dtype and shape of an array."""
+    return Spec(dtypes.name_of(array.dtype), tuple(array.shape))
+
+
+def initial_leaf_state(recipe: Recipe, controls: Controls, weight: Array, name: str) -> LeafState:
+    """The state of a weight that has taken no step."""
+    label = f"The parameter {name!r}"
+    library = library_of(weight, label)
+    if flaw := library.flaw(weight):
+        raise TypeError(f"{label} {flaw}.")
+    specs = leaf_specs(recipe, controls, spec_of(weight), label)
+    state = {slot: library.zeros(spec.shape, spec.dtype, weight) for slot, spec in specs.items()}
+    state["identity"] = library.from_numpy(np.array(identity(name), np.int32), library.device(weight))
+    return state

@@ -1,0 +1,104 @@
+"""The whole step as one program: measure, decide, update, accumulate."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from samebits.arrays import dtypes
+from samebits.arrays.library import Array, library_of
+from samebits.optim import control
+from samebits.optim.leaves import LeafTask
+from samebits.optim.settings import Run, Settings
+from samebits.optim.state import buffer_spec, leaf_specs
+from samebits.optim.update import update_kernel
+from samebits.targets.program import Program, Spec
+
+_LR_SCALE, _MAX_GRAD_NORM, _FIRST_NUMBER = range(3)
+
+
+def step_numbers(run: Run, settings: Sequence[Settings], lr_scale: Any = 1.0) -> list[Any]:
+    """The numbers of a call, in the order in which `Step` takes them."""
+    return [lr_scale, run.max_grad_norm, *(x for item in settings for x in item.numbers)]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Step(LeafTask):
+    """One call of an optimizer. With `as_delta` the weights stay, and each leaf gets a "delta"."""
+
+    as_delta: bool = False
+
+    def build(self, specs: Sequence[Spec]) -> Program:
+        program, controls = Program(specs), self.controls
+        run, registers = self.registers(specs)
+        run |= {slot: program.temporary(*spec) for slot, spec in control.HANDED_ON.items()}
+        numbers = functools.cache(functools.partial(self._numbers, program))
+
+        leaves = []
+        for i, (leaf, slots) in enumerate(zip(self.leaves, registers, strict=True)):
+            weight, recipe = specs[slots["weight"]], self.recipes[leaf.settings]
+            wanted = leaf_specs(recipe, controls, weight, self.label(slots["weight"]))
+            grad = self._gradient_dtype(specs, slots["grad"], weight) if leaf.has_input else None
+            self.expect_state(specs, leaf, slots, wanted)
+            dtype = dtypes.compute_dtype(weight.dtype)
+            if self.as_delta:
+                delta = buffer_spec(weight, dtype)
+                slots["delta"] = program.result(delta, like=slots["weight"], tag=(i, "delta"))
+            update = update_kernel(recipe, controls, dtypes.real(weight.dtype), grad, self.as_delta)
+            leaves.append((update, (dtype, grad), run | numbers(leaf.settings, dtype) | slots, leaf.rank))
+
+        if controls.clips or controls.skips:
+            program.launch_each((control.peak_kernel(controls, *d), s, r) for _, d, s, r in leaves)
+        if controls.clips:
+            program.launch_each((control.squares_kernel(controls, *d), s, r) for _, d, s, r in leaves)
+        program.launch(control.decision_kernel(controls), run)
+        program.launch_each((update, slots, rank) for update, _, slots, rank in leaves)
+        if controls.accumulate > 1:
+            program.launch_each(
+                (control.accumulate_kernel(controls, *d), s, r) for _, d, s, r in leaves if d[1]
+            )
+            program.launch_each((control.closing_kernel(), s, r) for _, _, s, r in leaves)
+        return program
+
+    def _numbers(self, program: Program, settings: int, dtype: str) -> dict[str, int]:
+        first = _FIRST_NUMBER + sum(recipe.size for recipe in self.recipes[:settings])
+        positions = {f"number.{i}": first + i for i in range(self.recipes[settings].size)}
+        positions |= {"lr_scale": _LR_SCALE, "max_grad_norm": _MAX_GRAD_NORM}
+        return {slot: program.number(position, dtype) for slot, position in positions.items()}
+
+    def _gradient_dtype(self, specs: Sequence[Spec], register: int, weight: Spec) -> str:
+        grad = specs[register]
+        if grad.shape != weight.shape:
+            raise ValueError(
+                f"{self.label(register)} has shape {grad.shape}, but the parameter has shape "
+                f"{weight.shape}. Pass the gradient that belongs to it."
+            )
+        allowed = [weight.dtype]
+        if weight.dtype in dtypes.FLOATS:
+            allowed = list(dtypes.FLOATS[: None if weight.dtype == "float64" else -1])
+        if grad.dtype not in allowed:
+            raise TypeError(
+                f"{self.label(register)} has dtype {grad.dtype}. For a {weight.dtype} parameter, "
+                f"convert it to {' or '.join(allowed)}."
+            )
+        return dtypes.real(grad.dtype)
+
+
+def check_loss_scale(run: Run, state: Mapping[str, Array], names: Sequence[str]) -> None:
+    """Raise FloatingPointError if gradients overflow although the loss scale is at its floor."""
+    policy = run.controls.dynamic_scale
+    if policy is None or (rank := int(state["first_nonfinite"])) < 0:
+        return
+    if float(state["loss_scale"]) <= dtypes.rounded(policy.minimum, "float32"):
+        raise FloatingPointError(
+            f"The gradient of {names[rank]!r} is not finite, and the loss scale has fallen to its "
+            f"floor of {policy.minimum:g}, so scaling is not the cause. Look for an overflow or a "
+            "NaN in the forward pass or the data, or lower the learning rate."
+        )
+
+
+def can_check(state: Mapping[str, Array]) -> bool:
+    """Whether `check_loss_scale` can run without a trace to break or a device to wait for."""
+    return library_of(state["loss_scale"], "The state's loss_scale").is_readable(state["loss_scale"])

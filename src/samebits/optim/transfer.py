@@ -1,0 +1,176 @@
+"""Moves values into, out of and between storages, without taking a step."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+
+from samebits.arrays import dtypes
+from samebits.graph.kernel import Kernel, Tracer
+from samebits.graph.node import Level
+from samebits.graph.rounding import cast
+from samebits.graph.value import Value, apply, const, convert, is_nan, where
+from samebits.optim.leaves import Leaf, LeafTask
+from samebits.optim.moments import MOMENT_STORAGES
+from samebits.optim.settings import Recipe
+from samebits.optim.state import buffer_spec, leaf_slots, leaf_specs
+from samebits.optim.update import noise_of
+from samebits.optim.weights import WEIGHT_STORAGES, Noise, WeightStorage, weight_storage
+from samebits.targets.program import Program, Spec
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Masters(LeafTask):
+    """Reads or sets the weights at full precision.
+
+    "read" gives each leaf a "master". "load" sets weight and remainder from one. "seed" sets only
+    the remainder, and gives the run a "mismatch": one more than the rank of a weight that is not
+    its master rounded, or 0.
+    """
+
+    action: str
+
+    input_slot = "master"
+    input_label = "The master weight of"
+
+    def build(self, specs: Sequence[Spec]) -> Program:
+        program, launches = Program(specs), []
+        run, registers = self.registers(specs)
+        run["mismatch"] = program.temporary("int32")
+        for i, (leaf, slots) in enumerate(zip(self.leaves, registers, strict=True)):
+            weight, recipe = specs[slots["weight"]], self.recipes[leaf.settings]
+            wanted = leaf_specs(recipe, self.controls, weight, self.label(slots["weight"]))
+            self.expect_state(specs, leaf, slots, wanted)
+            master = buffer_spec(weight, dtypes.compute_dtype(weight.dtype))
+            if self.action == "read":
+                slots["master"] = program.result(master, like=slots["weight"], tag=(i, "master"))
+            elif specs[slots["master"]] != master:
+                raise ValueError(
+                    f"{self.label(slots['master'])} is {specs[slots['master']]}, but should be "
+                    f"{master}. Pass the weight at full precision."
+                )
+            kernel = _master_kernel(self.action, recipe.weights, dtypes.real(weight.dtype))
+            launches.append((kernel, run | slots, leaf.rank))
+        program.launch_each(launches)
+        if self.action == "seed":
+            report = program.result(Spec("int32", ()), like=run["run.step"], tag=(None, "mismatch"))
+            program.launch(_report_kernel(), {"mismatch": run["mismatch"], "report": report})
+        return program
+
+
+def _transfer_noise(t: Tracer) -> Noise:
+    """Noise that no step uses."""
+    return noise_of(t, t.read("step", "int32", Level.LEAF), purpose="transfer.")
+
+
+@functools.cache
+def _master_kernel(action: str, weights: str, dtype: str) -> Kernel:
+    t, storage = Tracer(), weight_storage(weights, dtype)
+    if action == "read":
+        t.write("master", storage.read(t, dtype))
+        return t.kernel()
+    master = t.read("master", dtypes.compute_dtype(dtype))
+    visible, remainder = storage.split(master, dtype, _transfer_noise(t))
+    if action == "load":
+        t.write("weight", visible)
+    else:
+        given = cast(t.read("weight", dtype), master.dtype)
+        ours, usual = (cast(x, master.dtype) == given for x in (visible, cast(master, dtype)))
+        mismatch = where(ours | usual | (is_nan(given) & is_nan(master)), 0, t.rank() + 1)
+        t.write("mismatch", apply("peak", mismatch), Level.SHARED)
+        if remainder is not None:
+            remainder = where(ours, remainder, _largest_remainder(remainder, usual))
+    if storage.slot and remainder is not None:
+        t.write(storage.slot, remainder)
+    return t.kernel()
+
+
+def _largest_remainder(like: Value, wanted: Value) -> Value:
+    """For a tie that the caller rounded toward zero, where we round away: as near as we can get."""
+    if like.dtype not in dtypes.INTEGERS:
+        return cast(const(0, "float32"), like.dtype)
+    largest = (1 << (8 * dtypes.itemsize(like.dtype) - 1)) - 1
+    return convert(where(wanted, const(largest, "int32"), 0), like.dtype)
+
+
+@functools.cache
+def _report_kernel() -> Kernel:
+    t = Tracer()
+    t.write("report", t.read("mismatch", "int32", Level.SHARED), Level.SHARED)
+    return t.kernel()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Convert(LeafTask):
+    """Gives each leaf a new "weight" and new buffers, in its recipe's storages.
+
+    The old storages are told by the names in the leaf's state. A moment under its plain name may
+    have any floating dtype, as those of torch.optim and optax have.
+    """
+
+    def build(self, specs: Sequence[Spec]) -> Program:
+        program, launches = Program(specs), []
+        run, registers = self.registers(specs)
+        for i, (leaf, slots) in enumerate(zip(self.leaves, registers, strict=True)):
+            weight, recipe = specs[slots["weight"]], self.recipes[leaf.settings]
+            wanted = leaf_specs(recipe, self.controls, weight, self.label(slots["weight"]))
+            held = {slot: dtypes.real(specs[slots[slot]].dtype) for slot in ("weight", *leaf.slots)}
+            kernel = _convert_kernel(recipe, self._sources(leaf, held), held["weight"])
+            for node in kernel.inputs:
+                if node.level is not Level.SHARED and node.attr != "weight":
+                    self._expect_slot(specs, leaf, slots, node.attr, buffer_spec(weight, node.dtype, node.level))
+            for output in kernel.outputs:
+                slot = output.slot.removeprefix("new.")
+                spec = weight if slot == "weight" else wanted[slot]
+                slots[output.slot] = program.result(spec, like=slots["weight"], tag=(i, slot))
+            launches.append((kernel, run | slots, leaf.rank))
+        program.launch_each(launches)
+        return program
+
+    def _expect_slot(
+        self, specs: Sequence[Spec], leaf: Leaf, slots: Mapping[str, int], slot: str, spec: Spec
+    ) -> None:
+        if slot not in slots:
+            raise ValueError(f"The state of {leaf.name!r} lacks {slot!r}. Pass a whole state.")
+        self.expect(specs, slots[slot], spec)
+
+    def _sources(self, leaf: Leaf, held: Mapping[str, str]) -> _Sources:
+        recipe = self.recipes[leaf.settings]
+        plain = dataclasses.replace(recipe, weights="nearest", moments="float32")
+        moments = []
+        for name in leaf_slots(plain, self.controls, "float32"):
+            if name in ("step", "identity", "grad_sum", "grad_count"):
+                continue
+            found = [key for key, s in MOMENT_STORAGES.items() if name + s.suffix in held]
+            if not found or held.get(name, "float32") not in dtypes.FLOATS:
+                raise ValueError(
+                    f"The state of {leaf.name!r} holds {', '.join(leaf.slots)}, but no moment "
+                    f"{name!r}. It was made by another rule, or with other switches."
+                )
+            moments.append((name, found[0], held.get(name)))
+        kept = [storage for storage in WEIGHT_STORAGES.values() if storage.slot in held]
+        return _Sources(kept[0] if kept else WEIGHT_STORAGES["nearest"], tuple(moments))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sources:
+    weights: WeightStorage
+    moments: tuple[tuple[str, str, str | None], ...]
+    """For each moment its name, its storage, and its dtype if it is held under the plain name."""
+
+
+@functools.lru_cache(maxsize=256)
+def _convert_kernel(recipe: Recipe, sources: _Sources, dtype: str) -> Kernel:
+    t, wide = Tracer(), dtypes.compute_dtype(dtype)
+    noise, weights = _transfer_noise(t), weight_storage(recipe.weights, dtype)
+    source = sources.weights if dtype in dtypes.HALVES else weights
+    visible, remainder = weights.split(source.read(t, dtype), dtype, noise)
+    t.write("new.weight", visible)
+    if weights.slot and remainder is not None:
+        t.write(f"new.{weights.slot}", remainder)
+    for name, storage, held in sources.moments:
+        is_square = name in recipe.rule.squares
+        value = cast(MOMENT_STORAGES[storage].read(t, name, held or wide, is_square), wide)
+        MOMENT_STORAGES[recipe.moments].write(t, f"new.{name}", value, is_square, noise)
+    return t.kernel()

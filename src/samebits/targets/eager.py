@@ -1,0 +1,245 @@
+"""The eager target: one operation at a time in the arrays' own library. It is the reference."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from samebits.arrays import dtypes
+from samebits.arrays.library import Array, Library, Shape, find_library
+from samebits.arrays.memory import WriteGuard
+from samebits.graph.kernel import Kernel
+from samebits.graph.lowering import lower
+from samebits.graph.node import BLOCK, Level, Node
+from samebits.targets.program import Launch, Program, Spec
+from samebits.targets.target import Arguments, Executable, Target, Task, assign_all
+
+_OPERATORS: dict[str, Callable[..., Array]] = {
+    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "abs", "xor")},
+    **{op: getattr(operator, op) for op in ("lt", "le", "eq", "ne")},
+    "div": operator.truediv,
+    "and": operator.and_,
+    "or": operator.or_,
+    "shl": operator.lshift,
+    "sar": operator.rshift,
+}
+
+
+class Eager(Target):
+    """Runs programs through the array API."""
+
+    def prepare(
+        self, program: Program, arguments: Arguments, task: Task, *, in_place: bool
+    ) -> Executable:
+        library = self.library
+        interpreter = _interpreter(library, library.device(arguments.arrays[0]))
+
+        def execute(arguments: Arguments, numbers: Sequence[Any]) -> Sequence[Array]:
+            arrays = arguments.arrays
+            if in_place:
+                regions = [library.region(array) for array in arrays]
+                guard = WriteGuard(regions, program.written, task.label)
+                guard.check(np.array([region.address for region in regions]))
+            with library.computing():
+                results = dict(
+                    zip(program.results, interpreter.run(program, arrays, numbers), strict=True)
+                )
+                if in_place:
+                    assign_all(library, ((arrays[i], results[i]) for i in program.written))
+                    results.update((i, arrays[i]) for i in program.written)
+            return list(results.values())
+
+        return execute
+
+
+@functools.cache
+def _interpreter(library: Library, device: Any) -> Interpreter:
+    return Interpreter(library, device)
+
+
+class Interpreter:
+    """Evaluates graphs on the arrays of one library and device, and writes to none of them."""
+
+    def __init__(self, library: Library, device: Any = None) -> None:
+        self.library, self.xp, self.device = library, library.xp, device
+        self._operation = functools.lru_cache(maxsize=1 << 16)(self.operation)
+
+    def lower(self, kernel: Kernel) -> Kernel:
+        """The kernel as this interpreter runs it."""
+        return lower(kernel, compiled=False)
+
+    def array(self, values: Any, dtype: str) -> Array:
+        """Python numbers as an array. It is on the device: CUDA divides inexactly by a scalar."""
+        with np.errstate(all="ignore"):
+            return self.library.from_numpy(np.asarray(values, dtypes.NUMPY[dtype]), self.device)
+
+    def number(self, value: Any, dtype: str) -> Array:
+        """One of a call's numbers: a Python number or an array of no dimensions."""
+        if find_library(value) is not self.library:
+            return self.array(float(value), dtype)
+        return self.xp.asarray(self.library.convert(value, dtype), device=self.device)
+
+    def operation(self, node: Node) -> Callable[..., Array]:
+        """The function that computes a node from its operands."""
+        library = self.library
+        match node.op:
+            case "const":
+                constant = self.array(node.attr, node.dtype)
+                return lambda: constant
+            case "shr":
+                kept = 8 * dtypes.itemsize(node.dtype) - node.args[1].attr
+                mask = self.array((1 << kept) - 1, node.dtype)
+                return lambda x, count: (x >> count) & mask
+            case "convert":
+                return lambda x: library.convert(x, node.dtype)
+            case "bitcast":
+                return lambda x: library.bitcast(x, node.dtype)
+            case "word":
+                return lambda x: x[..., node.attr]
+            case "sqrt":
+                return library.sqrt
+            case "where" | "copysign":
+                return getattr(self.xp, node.op)  # type: ignore[no-any-return]
+            case "block_max":
+                return self._block_max
+            case "peak":
+                return self.xp.max  # type: ignore[no-any-return]
+            case "total":
+                return self.total
+        return _OPERATORS[node.op]
+
+    def run(self, program: Program, arrays: Sequence[Array], numbers: Sequence[Any]) -> list[Array]:
+        """The program's results."""
+        specs = program.specs
+        registers = {
+            i: self.library.split_complex(array) if specs[i].dtype in dtypes.COMPONENTS else array
+            for i, array in enumerate(arrays)
+        }
+        for (position, dtype), register in program.numbers.items():
+            registers[register] = self.number(numbers[position], dtype)
+        for launch in program.launches:
+            self._launch(launch, specs, registers)
+        return [
+            self.library.join_complex(registers[i], specs[i].dtype)
+            if specs[i].dtype in dtypes.COMPONENTS
+            else self.library.finish(registers[i])
+            for i in program.results
+        ]
+
+    def _launch(self, launch: Launch, specs: list[Spec], registers: dict[int, Array]) -> None:
+        kernel, xp = self.lower(launch.kernel), self.xp
+
+        def read(slot: str, leaf: int) -> Array:
+            register = launch.slots[slot][leaf]
+            if register not in registers:
+                spec = specs[register]
+                zero = self.array(0, dtypes.real(spec.dtype))
+                registers[register] = xp.broadcast_to(zero, _real_shape(spec))
+            return registers[register]
+
+        leaves = range(len(launch.ranks))
+        given: dict[Node, Array] = {}
+        for node in kernel.scalar_nodes:  # A scalar of each leaf is one vector for all of them.
+            if node.op == "rank":
+                given[node] = self.array(launch.ranks, "int32")
+            elif node.op == "input" and node.level is Level.LEAF:
+                given[node] = xp.stack([read(node.attr, leaf) for leaf in leaves])
+            elif node.op == "input":
+                given[node] = read(node.attr, 0)
+        wanted = [output.node for output in kernel.scalar_outputs] + kernel.carried
+        scalars = dict(zip(wanted, self.evaluate(kernel.scalar_nodes, given, wanted), strict=True))
+
+        for leaf in leaves:
+            own = {n: x[leaf] if n.level is Level.LEAF else x for n, x in scalars.items()}
+            results = [(output, own[output.node]) for output in kernel.scalar_outputs]
+            if kernel.element_outputs:
+                values = [read(output.slot, leaf) for output in kernel.element_outputs]
+                if specs[launch.tensors[leaf][0]].size:
+                    streams = [read(node.attr, leaf) for node in kernel.streams]
+                    values = self.elements(kernel, [own[n] for n in kernel.carried], streams, values)
+                results += zip(kernel.element_outputs, values, strict=True)
+            registers.update((launch.slots[output.slot][leaf], x) for output, x in results)
+
+    def elements(
+        self, kernel: Kernel, carried: list[Array], streams: list[Array], old: list[Array]
+    ) -> list[Array]:
+        """The second stage for one leaf: the new values of the slots that hold `old`."""
+        xp, outputs = self.xp, kernel.element_outputs
+        given = dict(zip(kernel.carried + kernel.streams, carried + streams, strict=True))
+        pairs = zip([*kernel.streams, *outputs], streams + old, strict=True)
+        shape = next(tuple(x.shape) for item, x in pairs if item.level is Level.ELEMENT)
+        given.update((node, self.index(shape)) for node in kernel.element_nodes if node.op == "index")
+        values = self.evaluate(kernel.element_nodes, given, [o.node for o in outputs], shape)
+        results = []
+        for output, before, value in zip(outputs, old, values, strict=True):
+            if output.node.op == "peak":
+                value = xp.maximum(before, value)
+            elif output.node.op == "total":
+                value = self.add_words(before, value)
+            elif tuple(value.shape) != tuple(before.shape):
+                value = xp.broadcast_to(value, before.shape)
+            results.append(xp.where(given[kernel.guard], value, before) if kernel.guard else value)
+        return results
+
+    def evaluate(
+        self, nodes: list[Node], given: dict[Node, Array], wanted: list[Node], shape: Shape = ()
+    ) -> list[Array]:
+        """The values of `wanted`. Other values are dropped after their last use."""
+        values, kept = dict(given), set(wanted)
+        last_user = {arg: node for node in nodes if node not in given for arg in node.args}
+        for node in nodes:
+            if node in given:
+                continue
+            operands = [
+                self._spread(values[arg], shape)
+                if arg.level is Level.GROUP and node.level is Level.ELEMENT
+                else values[arg]
+                for arg in node.args
+            ]
+            if node.op == "block_max":
+                operands = [self.xp.broadcast_to(operands[0], shape)]
+            values[node] = self._operation(node)(*operands)
+            for arg in node.args:
+                if last_user[arg] is node and arg not in kept:
+                    values.pop(arg, None)
+        return [values[node] for node in wanted]
+
+    def index(self, shape: Shape) -> Array:
+        """Each element's row-major position, wrapped to int32."""
+        position = self.array(0, "int32")
+        for axis, length in enumerate(shape):
+            steps = self.library.convert(self.xp.arange(length, device=self.device), "int32")
+            steps = self.xp.reshape(steps, (length,) + (1,) * (len(shape) - axis - 1))
+            position = position * self.array(np.int64(length).astype(np.int32), "int32") + steps
+        return position
+
+    def total(self, values: Array) -> Array:
+        """The exact sum of int32 values, as a low and a high word."""
+        total = self.xp.sum(values, dtype=self.library.dtype("int64"))
+        return self.library.convert(self.xp.stack([total, total >> 32]), "int32")
+
+    def add_words(self, a: Array, b: Array) -> Array:
+        """The sum of two 64-bit integers, each a low and a high word."""
+        low, top = a[0] + b[0], self.array(-(2**31), "int32")
+        carry = self.library.convert((low ^ top) < (a[0] ^ top), "int32")
+        return self.xp.stack([low, a[1] + b[1] + carry])
+
+    def _block_max(self, values: Array) -> Array:
+        xp = self.xp
+        flat = xp.reshape(values, (-1,))
+        padding = self.array([0] * (-flat.shape[0] % BLOCK), "int32")
+        return xp.max(xp.reshape(xp.concat([flat, padding]), (-1, BLOCK)), axis=1)
+
+    def _spread(self, blocks: Array, shape: Shape) -> Array:
+        """A value of each block at each of its elements."""
+        xp = self.xp
+        flat = xp.reshape(xp.broadcast_to(blocks[:, None], (blocks.shape[0], BLOCK)), (-1,))
+        return xp.reshape(flat[: int(np.prod(shape))], shape)
+
+
+def _real_shape(spec: Spec) -> Shape:
+    return (*spec.shape, 2) if spec.dtype in dtypes.COMPONENTS else spec.shape

@@ -1,0 +1,1 @@
+"""The llvm target: kernels compiled for the host CPU, with no C compiler."""

@@ -1,0 +1,266 @@
+"""Writes LLVM's text form: functions, control flow, and the instruction for each node."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from samebits.arrays import dtypes
+from samebits.graph.lowering import LOOSE
+from samebits.graph.node import Node
+
+_TYPES = {"bool": "i1", "float32": "float", "float64": "double"}  # The rest are held as integers.
+_INTEGER = {"add": "add", "sub": "sub", "mul": "mul", "and": "and", "or": "or", "xor": "xor"}
+_INTEGER |= {"shl": "shl", "shr": "lshr", "sar": "ashr"}
+_INTEGER |= {"lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq", "ne": "icmp ne"}
+# No instruction has a fast-math flag, so each rounds once, in the order written.
+_FLOAT = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
+_FLOAT |= {"lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq", "ne": "fcmp une"}
+_INTRINSICS = {"sqrt": "sqrt", "abs": "fabs", "copysign": "copysign"}
+
+
+class Operand(NamedTuple):
+    """A value in the function being written. It prints as LLVM writes an operand."""
+
+    element: str
+    lanes: int
+    """0 for a scalar."""
+    name: str
+
+    @property
+    def type(self) -> str:
+        """The value's LLVM type."""
+        return type_of(self.element, self.lanes)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+
+def element_of(dtype: str) -> str:
+    """The LLVM type of one element of a dtype."""
+    return _TYPES.get(dtype) or f"i{8 * dtypes.itemsize(dtype)}"
+
+
+def type_of(element: str, lanes: int) -> str:
+    """The LLVM type of a vector, or of a scalar for 0 lanes."""
+    return f"<{lanes} x {element}>" if lanes else element
+
+
+def literal(value: int, element: str = "i64", lanes: int = 0) -> Operand:
+    """An integer constant, in every lane."""
+    return vector([value] * lanes, element) if lanes else Operand(element, 0, str(value))
+
+
+def vector(values: Iterable[int], element: str = "i32") -> Operand:
+    """A constant vector of integers."""
+    items = [f"{element} {value}" for value in values]
+    return Operand(element, len(items), f"<{', '.join(items)}>")
+
+
+class Function:
+    """One function under construction."""
+
+    def __init__(self, name: str, parameters: dict[str, str], *, internal: bool = False) -> None:
+        self.name = name
+        self.parameters = [Operand(element, 0, f"%{p}") for p, element in parameters.items()]
+        self._internal = internal
+        self._counter = itertools.count()
+        self._entry: list[str] = []
+        self._lines: list[str] = []
+        self._globals: dict[str, None] = {}
+        self._constants: dict[tuple[Node, int], Operand] = {}
+
+    def do(self, instruction: str) -> None:
+        """Append an instruction that has no result."""
+        self._lines.append(f"  {instruction}")
+
+    def let(self, element: str, lanes: int, instruction: str) -> Operand:
+        """Append an instruction, and return its result."""
+        result = Operand(element, lanes, f"%v{next(self._counter)}")
+        self.do(f"{result.name} = {instruction}")
+        return result
+
+    def op(self, instruction: str, a: Operand, b: Operand | int) -> Operand:
+        """A binary instruction or a comparison."""
+        right = literal(b, a.element, a.lanes) if isinstance(b, int) else b
+        element = "i1" if "cmp" in instruction else a.element
+        return self.let(element, a.lanes, f"{instruction} {a}, {right.name}")
+
+    def cast(self, instruction: str, x: Operand, element: str) -> Operand:
+        """A conversion of each lane."""
+        return self.let(element, x.lanes, f"{instruction} {x} to {type_of(element, x.lanes)}")
+
+    def select(self, condition: Operand, a: Operand, b: Operand) -> Operand:
+        """`a` where the condition holds, else `b`."""
+        return self.let(a.element, a.lanes, f"select {condition}, {a}, {b}")
+
+    def shuffle(self, a: Operand, b: Operand, picks: Iterable[int]) -> Operand:
+        """Lanes picked from two vectors."""
+        mask = vector(picks)
+        return self.let(a.element, mask.lanes, f"shufflevector {a}, {b}, {mask}")
+
+    def splat(self, x: Operand, lanes: int) -> Operand:
+        """A scalar in every lane. A vector is returned as it is."""
+        if x.lanes == lanes:
+            return x
+        one = self.let(x.element, 1, f"insertelement <1 x {x.element}> poison, {x}, i32 0")
+        return self.shuffle(one, one, [0] * lanes)
+
+    def intrinsic(self, name: str, *args: Operand, lanes: int | None = None) -> Operand:
+        """A call of `llvm.<name>`, overloaded on the first argument."""
+        first = args[0]
+        lanes = first.lanes if lanes is None else lanes
+        suffix = {"float": "f32", "double": "f64"}.get(first.element, first.element)
+        symbol = f"@llvm.{name}.{f'v{first.lanes}' if first.lanes else ''}{suffix}"
+        return self.let(first.element, lanes, self._call(type_of(first.element, lanes), symbol, args))
+
+    def _call(self, returned: str, symbol: str, args: Sequence[Operand]) -> str:
+        self._globals[f"declare {returned} {symbol}({', '.join(a.type for a in args)})"] = None
+        return f"call {returned} {symbol}({', '.join(map(str, args))})"
+
+    def copy(self, target: Operand, source: Operand, size: Operand) -> None:
+        """Copy bytes between places that do not overlap."""
+        args = (target, source, size, literal(0, "i1"))
+        self.do(self._call("void", "@llvm.memcpy.p0.p0.i64", args))
+
+    def clear(self, target: Operand, size: Operand) -> None:
+        """Set bytes to zero."""
+        args = (target, literal(0, "i8"), size, literal(0, "i1"))
+        self.do(self._call("void", "@llvm.memset.p0.i64", args))
+
+    def at(self, pointer: Operand, index: Operand | int, stride: int = 1) -> Operand:
+        """The address `index * stride` bytes past `pointer`."""
+        offset = literal(index) if isinstance(index, int) else index
+        return self.let("ptr", 0, f"getelementptr [{stride} x i8], {pointer}, {offset}")
+
+    def load(self, pointer: Operand, element: str, lanes: int = 0) -> Operand:
+        """Read memory of any alignment."""
+        return self.let(element, lanes, f"load {type_of(element, lanes)}, {pointer}, align 1")
+
+    def store(self, value: Operand, pointer: Operand) -> None:
+        """Write memory of any alignment."""
+        self.do(f"store {value}, {pointer}, align 1")
+
+    def word(self, table: Operand, index: Operand | int, element: str = "i64") -> Operand:
+        """An entry of a table of 64-bit words."""
+        return self.load(self.at(table, index, 8), element)
+
+    def stack(self, size: int) -> Operand:
+        """Uninitialised bytes that last until the function returns."""
+        with self._in_entry():
+            return self.let("ptr", 0, f"alloca [{size} x i8], align 64")
+
+    def variable(self, initial: Operand) -> Variable:
+        """A value that changes from one pass of a loop to the next."""
+        with self._in_entry():
+            variable = Variable(self, self.let("ptr", 0, f"alloca {initial.type}"), initial)
+        variable.set(initial)
+        return variable
+
+    @contextlib.contextmanager
+    def _in_entry(self) -> Iterator[None]:
+        lines, self._lines = self._lines, self._entry
+        yield
+        self._lines = lines
+
+    @contextlib.contextmanager
+    def when(self, condition: Operand) -> Iterator[None]:
+        """Code that runs only if the condition holds."""
+        label = f"when{next(self._counter)}"
+        self.do(f"br {condition}, label %{label}, label %{label}.end\n{label}:")
+        yield
+        self.do(f"br label %{label}.end\n{label}.end:")
+
+    @contextlib.contextmanager
+    def loop(self, begin: Operand, end: Operand, step: int = 1) -> Iterator[Operand]:
+        """Code that runs for each counter value from `begin` up to `end`."""
+        label, counter = f"loop{next(self._counter)}", self.variable(begin)
+        self.do(f"br label %{label}\n{label}:")
+        current = counter.get()
+        more = self.op("icmp slt", current, end)
+        self.do(f"br {more}, label %{label}.body, label %{label}.end\n{label}.body:")
+        yield current
+        counter.set(self.op("add nsw", current, step))
+        self.do(f"br label %{label}\n{label}.end:")
+
+    def constant(self, node: Node, lanes: int) -> Operand:
+        """A `const` node. Floats are hidden from LLVM, whose folding knows of no flush mode."""
+        element = element_of(node.dtype)
+        if node.dtype not in dtypes.WIDE:
+            return literal(int(node.attr), element, lanes)
+        if (node, lanes) not in self._constants:
+            integer = dtypes.FORMATS[node.dtype].integer
+            bits = np.array(node.attr, node.dtype).view(integer)
+            symbol = f"@{self.name}.{len(self._constants)}"
+            self._globals[f"{symbol} = private constant {element_of(integer)} {bits}"] = None
+            with self._in_entry():
+                value = self.let(element, 0, f"load volatile {element}, ptr {symbol}")
+                self._constants[node, lanes] = self.splat(value, lanes)
+        return self._constants[node, lanes]
+
+    def compute(self, node: Node, args: Sequence[Operand]) -> Operand:
+        """The instruction for a node that works lane by lane."""
+        x, element = args[0], element_of(node.dtype)
+        is_float = node.args[0].dtype in dtypes.WIDE
+        if node.op == "where":
+            return self.select(*args)
+        if node.op == "bitcast":
+            return self.cast("bitcast", x, element)
+        if node.op == "convert":
+            return self._convert(x, node.args[0].dtype, node.dtype)
+        if node.op == "call" and node.attr.name == "from_float16":
+            return self.cast("fpext", self.cast("bitcast", x, "half"), element)
+        if node.op == "call" and node.attr.name == "to_float16":
+            return self.cast("bitcast", self.cast("fptrunc", x, "half"), element)
+        if node.op in _INTRINSICS:
+            return self.intrinsic(_INTRINSICS[node.op], *args)
+        if node.op == "neg":
+            return self.let(element, x.lanes, f"fneg {x}")
+        if node.attr == LOOSE and node.op == "div":
+            one = self.cast("sitofp", literal(1, "i32", x.lanes), element)
+            return self.op("fmul", x, self.op("fdiv", one, args[1]))
+        instruction = (_FLOAT if is_float else _INTEGER)[node.op]
+        return self.op(instruction + (" contract" if node.attr == LOOSE else ""), *args)
+
+    def _convert(self, x: Operand, source: str, target: str) -> Operand:
+        element, grows = element_of(target), dtypes.itemsize(target) > dtypes.itemsize(source)
+        if source in dtypes.WIDE and target in dtypes.WIDE:
+            return self.cast("fpext" if grows else "fptrunc", x, element)
+        if source in dtypes.WIDE:  # Out of range it gives poison, which must not spread.
+            return self.let(element, x.lanes, f"freeze {self.cast('fptosi', x, element)}")
+        signed = source.startswith("int")
+        if target in dtypes.WIDE:
+            return self.cast("sitofp" if signed else "uitofp", x, element)
+        return self.cast(("sext" if signed else "zext") if grows else "trunc", x, element)
+
+    def parts(self) -> list[str]:
+        """The declarations that the function needs, then its definition."""
+        head = f"{'internal ' * self._internal}void @{self.name}"
+        head += f"({', '.join(map(str, self.parameters))}) {'noinline ' * self._internal}#0"
+        body = "\n".join([*self._entry, *self._lines])
+        return [*self._globals, f"define {head} {{\n{body}\n  ret void\n}}"]
+
+
+class Variable(NamedTuple):
+    """A place on the stack, which LLVM turns into a register."""
+
+    function: Function
+    pointer: Operand
+    like: Operand
+
+    def get(self) -> Operand:
+        """The current value."""
+        return self.function.load(self.pointer, self.like.element, self.like.lanes)
+
+    def set(self, value: Operand) -> None:
+        """Replace the value."""
+        self.function.store(value, self.pointer)
+
+
+def module(*functions: Function) -> str:
+    """The text of a module with these functions."""
+    return "\n".join(dict.fromkeys(part for function in functions for part in function.parts()))

@@ -1,0 +1,149 @@
+"""Turns a program into the tables that the native runtime follows."""
+
+from __future__ import annotations
+
+import functools
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from samebits.arrays import dtypes
+from samebits.graph.kernel import Kernel
+from samebits.graph.lowering import lower
+from samebits.targets.llvm import ir
+from samebits.targets.llvm.elementwise import element_stage
+from samebits.targets.llvm.machine import Code, Machine
+from samebits.targets.llvm.stages import FRAME, NOWHERE, Columns, scalar_stage
+from samebits.targets.program import Launch, Program
+
+CHUNK = 1 << 16
+"""Elements that a thread takes at a time. Less work than this is not worth waking another."""
+
+_NUMBERS = {"float32": 2, "float64": 3}  # Entries of the address table, as in runtime.ll.
+_FIRST_INPUT = 4
+
+
+def lowered(kernel: Kernel, machine: Machine) -> Kernel:
+    """The kernel as it is compiled for a machine."""
+    return lower(kernel, compiled=True, hardware_flush=machine.hardware_flush, native=machine.native)
+
+
+def kernel_source(kernel: Kernel, machine: Machine) -> str:
+    """The module for a lowered kernel."""
+    elements = element_stage(kernel, machine) if kernel.element_outputs else []
+    return ir.module(scalar_stage(kernel), *elements)
+
+
+@functools.lru_cache(maxsize=256)
+def _compile(kernel: Kernel, machine: Machine) -> Code:
+    return machine.compile(kernel_source(kernel, machine))
+
+
+class Plan:
+    """A program for arrays that all lie in row-major order, or leaf by leaf in one same order.
+
+    It holds no address of any array, so it serves every call with these shapes.
+    """
+
+    def __init__(self, program: Program, machine: Machine, *, in_place: bool) -> None:
+        self._program, self._machine = program, machine
+        self._alive: list[object] = []  # The tables point into these.
+        self.fresh = [r for r in program.results if not in_place or r >= program.arity]
+        """The registers for which a call passes new arrays, in order."""
+        self.chunks = 1
+        """The most threads that can be of use."""
+
+        first_result = _FIRST_INPUT + program.arity
+        self._now = {register: _FIRST_INPUT + register for register in range(program.arity)}
+        self._next = {register: first_result + i for i, register in enumerate(self.fresh)}
+        self._first_derived = first_result + len(self.fresh)
+        self._derived: list[tuple[int, int]] = []
+        self._frame = 0
+        self.numbers: dict[str, list[int]] = {dtype: [] for dtype in _NUMBERS}
+        """For each dtype, which of a call's numbers are passed in it."""
+        for (position, dtype), register in program.numbers.items():
+            offset = len(self.numbers[dtype]) * dtypes.itemsize(dtype)
+            self._now[register] = self._derive(_NUMBERS[dtype], offset)
+            self.numbers[dtype].append(position)
+
+        stages = [stage for launch in program.launches for stage in self._stages(launch)]
+        derived = len(self._derived), self._table(self._derived)
+        self.address = self._table(
+            [program.arity, len(self.fresh), *derived, self._frame, len(stages), self._table(stages)]
+        )
+
+    def pack(self, numbers: Sequence[Any]) -> list[bytes]:
+        """A call's numbers as the two arrays that the runtime takes."""
+        return [
+            struct.pack(f"{len(picks)}{code}", *[numbers[i] for i in picks])
+            for code, picks in zip("fd", self.numbers.values(), strict=True)
+        ]
+
+    def _table(self, rows: Any) -> int:
+        table = np.array(rows, np.uint64)
+        self._alive.append(table)
+        return int(table.ctypes.data)
+
+    def _derive(self, base: int, offset: int) -> int:
+        self._derived.append((base, offset))
+        return self._first_derived + len(self._derived) - 1
+
+    def _reserve(self, size: int) -> int:
+        """The offset of `size` more bytes of the frame."""
+        offset, self._frame = self._frame, self._frame + -(-size // 8) * 8
+        return offset
+
+    def _entry(self, register: int) -> int:
+        """The entry of the address table that has the register's present value."""
+        if register not in self._now and register not in self._next:
+            spec = self._program.specs[register]
+            offset = self._reserve(spec.size * dtypes.itemsize(spec.dtype))
+            self._now[register] = self._derive(FRAME, offset)
+        return self._now.get(register, NOWHERE)
+
+    def _stages(self, launch: Launch) -> list[tuple[int, int, int]]:
+        kernel = lowered(launch.kernel, self._machine)
+        code = _compile(kernel, self._machine)
+        self._alive.append(code)
+
+        columns: list[Sequence[int]] = [
+            [self._reserve(8 * len(kernel.carried)) for _ in launch.ranks],
+            launch.ranks,
+            *([self._entry(r) for r in launch.slots[node.attr]] for node in kernel.inputs),
+        ]
+        for output in kernel.outputs:
+            registers = launch.slots[output.slot]
+            columns.append([self._entry(register) for register in registers])
+            self._now.update((r, self._next[r]) for r in registers if r in self._next)
+            columns.append([self._entry(register) for register in registers])
+        records, stride = self._table(list(zip(*columns, strict=True))), 8 * Columns(kernel).width
+
+        stages = [self._stage(code.address("scalars"), [[(records, 0, len(launch.ranks))]])]
+        if kernel.element_outputs:
+            sizes = [self._program.specs[leaf[0]].size for leaf in launch.tensors]
+            leaves = [(records + i * stride, size) for i, size in enumerate(sizes)]
+            stages.append(self._stage(code.address("elements"), _chunks(leaves, CHUNK)))
+        return stages
+
+    def _stage(self, function: int, chunks: list[list[tuple[int, int, int]]]) -> tuple[int, int, int]:
+        self.chunks = max(self.chunks, len(chunks))
+        pieces = self._table([piece for chunk in chunks for piece in chunk])
+        starts = pieces + 24 * np.cumsum([0, *map(len, chunks)])
+        return function, len(chunks), self._table(starts)
+
+
+def _chunks(leaves: list[tuple[int, int]], length: int) -> list[list[tuple[int, int, int]]]:
+    """Cut (record, size) pairs into chunks of pieces. A piece begins at a multiple of `length`."""
+    chunks: list[list[tuple[int, int, int]]] = []
+    filled = length
+    for record, size in leaves:
+        for begin in range(0, size, length):
+            if filled >= length:
+                chunks.append([])
+                filled = 0
+            end = min(begin + length, size)
+            chunks[-1].append((record, begin, end))
+            filled += end - begin
+    return chunks

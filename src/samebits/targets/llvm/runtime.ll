@@ -1,0 +1,223 @@
+; Runs a plan's stages, each spread over threads. Nothing here needs Python's GIL.
+; plan.py builds the tables, and runtime.py starts the workers.
+
+%Plan = type { i64, i64, i64, ptr, i64, i64, ptr }
+;   inputs, results, number of derived addresses and their table, bytes of the frame,
+;   number of stages and their table
+%Derived = type { i64, i64 }       ; an earlier entry of the address table, and an offset from it
+%Stage = type { ptr, i64, ptr }    ; function, number of chunks, each chunk's first piece
+%Piece = type { ptr, i64, i64 }    ; record, begin, end
+%Job = type { ptr, ptr, i64 }      ; stage, address table, next chunk
+%Pool = type { ptr, i64, ptr }     ; lock of whoever uses the pool, number of workers, their table
+%Worker = type { ptr, ptr, ptr, i64 }  ; lock to wake it, lock that tells it is done, job, number
+
+declare ptr @calloc(i64, i64)
+declare void @free(ptr)
+declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
+declare i64 @llvm.smin.i64(i64, i64)
+; CPython's locks are the one portable semaphore that every Python process has.
+declare i32 @PyThread_acquire_lock(ptr, i32)
+declare void @PyThread_release_lock(ptr)
+
+; Takes chunks until none is left. The caller's floating-point mode is restored.
+define internal void @work(ptr %job, i64 %thread) noinline #0 {
+entry:
+  %mode = call i32 @enter_float_mode()
+  %stage = load ptr, ptr %job
+  %addresses.at = getelementptr %Job, ptr %job, i64 0, i32 1
+  %addresses = load ptr, ptr %addresses.at
+  %next = getelementptr %Job, ptr %job, i64 0, i32 2
+  %fields = load %Stage, ptr %stage
+  %function = extractvalue %Stage %fields, 0
+  %count = extractvalue %Stage %fields, 1
+  %chunks = extractvalue %Stage %fields, 2
+  br label %claim
+claim:
+  %chunk = atomicrmw add ptr %next, i64 1 monotonic
+  %claimed = icmp slt i64 %chunk, %count
+  br i1 %claimed, label %open, label %done
+open:
+  %first.at = getelementptr ptr, ptr %chunks, i64 %chunk
+  %first = load ptr, ptr %first.at
+  %stop.at = getelementptr ptr, ptr %first.at, i64 1
+  %stop = load ptr, ptr %stop.at
+  br label %each
+each:
+  %piece.at = phi ptr [ %first, %open ], [ %following, %each ]
+  %piece = load %Piece, ptr %piece.at
+  %record = extractvalue %Piece %piece, 0
+  %begin = extractvalue %Piece %piece, 1
+  %end = extractvalue %Piece %piece, 2
+  call void %function(ptr %addresses, ptr %record, i64 %begin, i64 %end, i64 %thread)
+  %following = getelementptr %Piece, ptr %piece.at, i64 1
+  %more = icmp ult ptr %following, %stop
+  br i1 %more, label %each, label %claim
+done:
+  call void @leave_float_mode(i32 %mode)
+  ret void
+}
+
+; Takes a lock. It spins briefly first, since the wait is often shorter than a sleep.
+define internal void @acquire(ptr %lock) #0 {
+entry:
+  br label %try
+try:
+  %attempt = phi i32 [ 0, %entry ], [ %again, %failed ]
+  %got = call i32 @PyThread_acquire_lock(ptr %lock, i32 0)
+  %taken = icmp ne i32 %got, 0
+  br i1 %taken, label %done, label %failed
+failed:
+  %again = add i32 %attempt, 1
+  %patient = icmp slt i32 %again, 4000
+  br i1 %patient, label %try, label %sleep
+sleep:
+  call i32 @PyThread_acquire_lock(ptr %lock, i32 1)
+  br label %done
+done:
+  ret void
+}
+
+; The life of a worker thread.
+define void @serve(ptr %worker) #0 {
+entry:
+  %fields = load %Worker, ptr %worker
+  %wake = extractvalue %Worker %fields, 0
+  %finished = extractvalue %Worker %fields, 1
+  %number = extractvalue %Worker %fields, 3
+  %job.at = getelementptr %Worker, ptr %worker, i64 0, i32 2
+  br label %wait
+wait:
+  call void @acquire(ptr %wake)
+  %job = load ptr, ptr %job.at
+  call void @work(ptr %job, i64 %number)
+  call void @PyThread_release_lock(ptr %finished)
+  br label %wait
+}
+
+; Does a job on this thread and on up to `threads - 1` workers, if nobody else is using them.
+define internal void @share(ptr %job, i64 %threads, ptr %pool) #0 {
+entry:
+  %lock = load ptr, ptr %pool
+  %size.at = getelementptr %Pool, ptr %pool, i64 0, i32 1
+  %size = load atomic i64, ptr %size.at acquire, align 8
+  %workers.at = getelementptr %Pool, ptr %pool, i64 0, i32 2
+  %workers = load ptr, ptr %workers.at
+  %wanted = sub i64 %threads, 1
+  %helpers = call i64 @llvm.smin.i64(i64 %wanted, i64 %size)
+  %any = icmp sgt i64 %helpers, 0
+  br i1 %any, label %reserve, label %alone
+reserve:
+  %got = call i32 @PyThread_acquire_lock(ptr %lock, i32 0)
+  %reserved = icmp ne i32 %got, 0
+  br i1 %reserved, label %post, label %alone
+alone:
+  call void @work(ptr %job, i64 0)
+  ret void
+post:
+  %i = phi i64 [ 0, %reserve ], [ %i.next, %post ]
+  %wake.at = getelementptr %Worker, ptr %workers, i64 %i
+  %job.at = getelementptr %Worker, ptr %wake.at, i64 0, i32 2
+  store ptr %job, ptr %job.at
+  %wake = load ptr, ptr %wake.at
+  call void @PyThread_release_lock(ptr %wake)
+  %i.next = add i64 %i, 1
+  %posting = icmp slt i64 %i.next, %helpers
+  br i1 %posting, label %post, label %together
+together:
+  call void @work(ptr %job, i64 0)
+  br label %collect
+collect:  ; A worker that has not woken yet is not waited for: its call is taken back.
+  %j = phi i64 [ 0, %together ], [ %j.next, %collected ]
+  %worker = getelementptr %Worker, ptr %workers, i64 %j
+  %call = load ptr, ptr %worker
+  %back = call i32 @PyThread_acquire_lock(ptr %call, i32 0)
+  %asleep = icmp ne i32 %back, 0
+  br i1 %asleep, label %collected, label %join
+join:
+  %finished.at = getelementptr %Worker, ptr %worker, i64 0, i32 1
+  %finished = load ptr, ptr %finished.at
+  call void @acquire(ptr %finished)
+  br label %collected
+collected:
+  %j.next = add i64 %j, 1
+  %collecting = icmp slt i64 %j.next, %helpers
+  br i1 %collecting, label %collect, label %done
+done:
+  call void @PyThread_release_lock(ptr %lock)
+  ret void
+}
+
+; Runs a plan. Returns false, having written nothing, if there is no memory for the frame.
+; The address table is: frame, null, float32 numbers, float64 numbers, inputs, results, derived.
+define zeroext i1 @run(ptr %plan.at, ptr %inputs, ptr %results, ptr %singles, ptr %doubles,
+                       i64 %threads, ptr %pool) #0 {
+entry:
+  %job = alloca %Job, align 64
+  %plan = load %Plan, ptr %plan.at
+  %inputs.count = extractvalue %Plan %plan, 0
+  %results.count = extractvalue %Plan %plan, 1
+  %derived.count = extractvalue %Plan %plan, 2
+  %derived = extractvalue %Plan %plan, 3
+  %frame.size = extractvalue %Plan %plan, 4
+  %stages.count = extractvalue %Plan %plan, 5
+  %stages = extractvalue %Plan %plan, 6
+  %given = add i64 %inputs.count, %results.count
+  %entries = add i64 %given, %derived.count
+  %entries.size = mul i64 %entries, 8
+  %table.size = add i64 %entries.size, 32
+  %size = add i64 %table.size, %frame.size
+  %addresses = call ptr @calloc(i64 1, i64 %size)
+  %failed = icmp eq ptr %addresses, null
+  br i1 %failed, label %fail, label %fill
+fail:
+  ret i1 false
+fill:
+  %frame = getelementptr i8, ptr %addresses, i64 %table.size
+  store ptr %frame, ptr %addresses
+  %singles.at = getelementptr ptr, ptr %addresses, i64 2
+  store ptr %singles, ptr %singles.at
+  %doubles.at = getelementptr ptr, ptr %addresses, i64 3
+  store ptr %doubles, ptr %doubles.at
+  %inputs.at = getelementptr ptr, ptr %addresses, i64 4
+  %inputs.size = mul i64 %inputs.count, 8
+  call void @llvm.memcpy.p0.p0.i64(ptr %inputs.at, ptr %inputs, i64 %inputs.size, i1 false)
+  %results.at = getelementptr ptr, ptr %inputs.at, i64 %inputs.count
+  %results.size = mul i64 %results.count, 8
+  call void @llvm.memcpy.p0.p0.i64(ptr %results.at, ptr %results, i64 %results.size, i1 false)
+  %derived.at = getelementptr ptr, ptr %results.at, i64 %results.count
+  br label %deriving
+deriving:
+  %d = phi i64 [ 0, %fill ], [ %d.next, %derive ]
+  %d.more = icmp slt i64 %d, %derived.count
+  br i1 %d.more, label %derive, label %staging
+derive:
+  %rule.at = getelementptr %Derived, ptr %derived, i64 %d
+  %rule = load %Derived, ptr %rule.at
+  %base.entry = extractvalue %Derived %rule, 0
+  %offset = extractvalue %Derived %rule, 1
+  %base.at = getelementptr ptr, ptr %addresses, i64 %base.entry
+  %base = load ptr, ptr %base.at
+  %address = getelementptr i8, ptr %base, i64 %offset
+  %address.at = getelementptr ptr, ptr %derived.at, i64 %d
+  store ptr %address, ptr %address.at
+  %d.next = add i64 %d, 1
+  br label %deriving
+staging:
+  %s = phi i64 [ 0, %deriving ], [ %s.next, %stage ]
+  %s.more = icmp slt i64 %s, %stages.count
+  br i1 %s.more, label %stage, label %done
+stage:
+  %stage.at = getelementptr %Stage, ptr %stages, i64 %s
+  %with.stage = insertvalue %Job zeroinitializer, ptr %stage.at, 0
+  %with.addresses = insertvalue %Job %with.stage, ptr %addresses, 1
+  store %Job %with.addresses, ptr %job
+  %chunks.at = getelementptr %Stage, ptr %stage.at, i64 0, i32 1
+  %chunks = load i64, ptr %chunks.at
+  %useful = call i64 @llvm.smin.i64(i64 %threads, i64 %chunks)
+  call void @share(ptr %job, i64 %useful, ptr %pool)
+  %s.next = add i64 %s, 1
+  br label %staging
+done:
+  call void @free(ptr %addresses)
+  ret i1 true
+}

@@ -1,0 +1,151 @@
+"""Runs programs on NumPy arrays and on torch's CPU tensors, in one native call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from samebits.arrays import dtypes, memory
+from samebits.arrays.library import Array, HostLibrary, Region
+from samebits.targets.llvm.machine import Machine, host
+from samebits.targets.llvm.plan import Plan
+from samebits.targets.llvm.runtime import runtime_for
+from samebits.targets.llvm.survey import pack_addresses, surveyor
+from samebits.targets.program import Program
+from samebits.targets.target import Arguments, Executable, Target, Task, assign_all
+
+
+class Llvm(Target):
+    """Compiled kernels for the host CPU, or for another `machine` that the host can run."""
+
+    library: HostLibrary
+
+    def __init__(self, library: HostLibrary, machine: Machine | None = None) -> None:
+        super().__init__(library)
+        self.machine = machine or host()
+        self._survey = surveyor(library)
+
+    def inspect(self, arrays: list[Array], task: Task) -> Arguments:
+        return self._survey(arrays, task)
+
+    def prepare(
+        self, program: Program, arguments: Arguments, task: Task, *, in_place: bool
+    ) -> Executable:
+        return _Call(self, program, arguments.arrays, task, in_place)
+
+
+class _Call:
+    """A program bound to one layout of its arguments."""
+
+    def __init__(
+        self, target: Llvm, program: Program, arrays: list[Array], task: Task, in_place: bool
+    ) -> None:
+        self._library = library = target.library
+        self._task, self._results, self._specs = task, list(program.results), program.specs
+        regions = [library.region(array) for array in arrays]
+        self._written = program.written if in_place else []
+        self._guard = memory.WriteGuard(regions, self._written, task.label) if in_place else None
+        self._checked = b"\xff" * 8 * len(arrays)  # No array is at this address.
+        self._runtime = runtime_for(target.machine)
+        self._plan = Plan(program, target.machine, in_place=in_place)
+
+        permuted = _permuted(program, regions)
+        self._strided = [
+            i for i, r in enumerate(regions) if i not in permuted and not memory.is_row_major(r)
+        ]
+        # Layouts do not show torch's lazy conjugates, nor the negated parts taken from them.
+        tensors = {r for launch in program.launches for leaf in launch.tensors for r in leaf}
+        self._maybe_lazy = [
+            i
+            for i, spec in enumerate(program.specs[: program.arity])
+            if spec.dtype in dtypes.COMPONENTS or (spec.size == 1 and i in tensors)
+        ]
+        self._allocators = [
+            self._allocator(register, program.results[register] if register in permuted else None)
+            for register in self._plan.fresh
+        ]
+
+    def _allocator(self, register: int, like: int | None) -> Callable[[list[Array]], Array]:
+        library, spec = self._library, self._specs[register]
+        if like is not None:
+            return lambda arrays: library.empty_like(arrays[like], spec.dtype)
+        allocate = library.allocator(spec.shape, spec.dtype)
+        return lambda arrays: allocate()
+
+    def __call__(self, arguments: Arguments, numbers: Sequence[Any]) -> Sequence[Array]:
+        library, plan, runtime = self._library, self._plan, self._runtime
+        arrays, addresses = arguments.arrays, arguments.addresses
+        if addresses != self._checked:
+            self._check(arrays, addresses)
+        fresh = [allocate(arrays) for allocate in self._allocators]
+        copies = {
+            i: self._row_major_copy(arrays, i)
+            for i in self._strided + [i for i in self._maybe_lazy if library.is_lazy(arrays[i])]
+        }
+        if copies:
+            table = np.frombuffer(addresses, np.uint64).copy()
+            table[list(copies)] = [library.address(copy) for copy in copies.values()]
+            addresses = table.tobytes()
+        written = list(map(arrays.__getitem__, self._written))
+        if written:
+            library.mark_written(written)
+        threads = runtime.reserve(min(plan.chunks, library.threads())) if plan.chunks > 1 else 1
+        results = pack_addresses([library.address(array) for array in fresh])
+        call = functools.partial(runtime.run, plan.address, addresses, results, *plan.pack(numbers))
+        try:
+            if not call(threads, runtime.pool):
+                raise MemoryError("There is no memory left for the kernels' working space.")
+        finally:
+            if copies:
+                assign_all(library, [(arrays[i], copies[i]) for i in self._written if i in copies])
+        if not fresh or not written:
+            return fresh or written
+        new = dict(zip(plan.fresh, fresh, strict=True))
+        return [new[r] if r in new else arrays[r] for r in self._results]
+
+    def _check(self, arrays: list[Array], addresses: bytes) -> None:
+        """Repeat the checks that depend on where the arrays are, for those that have moved."""
+        now = np.frombuffer(addresses, np.int64)
+        if self._library.can_lose_memory:
+            for i in np.flatnonzero(now != np.frombuffer(self._checked, np.int64)).tolist():
+                if flaw := self._library.memory_flaw(arrays[i]):
+                    raise TypeError(f"{self._task.label(i)} {flaw}.")
+        if self._guard is not None:
+            self._guard.check(now)
+        self._checked = addresses
+
+    def _row_major_copy(self, arrays: list[Array], i: int) -> Array:
+        copy = self._library.allocator(self._specs[i].shape, self._specs[i].dtype)()
+        self._library.assign(copy, arrays[i])
+        return copy
+
+
+def _permuted(program: Program, regions: list[Region]) -> set[int]:
+    """The registers that are not row-major but need no copy, such as channels-last weights.
+
+    All tensors of their leaf lie in one same order, and no kernel cares which order that is.
+    """
+
+    def order(register: int) -> tuple[int, ...] | None:
+        region = regions[program.results.get(register, register)]
+        spec = program.specs[register]
+        if spec.shape != region.shape or spec.dtype in dtypes.COMPONENTS:
+            return None
+        if memory.is_row_major(region) or not memory.is_dense(region):
+            return None
+        axes = zip(region.shape, region.strides, strict=True)
+        return tuple(step // region.itemsize for n, step in axes if n > 1)
+
+    leaves = [(launch.kernel, leaf) for launch in program.launches for leaf in launch.tensors]
+    permuted = {r for _, leaf in leaves for r in leaf if order(r)}
+    while mixed := [
+        leaf
+        for kernel, leaf in leaves
+        if permuted.intersection(leaf)
+        and (kernel.is_positional or not permuted.issuperset(leaf) or len({*map(order, leaf)}) > 1)
+    ]:
+        permuted.difference_update(*mixed)
+    return permuted

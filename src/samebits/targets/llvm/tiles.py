@@ -1,0 +1,72 @@
+"""Tiles: the two vectors of elements that one pass of a loop handles."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TypeAlias
+
+from samebits.arrays import dtypes
+from samebits.targets.llvm.ir import Function, Operand, element_of, vector
+
+Halves: TypeAlias = tuple[Operand, Operand]
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """How a tile's elements are dealt to its two vectors."""
+
+    lanes: int
+    paired: bool
+    """Even elements in one vector and odd ones in the other, rather than first and last half.
+
+    Two 16-bit neighbours then share a 32-bit lane, so that widening and packing them are shifts
+    and masks, not shuffles, and a hash of their common position is computed once.
+    """
+
+    @property
+    def size(self) -> int:
+        """Elements in a tile."""
+        return 2 * self.lanes
+
+    def positions(self, half: int) -> range:
+        """Which elements of the tile a vector holds."""
+        if self.paired:
+            return range(half, self.size, 2)
+        return range(half * self.lanes, (half + 1) * self.lanes)
+
+    def index(self, f: Function, tile: Operand, half: int) -> Operand:
+        """The int32 positions of a vector's elements, in tile number `tile`."""
+        start = f.splat(f.op("mul", f.cast("trunc", tile, "i32"), self.lanes), self.lanes)
+        if self.paired:
+            return f.op("or", f.op("shl", f.op("or", start, vector(range(self.lanes))), 1), half)
+        return f.op("or", f.op("shl", start, 1), vector(self.positions(half)))
+
+    def below(self, f: Function, count: Operand, half: int) -> Operand:
+        """Which of a vector's elements are among the first `count` of the tile."""
+        bound = f.splat(f.cast("trunc", count, "i32"), self.lanes)
+        return f.op("icmp slt", vector(self.positions(half)), bound)
+
+    def load(self, f: Function, pointer: Operand, dtype: str) -> Halves:
+        """Read a tile."""
+        element, bits = element_of(dtype), 8 * dtypes.itemsize(dtype)
+        if self.paired and bits <= 16:
+            both = f.load(pointer, f"i{2 * bits}", self.lanes)
+            return f.cast("trunc", both, element), f.cast("trunc", f.op("lshr", both, bits), element)
+        first = f.load(pointer, element, self.lanes)
+        second = f.load(f.at(pointer, self.lanes, bits // 8), element, self.lanes)
+        if not self.paired:
+            return first, second
+        return f.shuffle(first, second, self.positions(0)), f.shuffle(first, second, self.positions(1))
+
+    def store(self, f: Function, halves: Halves, pointer: Operand, dtype: str) -> None:
+        """Write a tile."""
+        bits = 8 * dtypes.itemsize(dtype)
+        if self.paired and bits <= 16:
+            even, odd = (f.cast("zext", half, f"i{2 * bits}") for half in halves)
+            f.store(f.op("or", even, f.op("shl", odd, bits)), pointer)
+            return
+        if self.paired:
+            picks = [i // 2 + i % 2 * self.lanes for i in range(self.size)]
+            halves = f.shuffle(*halves, picks[: self.lanes]), f.shuffle(*halves, picks[self.lanes :])
+        f.store(halves[0], pointer)
+        f.store(halves[1], f.at(pointer, self.lanes, bits // 8))

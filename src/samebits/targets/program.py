@@ -1,0 +1,126 @@
+"""Programs: kernels launched one after another over numbered registers."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from samebits.arrays import dtypes
+from samebits.arrays.library import Shape
+from samebits.graph.kernel import Kernel
+from samebits.graph.node import BLOCK, Level, Node
+
+
+class Spec(NamedTuple):
+    """The dtype and shape of an array."""
+
+    dtype: str
+    shape: Shape
+
+    @property
+    def size(self) -> int:
+        """How many elements a kernel sees: a complex number counts as two."""
+        return math.prod(self.shape) * (2 if self.dtype in dtypes.COMPONENTS else 1)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """A kernel, and for each of its slots the register of each leaf."""
+
+    kernel: Kernel
+    slots: Mapping[str, Sequence[int]]
+    ranks: Sequence[int]
+    tensors: Sequence[Sequence[int]]
+    """For each leaf, the registers that hold one value for each of its elements."""
+
+
+class Program:
+    """What a target runs in one call.
+
+    The first registers are the call's arrays. The others are its numbers, and new arrays, which
+    start as zeros. A launch may write an argument; the caller chooses whether in place.
+    """
+
+    def __init__(self, arguments: Sequence[Spec]) -> None:
+        self.specs = list(arguments)
+        self.arity = len(arguments)
+        self.numbers: dict[tuple[int, str], int] = {}
+        """The register for each position among the call's numbers, and dtype."""
+        self.launches: list[Launch] = []
+        self.results: dict[int, int] = {}
+        """The registers that a call returns, each with the argument that it is laid out like."""
+        self.tags: dict[int, Hashable] = {}
+        """What the caller knows each new result by. An argument is known by its position."""
+
+    def number(self, position: int, dtype: str) -> int:
+        """The register for one of the call's numbers, rounded to `dtype`."""
+        if (position, dtype) not in self.numbers:
+            self.numbers[position, dtype] = self.temporary(dtype)
+        return self.numbers[position, dtype]
+
+    def temporary(self, dtype: str, shape: Shape = ()) -> int:
+        """A register that lasts for one call."""
+        self.specs.append(Spec(dtype, shape))
+        return len(self.specs) - 1
+
+    def result(self, spec: Spec, like: int, tag: Hashable) -> int:
+        """A register for a new array that the call returns."""
+        register = self.temporary(*spec)
+        self.results[register], self.tags[register] = like, tag
+        return register
+
+    @property
+    def written(self) -> list[int]:
+        """The arguments that get new values."""
+        return [register for register in self.results if register < self.arity]
+
+    def launch(
+        self, kernel: Kernel, slots: Mapping[str, int | Sequence[int]], ranks: Sequence[int] = (0,)
+    ) -> None:
+        """Run `kernel` on the leaves numbered `ranks`. A single register serves every leaf.
+
+        Every register is checked against its slot here, so no target can run past an array.
+        """
+        uses = [(node.attr, node.level, node) for node in kernel.inputs]
+        uses += [(output.slot, output.level, output.node) for output in kernel.outputs]
+        columns: dict[str, Sequence[int]] = {}
+        for slot, _, _ in uses:
+            given = slots[slot]
+            columns[slot] = [given] * len(ranks) if isinstance(given, int) else given
+        element_slots = dict.fromkeys(slot for slot, level, _ in uses if level is Level.ELEMENT)
+        tensors = [[columns[slot][i] for slot in element_slots] for i in range(len(ranks))]
+        for slot, level, node in uses:
+            width = _width(kernel, node)
+            for register, leaf in zip(columns[slot], tensors, strict=True):
+                spec = self.specs[register]
+                size = self.specs[leaf[0]].size if leaf else 0
+                wanted = {Level.ELEMENT: size, Level.GROUP: -(-size // BLOCK)}.get(level, width)
+                if (dtypes.real(spec.dtype), spec.size) != (node.dtype, wanted):
+                    raise AssertionError(f"slot {slot} needs {wanted} of {node.dtype}, not {spec}")
+        for output in kernel.outputs:
+            self.results.update((r, r) for r in columns[output.slot] if r < self.arity)
+        self.launches.append(Launch(kernel, columns, ranks, tensors))
+
+    def launch_each(self, leaves: Iterable[tuple[Kernel, Mapping[str, int], int]]) -> None:
+        """Run a kernel on each leaf, given with its slots and rank. Like leaves share a launch."""
+        groups: dict[Hashable, list[tuple[Kernel, Mapping[str, int], int]]] = {}
+        for leaf in leaves:
+            kernel, slots, _ = leaf
+            shared = tuple(slots[n.attr] for n in kernel.inputs if n.level is Level.SHARED)
+            groups.setdefault((id(kernel), shared), []).append(leaf)
+        for group in groups.values():
+            kernels, slots_of, ranks = zip(*group, strict=True)
+            used = [n.attr for n in kernels[0].inputs] + [o.slot for o in kernels[0].outputs]
+            self.launch(kernels[0], {slot: [s[slot] for s in slots_of] for slot in used}, ranks)
+
+
+def _width(kernel: Kernel, node: Node) -> int:
+    """How many values the scalar slot of `node` holds."""
+    if node.op == "input":
+        return 2 if any(n.op == "word" and n.args[0] is node for n in kernel.nodes) else 1
+    return 2 if node.op == "total" else 1

@@ -1,0 +1,6 @@
+"""Drop-in replacements for `torch.optim`: change the import and nothing else."""
+
+from samebits.torch.builtin import Adam, AdamW
+from samebits.torch.optimizer import Optimizer
+
+__all__ = ["Adam", "AdamW", "Optimizer"]

@@ -1,0 +1,98 @@
+"""Parameter groups as the home of an optimizer's arguments.
+
+Only `state` and `param_groups` survive pickling and `torch.distributed.checkpoint`, and
+`torch.load` accepts only tensors and built-in types. So every option lives in the groups, as
+plain data, and so do the scalars of the run.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from samebits.arrays import arguments
+from samebits.graph.numerics import Numerics
+from samebits.optim import settings
+from samebits.optim.loss_scale import LossScale
+from samebits.optim.rule import Rule
+from samebits.optim.settings import Run, Settings
+
+Group: TypeAlias = dict[str, Any]
+
+FORMAT = 1
+FORMAT_KEY = "samebits_format"
+RUN_STATE = "run_state"
+"""The key of the run's scalars. Every group holds the same dict of them."""
+
+_CLASSES = {"loss_scale": LossScale, "numerics": Numerics}
+
+
+def to_plain(values: Mapping[str, Any]) -> Group:
+    """Arguments with our own classes turned into dicts."""
+    plain = dict(values)
+    for name, kind in _CLASSES.items():
+        if isinstance(plain.get(name), kind):
+            plain[name] = dataclasses.asdict(plain[name])
+    return plain
+
+
+@functools.lru_cache(maxsize=64)
+def _revive(name: str, fields: tuple[tuple[str, Any], ...]) -> Any:
+    return _CLASSES[name](**dict(fields))
+
+
+def run_arguments(groups: Sequence[Group]) -> dict[str, Any]:
+    """The options that all groups must share."""
+    values = {name: groups[0][name] for name in settings.RUN_OPTIONS}
+    for (i, group), (name, value) in itertools.product(enumerate(groups), values.items()):
+        if group[name] is not value and group[name] != value:
+            raise ValueError(
+                f"{name} is {group[name]!r} in parameter group {i} but {value!r} in group 0. It "
+                "holds for the whole optimizer: pass it to the constructor."
+            )
+    for name in _CLASSES:
+        if isinstance(values[name], dict):
+            values[name] = _revive(name, tuple(values[name].items()))
+    return values
+
+
+def check_group(rule: Rule, group: Group) -> None:
+    """Raise if a group holds a bad argument."""
+    if arguments.flag("differentiable", group.get("differentiable", False)):
+        raise ValueError(
+            "differentiable=True is not supported, since autograd cannot see into a fused step. "
+            "Use torch.optim for that, or samebits.optax under jax.grad."
+        )
+    settings.leaf_settings(rule, group)
+    settings.check_overrides(rule, group)
+
+
+def names_of(groups: Sequence[Group]) -> tuple[str, ...]:
+    """The parameters' names if they were given any, else their positions."""
+    if "param_names" in groups[0]:
+        return tuple(itertools.chain.from_iterable(group["param_names"] for group in groups))
+    return _positions(sum(len(group["params"]) for group in groups))
+
+
+@functools.lru_cache(maxsize=16)
+def _positions(count: int) -> tuple[str, ...]:
+    return tuple(map(str, range(count)))
+
+
+def read(rule: Rule, groups: Sequence[Group]) -> tuple[Run, list[Settings], tuple[str, ...], list[int]]:
+    """The run's options, the settings in use, and each parameter's name and choice of them."""
+    names, found, choices = names_of(groups), list[Settings](), list[int]()
+    for group in groups:
+        count = len(group["params"])
+        if not group["overrides"]:
+            choices += [len(found)] * count
+            found.append(settings.leaf_settings(rule, group))
+            continue
+        own = names[len(choices) : len(choices) + count]
+        kinds, picks = settings.classify(tuple(group["overrides"]), own)
+        choices += [len(found) + pick for pick in picks]
+        found += [settings.overridden(rule, group, patterns) for patterns in kinds]
+    return settings.run_settings(run_arguments(groups)), found, names, choices

@@ -1,0 +1,111 @@
+"""Turns a saved `state_dict`, ours or torch.optim's, into groups and states that are ready to use."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from samebits.arrays.torch import TORCH
+from samebits.graph.noise import identity
+from samebits.optim.batch import Batch
+from samebits.optim.rule import Rule
+from samebits.optim.settings import Run
+from samebits.optim.state import RUN_SPECS, LeafState, initial_run_state, leaf_specs, spec_of
+from samebits.torch import groups as grouping
+from samebits.torch.groups import FORMAT, FORMAT_KEY, RUN_STATE, Group
+
+
+def new_run_state(run: Run) -> dict[str, torch.Tensor]:
+    """The scalars of a run that has not begun."""
+    return {name: TORCH.from_numpy(value) for name, value in initial_run_state(run).items()}
+
+
+def restore(
+    rule: Rule, live: Sequence[Group], saved: Mapping[str, Any]
+) -> tuple[list[Group], dict[Any, LeafState]]:
+    """Checked copies of the saved groups, and of each state by its saved key. Changes nothing."""
+    if not saved.keys() >= {"state", "param_groups"}:
+        raise ValueError("An optimizer's state_dict has the keys 'state' and 'param_groups'.")
+    sizes = [[len(group["params"]) for group in side] for side in (saved["param_groups"], live)]
+    if sizes[0] != sizes[1]:
+        raise ValueError(
+            f"The saved parameter groups hold {sizes[0]} parameters, but this optimizer's hold "
+            f"{sizes[1]}. Build the optimizer as the one that was saved."
+        )
+    version = saved["param_groups"][0].get(FORMAT_KEY)
+    if version is not None and version > FORMAT:
+        raise ValueError(f"The state has format {version}, newer than {FORMAT}. Upgrade samebits.")
+    # What torch.optim's groups lack, the storages for one, stays as this optimizer has it.
+    groups = [{**ours, **theirs} for ours, theirs in zip(live, saved["param_groups"], strict=True)]
+    for group in groups:
+        grouping.check_group(rule, group)
+    run, settings, names, choices = grouping.read(rule, groups)
+
+    weights = [p.detach() for group in live for p in group["params"]]
+    keys = list(itertools.chain.from_iterable(group["params"] for group in groups))
+    held = [i for i, key in enumerate(keys) if saved["state"].get(key)]
+    batch = Batch(
+        run,
+        settings,
+        [names[i] for i in held],
+        [choices[i] for i in held],
+        [weights[i] for i in held],
+        [dict(saved["state"][keys[i]]) for i in held],
+        new_run_state(run),
+    )
+    if version is None:
+        _adopt(batch)
+    else:
+        _copy(batch, groups[0][RUN_STATE])
+    for group in groups:
+        group[RUN_STATE] = batch.run_state
+    return groups, {keys[i]: state for i, state in zip(held, batch.states, strict=True)}
+
+
+def _copy(batch: Batch, run_state: Mapping[str, torch.Tensor]) -> None:
+    """Replace our own saved states by copies on their weights' device and in their layout."""
+    for name, weight, choice, state in zip(
+        batch.names, batch.weights, batch.choices, batch.states, strict=True
+    ):
+        recipe = batch.settings[choice].recipe
+        wanted = leaf_specs(recipe, batch.run.controls, spec_of(weight), f"The parameter {name!r}")
+        _expect(f"The saved state of {name!r}", state, wanted)
+        for slot, spec in wanted.items():
+            state[slot] = TORCH.zeros(spec.shape, spec.dtype, weight).copy_(state[slot])
+    _expect("The saved state of the run", run_state, RUN_SPECS)
+    batch.run_state = {name: run_state[name].clone() for name in RUN_SPECS}
+
+
+def _expect(label: str, state: Mapping[str, Any], wanted: Mapping[str, object]) -> None:
+    found = {k: spec_of(x) if torch.is_tensor(x) else type(x).__name__ for k, x in state.items()}
+    if found != wanted:
+        shown = [", ".join(f"{k}: {x}" for k, x in side.items()) for side in (found, wanted)]
+        raise ValueError(
+            f"{label} is ({shown[0]}), but should be ({shown[1]}). It belongs to another model, "
+            "or to this one in another dtype. Cast the model as it was, then load."
+        )
+
+
+def _adopt(batch: Batch) -> None:
+    """Convert torch.optim's states: float counts, and moments in the dtype of their weight."""
+    counts = []
+    for name, weight, state in zip(batch.names, batch.weights, batch.states, strict=True):
+        count = float(state.pop("step", 1))  # SGD counts no steps, but has taken one.
+        if not (count.is_integer() and 0 <= count < 2**31):
+            raise ValueError(f"The saved step of {name!r} is {count}, which is not a count.")
+        counts.append(int(count))
+        for slot, value in list(state.items()):
+            if value is None:
+                del state[slot]
+            else:
+                state[slot] = torch.as_tensor(value).detach().to(weight.device, copy=True)
+        for slot, number in (("step", counts[-1]), ("identity", identity(name))):
+            state[slot] = TORCH.from_numpy(np.array(number, np.int32), weight.device)
+    if counts:
+        batch.run_state["step"].fill_(max(counts))
+        batch.run_state = {k: x.to(batch.weights[0].device) for k, x in batch.run_state.items()}
+        batch.convert()

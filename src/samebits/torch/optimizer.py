@@ -1,0 +1,209 @@
+"""Our optimizers behind the protocol of `torch.optim.Optimizer`."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch.optim.optimizer import ParamsT, StateDict
+
+from samebits.optim import settings
+from samebits.optim.batch import Batch
+from samebits.optim.rule import Rule
+from samebits.optim.state import initial_leaf_state
+from samebits.optim.step import check_loss_scale
+from samebits.torch import groups, loading
+from samebits.torch.groups import RUN_STATE, Group
+
+_TORCH_SWITCHES = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
+_GRAD = operator.attrgetter("grad")
+
+
+class Optimizer(torch.optim.Optimizer):
+    """The base of our torch optimizers. A subclass names its `rule`.
+
+    It takes the rule's hyperparameters and the options of `samebits.Optimizer`. A group may set
+    its own hyperparameters, `weights`, `moments` and `overrides`. `foreach`, `fused` and
+    `capturable` are accepted and change nothing.
+
+    Rounding noise is keyed by a parameter's name if the optimizer was given
+    `model.named_parameters()`, and else by its position.
+    """
+
+    rule: ClassVar[Rule]
+
+    def __init__(self, params: ParamsT, **arguments: Any) -> None:
+        switches = {name: arguments.pop(name, value) for name, value in _TORCH_SWITCHES.items()}
+        values = settings.with_defaults(self.rule, arguments)
+        settings.run_settings(values)
+        defaults = groups.to_plain(values) | switches | {groups.FORMAT_KEY: groups.FORMAT}
+        groups.check_group(self.rule, defaults)
+        super().__init__(params, defaults)
+        patterns = [p for group in self.param_groups for p in group["overrides"] or ()]
+        settings.require_matches(patterns, groups.names_of(self.param_groups))
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict):
+            param_group.update(groups.to_plain(param_group))
+            whole = self.defaults | param_group
+            if self.param_groups:  # The run's options may have changed since construction.
+                first = self.param_groups[0]
+                whole |= {k: first[k] for k in settings.RUN_OPTIONS if k not in param_group}
+                whole[RUN_STATE] = first[RUN_STATE]
+            groups.check_group(self.rule, whole)
+            run = settings.run_settings(groups.run_arguments([*self.param_groups, whole]))
+            if not self.param_groups:
+                whole[RUN_STATE] = loading.new_run_state(run)
+            param_group.update(whole)
+        super().add_param_group(param_group)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update each parameter that has a gradient, in place. Gradients are only read."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._step(self.param_groups)
+        return loss
+
+    def _step(self, param_groups: Sequence[Group]) -> None:
+        batch = self._batch(param_groups)
+        grads = list(map(_GRAD, batch.weights))
+        if all(batch.states):
+            batch.step(grads, 1.0, in_place=True)
+            return
+        new = self._allocate(batch, [grad is not None for grad in grads])
+        try:
+            if self.state or not _is_probe(param_groups, grads):
+                batch.step(grads, 1.0, in_place=True)
+        except (TypeError, ValueError):  # These are raised before anything is written.
+            new.clear()
+            raise
+        finally:
+            self.state.update(new)
+
+    def _batch(self, param_groups: Sequence[Group] | None = None) -> Batch:
+        """The present parameters and states. Nothing is cached: wrappers swap both at will."""
+        param_groups = param_groups or self.param_groups
+        weights = list(itertools.chain.from_iterable(group["params"] for group in param_groups))
+        states = list(map(self.state.get, weights, itertools.repeat({})))
+        run_state = param_groups[0][RUN_STATE]
+        if weights and run_state["step"].device != weights[0].device and not weights[0].is_meta:
+            run_state.update({k: x.to(weights[0].device) for k, x in run_state.items()})
+        return Batch(*groups.read(self.rule, param_groups), weights, states, run_state)
+
+    def _allocate(self, batch: Batch, wanted: Iterable[bool]) -> dict[torch.Tensor, Any]:
+        """Give the wanted parameters a state in `batch` if they have none, and return those."""
+        new = {}
+        for i in itertools.compress(range(len(batch.weights)), wanted):
+            if not batch.states[i]:
+                weight, recipe = batch.weights[i], batch.settings[batch.choices[i]].recipe
+                state = initial_leaf_state(recipe, batch.run.controls, weight, batch.names[i])
+                new[weight] = batch.states[i] = state
+        return new
+
+    def master_params(self) -> list[torch.Tensor]:
+        """Copies of the parameters at full precision, in the order of the groups."""
+        batch = self._batch()
+        self._allocate(batch, itertools.repeat(True))
+        return batch.masters()
+
+    def load_master_params(
+        self, masters: Iterable[torch.Tensor] | Mapping[str, torch.Tensor]
+    ) -> None:
+        """Set the parameters and their remainders from weights at full precision.
+
+        Args:
+            masters: One tensor for each parameter in the order of the groups, or a mapping that
+                has each parameter's name, such as the `state_dict` of a float32 model.
+        """
+        batch = self._batch()
+        if isinstance(masters, Mapping):
+            for name in itertools.filterfalse(masters.__contains__, batch.names):
+                raise ValueError(
+                    f"masters has no entry {name!r}. To match by name, build the optimizer from "
+                    "model.named_parameters()."
+                )
+            masters = [masters[name] for name in batch.names]
+        masters = list(masters)
+        if len(masters) != len(batch.weights):
+            raise ValueError(
+                f"Got {len(masters)} master weights for {len(batch.weights)} parameters. Pass one "
+                "for each, in the order of the groups."
+            )
+        new = self._allocate(batch, itertools.repeat(True))
+        batch.load_masters(masters, in_place=True)
+        self.state.update(new)
+
+    def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        """The loss times the present loss scale, to call `backward` on."""
+        wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
+        return wide * self.loss_scale.to(loss.device)
+
+    def check(self) -> None:
+        """As `samebits.Optimizer.check`. A step on the CPU calls it itself."""
+        batch = self._batch()
+        check_loss_scale(batch.run, batch.run_state, batch.names)
+
+    def _scalar(self, name: str) -> torch.Tensor:
+        scalar: torch.Tensor = self.param_groups[0][RUN_STATE][name]
+        return scalar.clone()
+
+    @property
+    def applied(self) -> torch.Tensor:
+        """How many steps have been applied."""
+        return self._scalar("step")
+
+    @property
+    def skipped(self) -> torch.Tensor:
+        """How many steps were left out because a gradient was not finite."""
+        return self._scalar("skipped")
+
+    @property
+    def grad_norm(self) -> torch.Tensor:
+        """The last norm, unscaled and before clipping. NaN without `max_grad_norm`."""
+        return self._scalar("grad_norm")
+
+    @property
+    def loss_scale(self) -> torch.Tensor:
+        """What `scale` multiplies by."""
+        return self._scalar("loss_scale")
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """Load a state of this optimizer bit for bit, or convert one of its torch.optim namesake."""
+        # As the last hook it sees what the user's hooks have made of the dict.
+        with self.register_load_state_dict_pre_hook(_restore):
+            super().load_state_dict(state_dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for key, value in self.state.items():
+            if isinstance(value, _Sealed):
+                self.state[key] = value.state
+
+
+@dataclasses.dataclass
+class _Sealed:
+    """Hides a state from torch's loader, which would cast every tensor to its weight's dtype."""
+
+    state: dict[str, torch.Tensor]
+
+
+def _restore(optimizer: Any, saved: StateDict) -> StateDict:
+    param_groups, states = loading.restore(optimizer.rule, optimizer.param_groups, saved)
+    return {"param_groups": param_groups, "state": {k: _Sealed(x) for k, x in states.items()}}
+
+
+def _is_probe(param_groups: Sequence[Group], grads: Sequence[torch.Tensor | None]) -> bool:
+    """Whether a first step has a rate of zero and only zero gradients.
+
+    That is how `torch.distributed.checkpoint` makes an optimizer allocate its state. It must not
+    count as a step, or saving a fresh optimizer would change the run.
+    """
+    given = [grad for grad in grads if grad is not None]
+    at_rest = all(group["lr"] == 0 for group in param_groups)
+    return at_rest and all(not grad.is_sparse and not grad.any() for grad in given)
