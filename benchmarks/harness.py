@@ -24,7 +24,7 @@ class Race:
     """The bytes that our call must read and write, if memory is what bounds it."""
 
 
-def median_times(*rivals, turns=11, seconds_a_turn=0.03):
+def median_times(*rivals, turns=21, seconds_a_turn=0.03):
     """The median seconds for one call of each function."""
     repeats = []
     for rival in rivals:

@@ -26,7 +26,9 @@ def measure(suites, threads, only):
             if only not in race.work:
                 continue
             ours, peer = median_times(race.ours, race.peer)
-            target = f"{race.target}{' MISSED' * (peer / ours < race.target)}" if race.target else ""
+            target = (
+                f"{race.target}{' MISSED' * (peer / ours < race.target)}" if race.target else ""
+            )
             rate = f"{race.traffic / ours / 1e9:.0f}" if race.traffic else ""
             cells = f"{ours * 1e3:.3g} | {peer * 1e3:.3g} | {peer / ours:.2f} | {target} | {rate}"
             print(f"| {race.work} | {race.peer_name} | {cells} |", flush=True)

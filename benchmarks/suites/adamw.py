@@ -14,7 +14,9 @@ EIGHT_BYTES = {"weights": "stochastic", "moments": "bfloat16"}
 
 def parameters(shapes, dtype):
     generator = torch.Generator().manual_seed(0)
-    params = [torch.nn.Parameter((0.02 * torch.randn(s, generator=generator)).to(dtype)) for s in shapes]
+    params = [
+        torch.nn.Parameter((0.02 * torch.randn(s, generator=generator)).to(dtype)) for s in shapes
+    ]
     for p in params:
         p.grad = (0.01 * torch.randn(p.shape, generator=generator)).to(dtype)
     return params

@@ -54,7 +54,7 @@ class WriteGuard:
         self._regions, self._label = regions, label
         self._written = frozenset(written)
         self._filled = np.flatnonzero([math.prod(region.shape) for region in regions])
-        extents = [_extent(regions[i]) for i in self._filled]
+        extents = [_extent(regions[i]) for i in self._filled.tolist()]
         self._extents = np.array(extents, dtype=np.int64).reshape(-1, 2)
 
     def check(self, addresses: np.ndarray[Any, Any]) -> None:
@@ -62,7 +62,7 @@ class WriteGuard:
         bounds = addresses[self._filled, None] + self._extents
         order = np.argsort(bounds[:, 0])
         starts, ends = bounds[order].T
-        for first in np.flatnonzero(starts[1:] < ends[:-1]):
+        for first in np.flatnonzero(starts[1:] < ends[:-1]).tolist():
             for second in range(first + 1, np.searchsorted(starts, ends[first])):
                 i, j = sorted(self._filled[order[[first, second]]].tolist())
                 if not self._written.isdisjoint((i, j)) and np.shares_memory(

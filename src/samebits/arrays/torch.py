@@ -56,12 +56,11 @@ class Torch(HostLibrary):
         return torch.from_numpy(host.copy()).to(device)
 
     def to_numpy(self, array: Array) -> np.ndarray[Any, Any]:
-        host: np.ndarray[Any, Any]
         if array.dtype is torch.bfloat16:
-            host = self.bitcast(array.detach(), "int16").numpy(force=True)
-            return host.view(dtypes.NUMPY["bfloat16"])
-        host = array.numpy(force=True)
-        return host
+            return self.to_numpy(self.bitcast(array.detach(), "int16")).view(
+                dtypes.NUMPY["bfloat16"]
+            )
+        return np.asarray(array.numpy(force=True))
 
     def convert(self, array: Array, dtype: str) -> Array:
         return array.to(self.dtype(dtype))

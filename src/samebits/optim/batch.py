@@ -42,7 +42,9 @@ class Batch:
         self._step(grads, lr_scale, True, False)
         return [state.pop("delta", None) for state in self.states]
 
-    def _step(self, grads: Sequence[Array | None], lr_scale: Any, delta: bool, in_place: bool) -> None:
+    def _step(
+        self, grads: Sequence[Array | None], lr_scale: Any, delta: bool, in_place: bool
+    ) -> None:
         # A weight without a gradient may still have accumulated ones, if it has a state.
         active = list(map(bool, self.states)) if self.run.controls.accumulate > 1 else None
         numbers = step_numbers(self.run, self.settings, lr_scale)
@@ -118,8 +120,6 @@ class Batch:
         tags, results = dispatch.run(
             task, arrays, numbers, compiled=self.run.compiled, in_place=in_place
         )
-        if in_place and library_of(arrays[0], "params").mutable:
-            return
         for tag, result in zip(tags, results, strict=True):
             i, slot = task.places[tag] if isinstance(tag, int) else tag
             if i is None:

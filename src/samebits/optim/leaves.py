@@ -43,14 +43,20 @@ class Roster(NamedTuple):
         ranks = itertools.compress(range(len(self.names)), self.takes_part)
         slots = iter(self.slots)
         return tuple(
-            Leaf(self.names[i], i, self.choices[i], self.has_input[i], tuple(itertools.islice(slots, n)))
+            Leaf(
+                self.names[i],
+                i,
+                self.choices[i],
+                self.has_input[i],
+                tuple(itertools.islice(slots, n)),
+            )
             for i, n in zip(ranks, self.slot_counts, strict=True)
         )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class LeafTask:
-    """A task whose arrays are the weights, their inputs, each leaf's state, then the run's state."""
+    """A task on the weights, their inputs, each leaf's state and the run's, in that order."""
 
     leaves: tuple[Leaf, ...]
     recipes: tuple[Recipe, ...]
@@ -80,6 +86,9 @@ class LeafTask:
         prefixes = {"weight": "The parameter", self.input_slot: self.input_label}
         return f"{prefixes.get(slot, f'The state {slot!r} of')} {self.leaves[i].name!r}"
 
+    def is_watched(self, argument: int) -> bool:
+        return self.places[argument][1] == "weight"
+
     def registers(self, specs: Sequence[Spec]) -> tuple[dict[str, int], list[dict[str, int]]]:
         """The registers of the run's slots, checked, and those of each leaf's."""
         run: dict[str, int] = {}
@@ -102,7 +111,11 @@ class LeafTask:
             )
 
     def expect_state(
-        self, specs: Sequence[Spec], leaf: Leaf, slots: Mapping[str, int], wanted: Mapping[str, Spec]
+        self,
+        specs: Sequence[Spec],
+        leaf: Leaf,
+        slots: Mapping[str, int],
+        wanted: Mapping[str, Spec],
     ) -> None:
         """Raise unless a leaf's state holds just the wanted arrays."""
         if set(leaf.slots) != wanted.keys():

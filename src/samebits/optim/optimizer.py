@@ -49,7 +49,7 @@ class Optimizer:
     def __init__(self, rule: Rule, given: Mapping[str, Any]) -> None:
         values = settings.with_defaults(rule, given)
         self._rule, self._run = rule, settings.run_settings(values)
-        self._settings = {(): settings.leaf_settings(rule, values)}
+        self._settings: dict[tuple[str, ...], Settings] = {(): settings.leaf_settings(rule, values)}
         settings.check_overrides(rule, values)
         values["overrides"] = {key: dict(x) for key, x in (values["overrides"] or {}).items()}
         self._values = values
@@ -63,7 +63,8 @@ class Optimizer:
         shown = (
             f"{name}={value!r}"
             for name, value in self._values.items()
-            if name not in settings.DEFAULTS or repr(value) not in (repr(settings.DEFAULTS[name]), "{}")
+            if name not in settings.DEFAULTS
+            or repr(value) not in (repr(settings.DEFAULTS[name]), "{}")
         )
         return f"{self._rule.name}({', '.join(shown)})"
 
@@ -85,7 +86,9 @@ class Optimizer:
         ]
         library = library_of(weights[0], "params") if weights else NUMPY
         device = library.device(weights[0]) if weights else None
-        run_state = {k: library.from_numpy(x, device) for k, x in initial_run_state(self._run).items()}
+        run_state = {
+            k: library.from_numpy(x, device) for k, x in initial_run_state(self._run).items()
+        }
         batch = Batch(self._run, chosen, structure.names, choices, weights, states, run_state)
         if master is not None:
             batch.seed_remainders(_like_params(structure, master, "master"))
@@ -156,13 +159,19 @@ class Optimizer:
         run_state = _run_state(state)
         weights, structure = trees.flatten(params)
         states: list[LeafState] = [{} for _ in weights]
-        for slot, tree in {"step": state.counts, "identity": state.identities, **state.buffers}.items():
+        for slot, tree in {
+            "step": state.counts,
+            "identity": state.identities,
+            **state.buffers,
+        }.items():
             arrays = structure.leaves_of(tree, "The state", _FROM_INIT)
             for leaf, array in zip(states, arrays, strict=True):
                 if array is not None:
                     leaf[slot] = array
         chosen, choices = self._choose(structure.names)
-        return Batch(self._run, chosen, structure.names, choices, weights, states, run_state), structure
+        return Batch(
+            self._run, chosen, structure.names, choices, weights, states, run_state
+        ), structure
 
 
 def _like_params(structure: Structure, tree: Tree, label: str) -> list[Any]:
@@ -171,7 +180,9 @@ def _like_params(structure: Structure, tree: Tree, label: str) -> list[Any]:
 
 def _run_state(state: OptimizerState) -> dict[str, Any]:
     if not isinstance(state, OptimizerState):
-        raise TypeError(f"state must be an OptimizerState, got a {type(state).__name__}. {_FROM_INIT}")
+        raise TypeError(
+            f"state must be an OptimizerState, got a {type(state).__name__}. {_FROM_INIT}"
+        )
     return dict(zip(RUN_SPECS, state, strict=False))
 
 

@@ -86,7 +86,9 @@ class Rule:
             ) from error
         match returned:
             case (change, Mapping() as new):
-                results = dict(zip([None, *new], lift(weight, change, *new.values())[1:], strict=True))
+                results = dict(
+                    zip([None, *new], lift(weight, change, *new.values())[1:], strict=True)
+                )
             case _:
                 raise TypeError(f"{self.name} must return the change and a dict of new moments.")
         for name, value in results.items():
@@ -112,7 +114,7 @@ def bind(form: Form, number: Callable[[int], Value]) -> dict[str, Any]:
     """The arguments for tracing: the inverse of `Rule.split`, given the value of each number."""
     hyper, position = {}, 0
     for name, kind, detail in form:
-        count = {"fixed": 0, "number": 1}.get(kind, detail)
+        count = detail if kind == "tuple" else int(kind == "number")
         values = tuple(number(position + i) for i in range(count))
         hyper[name] = detail if kind == "fixed" else values if kind == "tuple" else values[0]
         position += count

@@ -122,5 +122,7 @@ def initial_leaf_state(recipe: Recipe, controls: Controls, weight: Array, name: 
         raise TypeError(f"{label} {flaw}.")
     specs = leaf_specs(recipe, controls, spec_of(weight), label)
     state = {slot: library.zeros(spec.shape, spec.dtype, weight) for slot, spec in specs.items()}
-    state["identity"] = library.from_numpy(np.array(identity(name), np.int32), library.device(weight))
+    state["identity"] = library.from_numpy(
+        np.array(identity(name), np.int32), library.device(weight)
+    )
     return state

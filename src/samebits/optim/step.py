@@ -47,12 +47,16 @@ class Step(LeafTask):
                 delta = buffer_spec(weight, dtype)
                 slots["delta"] = program.result(delta, like=slots["weight"], tag=(i, "delta"))
             update = update_kernel(recipe, controls, dtypes.real(weight.dtype), grad, self.as_delta)
-            leaves.append((update, (dtype, grad), run | numbers(leaf.settings, dtype) | slots, leaf.rank))
+            leaves.append(
+                (update, (dtype, grad), run | numbers(leaf.settings, dtype) | slots, leaf.rank)
+            )
 
         if controls.clips or controls.skips:
             program.launch_each((control.peak_kernel(controls, *d), s, r) for _, d, s, r in leaves)
         if controls.clips:
-            program.launch_each((control.squares_kernel(controls, *d), s, r) for _, d, s, r in leaves)
+            program.launch_each(
+                (control.squares_kernel(controls, *d), s, r) for _, d, s, r in leaves
+            )
         program.launch(control.decision_kernel(controls), run)
         program.launch_each((update, slots, rank) for update, _, slots, rank in leaves)
         if controls.accumulate > 1:
@@ -101,4 +105,6 @@ def check_loss_scale(run: Run, state: Mapping[str, Array], names: Sequence[str])
 
 def can_check(state: Mapping[str, Array]) -> bool:
     """Whether `check_loss_scale` can run without a trace to break or a device to wait for."""
-    return library_of(state["loss_scale"], "The state's loss_scale").is_readable(state["loss_scale"])
+    return library_of(state["loss_scale"], "The state's loss_scale").is_readable(
+        state["loss_scale"]
+    )

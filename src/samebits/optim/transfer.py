@@ -119,7 +119,9 @@ class Convert(LeafTask):
             kernel = _convert_kernel(recipe, self._sources(leaf, held), held["weight"])
             for node in kernel.inputs:
                 if node.level is not Level.SHARED and node.attr != "weight":
-                    self._expect_slot(specs, leaf, slots, node.attr, buffer_spec(weight, node.dtype, node.level))
+                    self._expect_slot(
+                        specs, leaf, slots, node.attr, buffer_spec(weight, node.dtype, node.level)
+                    )
             for output in kernel.outputs:
                 slot = output.slot.removeprefix("new.")
                 spec = weight if slot == "weight" else wanted[slot]

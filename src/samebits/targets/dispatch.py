@@ -22,15 +22,16 @@ def run(
     compiled: bool,
     in_place: bool = False,
 ) -> tuple[list[Any], Sequence[Array]]:
-    """Run a task. Returns the tags of its results, and the results."""
+    """Run a task. Returns the tags of the results that are new arrays, and those."""
     library = library_of(arrays[0], task.label(0))
+    in_place = in_place and library.mutable
     target = _target(library, compiled, library.is_readable(arrays[0]))
     arguments = target.inspect(arrays, task)
     key = (task, target, in_place, arguments.layout)
     entry = _prepared.get(key)
     if entry is None:
         program = task.build(describe(library, arrays, task))
-        tags = [program.tags.get(register, register) for register in program.results]
+        tags = [program.tags.get(register, register) for register in program.returned(in_place)]
         entry = target.prepare(program, arguments, task, in_place=in_place), tags
         if len(_prepared) >= _CAPACITY:
             _prepared.clear()

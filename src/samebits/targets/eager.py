@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -28,6 +28,9 @@ _OPERATORS: dict[str, Callable[..., Array]] = {
     "sar": operator.rshift,
 }
 
+_Shared: TypeAlias = dict[tuple[Any, ...], tuple[Array, list[Array]]]
+"""Results that launches have in common, by the ids of their operands, which are kept alive."""
+
 
 class Eager(Target):
     """Runs programs through the array API."""
@@ -49,8 +52,7 @@ class Eager(Target):
                     zip(program.results, interpreter.run(program, arrays, numbers), strict=True)
                 )
                 if in_place:
-                    assign_all(library, ((arrays[i], results[i]) for i in program.written))
-                    results.update((i, arrays[i]) for i in program.written)
+                    assign_all(library, ((arrays[i], results.pop(i)) for i in program.written))
             return list(results.values())
 
         return execute
@@ -121,8 +123,9 @@ class Interpreter:
         }
         for (position, dtype), register in program.numbers.items():
             registers[register] = self.number(numbers[position], dtype)
+        shared: _Shared = {}
         for launch in program.launches:
-            self._launch(launch, specs, registers)
+            self._launch(launch, specs, registers, shared)
         return [
             self.library.join_complex(registers[i], specs[i].dtype)
             if specs[i].dtype in dtypes.COMPONENTS
@@ -130,7 +133,9 @@ class Interpreter:
             for i in program.results
         ]
 
-    def _launch(self, launch: Launch, specs: list[Spec], registers: dict[int, Array]) -> None:
+    def _launch(
+        self, launch: Launch, specs: list[Spec], registers: dict[int, Array], shared: _Shared
+    ) -> None:
         kernel, xp = self.lower(launch.kernel), self.xp
 
         def read(slot: str, leaf: int) -> Array:
@@ -142,26 +147,33 @@ class Interpreter:
             return registers[register]
 
         leaves = range(len(launch.ranks))
-        given: dict[Node, Array] = {}
+        values: dict[Node, Array] = {}
         for node in kernel.scalar_nodes:  # A scalar of each leaf is one vector for all of them.
+            operands = [values[arg] for arg in node.args]
             if node.op == "rank":
-                given[node] = self.array(launch.ranks, "int32")
+                values[node] = self.array(launch.ranks, "int32")
             elif node.op == "input" and node.level is Level.LEAF:
-                given[node] = xp.stack([read(node.attr, leaf) for leaf in leaves])
+                values[node] = xp.stack([read(node.attr, leaf) for leaf in leaves])
             elif node.op == "input":
-                given[node] = read(node.attr, 0)
+                values[node] = read(node.attr, 0)
+            elif node.level is Level.LEAF:
+                values[node] = self._operation(node)(*operands)
+            else:
+                key = (node, *map(id, operands))
+                if key not in shared:
+                    shared[key] = self._operation(node)(*operands), operands
+                values[node] = shared[key][0]
         wanted = [output.node for output in kernel.scalar_outputs] + kernel.carried
-        scalars = dict(zip(wanted, self.evaluate(kernel.scalar_nodes, given, wanted), strict=True))
 
         for leaf in leaves:
-            own = {n: x[leaf] if n.level is Level.LEAF else x for n, x in scalars.items()}
+            own = {n: values[n][leaf] if n.level is Level.LEAF else values[n] for n in wanted}
             results = [(output, own[output.node]) for output in kernel.scalar_outputs]
             if kernel.element_outputs:
-                values = [read(output.slot, leaf) for output in kernel.element_outputs]
+                new = [read(output.slot, leaf) for output in kernel.element_outputs]
                 if specs[launch.tensors[leaf][0]].size:
                     streams = [read(node.attr, leaf) for node in kernel.streams]
-                    values = self.elements(kernel, [own[n] for n in kernel.carried], streams, values)
-                results += zip(kernel.element_outputs, values, strict=True)
+                    new = self.elements(kernel, [own[n] for n in kernel.carried], streams, new)
+                results += zip(kernel.element_outputs, new, strict=True)
             registers.update((launch.slots[output.slot][leaf], x) for output, x in results)
 
     def elements(
@@ -170,9 +182,11 @@ class Interpreter:
         """The second stage for one leaf: the new values of the slots that hold `old`."""
         xp, outputs = self.xp, kernel.element_outputs
         given = dict(zip(kernel.carried + kernel.streams, carried + streams, strict=True))
-        pairs = zip([*kernel.streams, *outputs], streams + old, strict=True)
-        shape = next(tuple(x.shape) for item, x in pairs if item.level is Level.ELEMENT)
-        given.update((node, self.index(shape)) for node in kernel.element_nodes if node.op == "index")
+        levels = [node.level for node in kernel.streams] + [output.level for output in outputs]
+        shape = tuple((streams + old)[levels.index(Level.ELEMENT)].shape)
+        given.update(
+            (node, self.index(shape)) for node in kernel.element_nodes if node.op == "index"
+        )
         values = self.evaluate(kernel.element_nodes, given, [o.node for o in outputs], shape)
         results = []
         for output, before, value in zip(outputs, old, values, strict=True):
@@ -186,7 +200,7 @@ class Interpreter:
         return results
 
     def evaluate(
-        self, nodes: list[Node], given: dict[Node, Array], wanted: list[Node], shape: Shape = ()
+        self, nodes: list[Node], given: dict[Node, Array], wanted: list[Node], shape: Shape
     ) -> list[Array]:
         """The values of `wanted`. Other values are dropped after their last use."""
         values, kept = dict(given), set(wanted)

@@ -79,6 +79,10 @@ class Program:
         """The arguments that get new values."""
         return [register for register in self.results if register < self.arity]
 
+    def returned(self, in_place: bool) -> list[int]:
+        """The results that need new arrays."""
+        return [register for register in self.results if not in_place or register >= self.arity]
+
     def launch(
         self, kernel: Kernel, slots: Mapping[str, int | Sequence[int]], ranks: Sequence[int] = (0,)
     ) -> None:

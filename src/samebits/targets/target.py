@@ -17,6 +17,9 @@ class Task(Hashable, Protocol):
     def label(self, argument: int) -> str:
         """What an error calls this argument."""
 
+    def is_watched(self, argument: int) -> bool:
+        """Whether the library's autodiff may hold this argument, and so must hear of a write."""
+
     def build(self, specs: Sequence[Spec]) -> Program:
         """The program for such arguments. Raises if they do not fit the task."""
 
@@ -31,7 +34,7 @@ class Arguments(NamedTuple):
 
 
 Executable: TypeAlias = Callable[[Arguments, Sequence[Any]], Sequence[Array]]
-"""Takes the arguments and the numbers, and returns the program's results in order."""
+"""Takes the arguments and the numbers, and returns the results that are new arrays."""
 
 
 class Target(abc.ABC):

@@ -82,7 +82,9 @@ def _positions(count: int) -> tuple[str, ...]:
     return tuple(map(str, range(count)))
 
 
-def read(rule: Rule, groups: Sequence[Group]) -> tuple[Run, list[Settings], tuple[str, ...], list[int]]:
+def read(
+    rule: Rule, groups: Sequence[Group]
+) -> tuple[Run, list[Settings], tuple[str, ...], list[int]]:
     """The run's options, the settings in use, and each parameter's name and choice of them."""
     names, found, choices = names_of(groups), list[Settings](), list[int]()
     for group in groups:

@@ -1,4 +1,4 @@
-"""Turns a saved `state_dict`, ours or torch.optim's, into groups and states that are ready to use."""
+"""Turns a saved `state_dict`, ours or torch.optim's, into groups and states ready for use."""
 
 from __future__ import annotations
 

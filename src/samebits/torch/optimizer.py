@@ -174,7 +174,7 @@ class Optimizer(torch.optim.Optimizer):
         return self._scalar("loss_scale")
 
     def load_state_dict(self, state_dict: StateDict) -> None:
-        """Load a state of this optimizer bit for bit, or convert one of its torch.optim namesake."""
+        """Load our own state bit for bit, or convert one of the torch.optim namesake."""
         # As the last hook it sees what the user's hooks have made of the dict.
         with self.register_load_state_dict_pre_hook(_restore):
             super().load_state_dict(state_dict)

@@ -131,7 +131,9 @@ def _tile_loop(kernel: Kernel, tiling: Tiling, buffers: list[_Buffer]) -> Functi
             if node.level <= Level.LEAF or node.op in CALL_REDUCTIONS:
                 continue
             if node.op == "input" and node.level is Level.ELEMENT:
-                vectors[node] = tiling.load(f, place(sources[node], node.level, node.dtype), node.dtype)
+                pointer = place(sources[node], node.level, node.dtype)
+                tiling.prefetch(f, pointer, node.dtype)
+                vectors[node] = tiling.load(f, pointer, node.dtype)
             elif node.op == "input":
                 pointer = place(sources[node], node.level, node.dtype)
                 scalars[node] = f.load(pointer, element_of(node.dtype))

@@ -116,7 +116,9 @@ class Function:
         lanes = first.lanes if lanes is None else lanes
         suffix = {"float": "f32", "double": "f64"}.get(first.element, first.element)
         symbol = f"@llvm.{name}.{f'v{first.lanes}' if first.lanes else ''}{suffix}"
-        return self.let(first.element, lanes, self._call(type_of(first.element, lanes), symbol, args))
+        return self.let(
+            first.element, lanes, self._call(type_of(first.element, lanes), symbol, args)
+        )
 
     def _call(self, returned: str, symbol: str, args: Sequence[Operand]) -> str:
         self._globals[f"declare {returned} {symbol}({', '.join(a.type for a in args)})"] = None
@@ -131,6 +133,11 @@ class Function:
         """Set bytes to zero."""
         args = (target, literal(0, "i8"), size, literal(0, "i1"))
         self.do(self._call("void", "@llvm.memset.p0.i64", args))
+
+    def prefetch(self, pointer: Operand) -> None:
+        """Ask for a cache line. This is only a hint: no address can make it fault."""
+        flags = (literal(x, "i32") for x in (0, 3, 1))  # To read, into every cache, data.
+        self.do(self._call("void", "@llvm.prefetch.p0", (pointer, *flags)))
 
     def at(self, pointer: Operand, index: Operand | int, stride: int = 1) -> Operand:
         """The address `index * stride` bytes past `pointer`."""

@@ -25,7 +25,7 @@ class Machine:
     cpu: str
     features: str = ""
     hardware_flush: bool = False
-    """Whether to use x86's flush modes. Other CPUs flush differently, so there it is written out."""
+    """Whether to use x86's flush modes. Those of other CPUs differ at the edge."""
 
     def has(self, feature: str) -> bool:
         """Whether the CPU has a feature, such as "avx2"."""

@@ -27,7 +27,9 @@ _FIRST_INPUT = 4
 
 def lowered(kernel: Kernel, machine: Machine) -> Kernel:
     """The kernel as it is compiled for a machine."""
-    return lower(kernel, compiled=True, hardware_flush=machine.hardware_flush, native=machine.native)
+    return lower(
+        kernel, compiled=True, hardware_flush=machine.hardware_flush, native=machine.native
+    )
 
 
 def kernel_source(kernel: Kernel, machine: Machine) -> str:
@@ -50,7 +52,7 @@ class Plan:
     def __init__(self, program: Program, machine: Machine, *, in_place: bool) -> None:
         self._program, self._machine = program, machine
         self._alive: list[object] = []  # The tables point into these.
-        self.fresh = [r for r in program.results if not in_place or r >= program.arity]
+        self.fresh = program.returned(in_place)
         """The registers for which a call passes new arrays, in order."""
         self.chunks = 1
         """The most threads that can be of use."""
@@ -71,7 +73,14 @@ class Plan:
         stages = [stage for launch in program.launches for stage in self._stages(launch)]
         derived = len(self._derived), self._table(self._derived)
         self.address = self._table(
-            [program.arity, len(self.fresh), *derived, self._frame, len(stages), self._table(stages)]
+            [
+                program.arity,
+                len(self.fresh),
+                *derived,
+                self._frame,
+                len(stages),
+                self._table(stages),
+            ]
         )
 
     def pack(self, numbers: Sequence[Any]) -> list[bytes]:
@@ -127,7 +136,9 @@ class Plan:
             stages.append(self._stage(code.address("elements"), _chunks(leaves, CHUNK)))
         return stages
 
-    def _stage(self, function: int, chunks: list[list[tuple[int, int, int]]]) -> tuple[int, int, int]:
+    def _stage(
+        self, function: int, chunks: list[list[tuple[int, int, int]]]
+    ) -> tuple[int, int, int]:
         self.chunks = max(self.chunks, len(chunks))
         pieces = self._table([piece for chunk in chunks for piece in chunk])
         starts = pieces + 24 * np.cumsum([0, *map(len, chunks)])

@@ -78,7 +78,7 @@ class Runtime:
         self.code: Code = machine.compile(runtime_source(machine))
         signature = ctypes.CFUNCTYPE(ctypes.c_bool, *[_POINTER] * 5, ctypes.c_int64, _POINTER)
         self.run = signature(self.code.address("run"))
-        """Releases the GIL. Takes a plan, inputs, results, two lists of numbers, threads, `pool`."""
+        """Takes a plan, inputs, results, two lists of numbers, threads, `pool`. Frees the GIL."""
         self._workers = np.zeros((MAX_THREADS - 1, 4), np.uint64)
         self._pool = np.zeros(3, np.uint64)
         self.pool: int = self._pool.ctypes.data

@@ -54,7 +54,9 @@ class Stage(Function):
 
 def load_carried(f: Function, kernel: Kernel, scratch: Operand) -> dict[Node, Operand]:
     """Read what the scalar stage left for a leaf."""
-    return {node: f.word(scratch, i, element_of(node.dtype)) for i, node in enumerate(kernel.carried)}
+    return {
+        node: f.word(scratch, i, element_of(node.dtype)) for i, node in enumerate(kernel.carried)
+    }
 
 
 def scalar_stage(kernel: Kernel) -> Function:

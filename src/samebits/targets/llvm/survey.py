@@ -55,7 +55,9 @@ class _Layouts(bytes):
 class _DLPackSurvey:
     """Inspects torch's tensors in one native loop, some ten times faster than Python can."""
 
-    _EXPORT = 5  # The word of DLPack 1's exchange table that holds `dltensor_from_py_object_no_sync`.
+    _EXPORT = (
+        5  # The word of DLPack 1's exchange table that holds `dltensor_from_py_object_no_sync`.
+    )
 
     def __init__(self) -> None:
         torch = sys.modules["torch"]
@@ -65,7 +67,9 @@ class _DLPackSurvey:
             torch.Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api"
         )
         major_version = ctypes.c_uint32.from_address(table).value
-        self._export = major_version == 1 and (ctypes.c_uint64 * 6).from_address(table)[self._EXPORT]
+        self._export = (
+            major_version == 1 and (ctypes.c_uint64 * 6).from_address(table)[self._EXPORT]
+        )
         expose_python("PyList_GetItem", "PyObject_Type", "Py_DecRef", "PyErr_Clear")
         self._code = host().compile(source("survey.ll"))
         size, pointer, item = ctypes.c_int64, ctypes.c_void_p, ctypes.py_object
@@ -78,8 +82,10 @@ class _DLPackSurvey:
         count = len(arrays)
         room = 12 * count + 16  # Five dimensions each, on average.
         buffer = np.empty(count + room, np.uint64)
-        start = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
-        used = self._survey(arrays, count, self._export, *self._types, start, start + 8 * count, room)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(buffer.data))
+        used = self._survey(
+            arrays, count, self._export, *self._types, start, start + 8 * count, room
+        )
         if used < 0:
             return None
         layout: Hashable = _Layouts(buffer[count : count + used].data)

@@ -44,9 +44,10 @@ class _Call:
         self, target: Llvm, program: Program, arrays: list[Array], task: Task, in_place: bool
     ) -> None:
         self._library = library = target.library
-        self._task, self._results, self._specs = task, list(program.results), program.specs
+        self._task, self._specs = task, program.specs
         regions = [library.region(array) for array in arrays]
         self._written = program.written if in_place else []
+        self._watched = [i for i in self._written if task.is_watched(i)]
         self._guard = memory.WriteGuard(regions, self._written, task.label) if in_place else None
         self._checked = b"\xff" * 8 * len(arrays)  # No array is at this address.
         self._runtime = runtime_for(target.machine)
@@ -89,9 +90,8 @@ class _Call:
             table = np.frombuffer(addresses, np.uint64).copy()
             table[list(copies)] = [library.address(copy) for copy in copies.values()]
             addresses = table.tobytes()
-        written = list(map(arrays.__getitem__, self._written))
-        if written:
-            library.mark_written(written)
+        if self._watched:
+            library.mark_written(list(map(arrays.__getitem__, self._watched)))
         threads = runtime.reserve(min(plan.chunks, library.threads())) if plan.chunks > 1 else 1
         results = pack_addresses([library.address(array) for array in fresh])
         call = functools.partial(runtime.run, plan.address, addresses, results, *plan.pack(numbers))
@@ -101,10 +101,7 @@ class _Call:
         finally:
             if copies:
                 assign_all(library, [(arrays[i], copies[i]) for i in self._written if i in copies])
-        if not fresh or not written:
-            return fresh or written
-        new = dict(zip(plan.fresh, fresh, strict=True))
-        return [new[r] if r in new else arrays[r] for r in self._results]
+        return fresh
 
     def _check(self, arrays: list[Array], addresses: bytes) -> None:
         """Repeat the checks that depend on where the arrays are, for those that have moved."""

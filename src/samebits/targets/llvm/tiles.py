@@ -10,6 +10,8 @@ from samebits.targets.llvm.ir import Function, Operand, element_of, vector
 
 Halves: TypeAlias = tuple[Operand, Operand]
 
+_AHEAD = 2048  # Bytes.
+
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
@@ -46,17 +48,26 @@ class Tiling:
         bound = f.splat(f.cast("trunc", count, "i32"), self.lanes)
         return f.op("icmp slt", vector(self.positions(half)), bound)
 
+    def prefetch(self, f: Function, pointer: Operand, dtype: str) -> None:
+        """Ask for a later tile. The CPU's own prefetcher stops at the end of each page."""
+        for line in range(0, self.size * dtypes.itemsize(dtype), 64):
+            f.prefetch(f.at(pointer, _AHEAD + line))
+
     def load(self, f: Function, pointer: Operand, dtype: str) -> Halves:
         """Read a tile."""
         element, bits = element_of(dtype), 8 * dtypes.itemsize(dtype)
         if self.paired and bits <= 16:
             both = f.load(pointer, f"i{2 * bits}", self.lanes)
-            return f.cast("trunc", both, element), f.cast("trunc", f.op("lshr", both, bits), element)
+            return f.cast("trunc", both, element), f.cast(
+                "trunc", f.op("lshr", both, bits), element
+            )
         first = f.load(pointer, element, self.lanes)
         second = f.load(f.at(pointer, self.lanes, bits // 8), element, self.lanes)
         if not self.paired:
             return first, second
-        return f.shuffle(first, second, self.positions(0)), f.shuffle(first, second, self.positions(1))
+        return f.shuffle(first, second, self.positions(0)), f.shuffle(
+            first, second, self.positions(1)
+        )
 
     def store(self, f: Function, halves: Halves, pointer: Operand, dtype: str) -> None:
         """Write a tile."""
@@ -67,6 +78,9 @@ class Tiling:
             return
         if self.paired:
             picks = [i // 2 + i % 2 * self.lanes for i in range(self.size)]
-            halves = f.shuffle(*halves, picks[: self.lanes]), f.shuffle(*halves, picks[self.lanes :])
+            halves = (
+                f.shuffle(*halves, picks[: self.lanes]),
+                f.shuffle(*halves, picks[self.lanes :]),
+            )
         f.store(halves[0], pointer)
         f.store(halves[1], f.at(pointer, self.lanes, bits // 8))

@@ -1,0 +1,77 @@
+"""Trains the small model under a recipe."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+import samebits as sb
+from samebits.arrays import trees
+from samebits.cli import model
+from samebits.cli.model import Params, Tensor
+from samebits.optim.settings import Options
+
+BATCH = 128
+REPLAYED_STEPS = 20
+MIN_BYTES = 20 * (model.CONTEXT + 1)
+
+RECIPES: dict[str, tuple[str, Options]] = {
+    "float32": ("float32", {}),
+    "master": ("bfloat16", {"weights": "master"}),
+    "stochastic": ("bfloat16", {"weights": "stochastic", "moments": "bfloat16"}),
+    "nearest": ("bfloat16", {"weights": "nearest"}),
+}
+"""The dtype of the weights and the optimizer's options. "nearest" is plain bfloat16 training."""
+
+
+@dataclasses.dataclass
+class Outcome:
+    """What a run leaves behind."""
+
+    curve: dict[int, float]
+    """The held-out loss after some of the steps."""
+    bytes_each: float
+    """Bytes of weights, gradients and state for each parameter."""
+    first_params: Params
+    first_grads: list[Params]
+
+    @property
+    def loss(self) -> float:
+        """The held-out loss at the end."""
+        return self.curve[max(self.curve)]
+
+
+def optimizer(recipe: str, steps: int, seed: int, *, compiled: bool = True) -> sb.Optimizer:
+    """The optimizer of a recipe, for a run of so many steps."""
+    options: Options = {"seed": seed, "compiled": compiled, **RECIPES[recipe][1]}
+    options["overrides"] = {"*.bias": {"weight_decay": 0.0}}
+    return sb.adamw(lr=3e-4, **options)
+
+
+def run(text: bytes, recipe: str, steps: int, seed: int, advance: Callable[[], object]) -> Outcome:
+    """Train on the first nine tenths of `text`, and measure the loss on the rest."""
+    data = np.frombuffer(text, np.uint8)
+    seen, unseen = np.split(data, [len(data) * 9 // 10])
+    last = len(unseen) - model.CONTEXT - 1
+    held_out = model.windows(unseen, np.unique(np.linspace(0, last, 8192).astype(int)))
+    rng = np.random.default_rng(seed)
+    first_params = model.initial_params(rng, RECIPES[recipe][0])
+    params = {name: x.copy() for name, x in first_params.items()}
+    opt = optimizer(recipe, steps, seed)
+    state = opt.init(params)
+
+    curve, first_grads = {}, []
+    for step in range(1, steps + 1):
+        starts: Tensor = rng.integers(len(seen) - model.CONTEXT, size=BATCH)
+        _, grads = model.loss_and_grads(params, *model.windows(seen, starts))
+        params, state = opt.step(params, grads, state, donate=True)
+        if step <= REPLAYED_STEPS:
+            first_grads.append(grads)
+        if step % max(1, steps // 20) == 0 or step == steps:
+            curve[step] = model.loss_and_grads(params, *held_out)[0]
+        advance()
+
+    size = sum(x.nbytes for x in trees.flatten((params, grads, state))[0])
+    return Outcome(curve, size / sum(x.size for x in params.values()), first_params, first_grads)

@@ -1,0 +1,44 @@
+import functools
+
+import hypothesis
+import numpy as np
+import pytest
+
+from samebits.targets import dispatch
+from samebits.targets.llvm import machine, target
+
+hypothesis.settings.register_profile(
+    "quick",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=30,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.register_profile(
+    "long", hypothesis.settings.get_profile("quick"), derandomize=False, max_examples=2000
+)
+hypothesis.settings.load_profile("quick")
+
+HOST = machine.host()
+MACHINES = {
+    "host": HOST,
+    "written-out-flush": machine.Machine(HOST.triple, HOST.cpu, HOST.features),
+}
+if HOST.triple.startswith("x86_64"):
+    MACHINES["plain-x86-64"] = machine.Machine(HOST.triple, "x86-64", hardware_flush=True)
+    MACHINES["plain-x86-64-written-out-flush"] = machine.Machine(HOST.triple, "x86-64")
+if HOST.has("avx2"):
+    MACHINES["avx2"] = machine.Machine(HOST.triple, "x86-64-v3", "+avx,+avx2,+f16c", True)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(params=MACHINES)
+def each_machine(request, monkeypatch):
+    """Makes the llvm target generate code for each CPU that this one can stand in for."""
+    monkeypatch.setattr(target, "host", lambda: MACHINES[request.param])
+    monkeypatch.setattr(dispatch, "_target", functools.cache(dispatch._target.__wrapped__))

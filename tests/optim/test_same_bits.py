@@ -1,0 +1,154 @@
+"""Adam gives the same bits after every step: eager or compiled, in any library, on any machine."""
+
+import functools
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import samebits as sb
+from samebits.arrays import dtypes
+from samebits.optim.moments import MOMENT_STORAGES
+from samebits.optim.weights import WEIGHT_STORAGES
+from samebits.targets.llvm.plan import CHUNK
+
+from support import (
+    HOSTS,
+    NATIVE,
+    REFERENCE,
+    STRICT,
+    Backend,
+    as_dtype,
+    assert_backends_agree,
+    assert_same_bits,
+    final,
+    flushing,
+    threads,
+    train,
+    wild,
+)
+
+STORAGES = [{"weights": w, "moments": m} for w in WEIGHT_STORAGES for m in MOMENT_STORAGES]
+ALL_DTYPES = [*dtypes.FLOATS, *dtypes.COMPONENTS]
+SWITCHES = [
+    {"amsgrad": a, "maximize": m, "weight_decay": w, "decoupled_weight_decay": d}
+    for a, m, w, d in itertools.product([False, True], [False, True], [0.0, 0.1], [False, True])
+]
+
+
+def problem(rng, leaves, steps):
+    """Wild weights and gradients for a dict of (shape, dtype). About a tenth end as NaN."""
+    params = {name: wild(rng, *leaf) for name, leaf in leaves.items()}
+    gradients = {
+        name: wild(rng, (steps, *shape), d, 0.1 / steps) for name, (shape, d) in leaves.items()
+    }
+    return params, [{name: x[step, ...] for name, x in gradients.items()} for step in range(steps)]
+
+
+@pytest.mark.parametrize("case", range(len(SWITCHES)), ids=lambda i: str(SWITCHES[i].values()))
+def test_every_option(rng, case):
+    """Over the cases, every storage meets both half types, and every wide dtype has its turn."""
+    chosen = [dtypes.HALVES[case % 2], ALL_DTYPES[2 + case // 2 % 4]]
+    params, gradients = problem(rng, {dtype: ((7, 19), dtype) for dtype in chosen}, 200)
+    make = functools.partial(
+        sb.adam, seed=case, **SWITCHES[case], **STORAGES[case // 2 % len(STORAGES)]
+    )
+    assert_backends_agree(make, params, gradients, HOSTS)
+
+
+@pytest.mark.parametrize("storage", STORAGES, ids=lambda s: "-".join(s.values()))
+def test_every_size_from_0_to_200(rng, storage):
+    leaves = {f"w{n}": ((n,), "bfloat16") for n in range(201)}
+    params, gradients = problem(rng, leaves, 200 if storage == STORAGES[3] else 3)
+    backends = [REFERENCE, NATIVE, Backend("torch", True)]
+    assert_backends_agree(functools.partial(sb.adamw, **storage), params, gradients, backends)
+
+
+@pytest.mark.parametrize("storage", [STORAGES[0], STORAGES[3]], ids=["master", "stochastic"])
+def test_every_machine(rng, storage, each_machine):
+    leaves = {f"{dtype}.{n}": ((n,), dtype) for dtype in ALL_DTYPES for n in (0, 1, 97)}
+    params, gradients = problem(rng, leaves, 15)
+    make = functools.partial(sb.adamw, amsgrad=True, **storage)
+    assert_backends_agree(make, params, gradients, [REFERENCE, NATIVE])
+
+
+def test_any_array_api_library(rng):
+    leaves = {dtype: ((3, 11), dtype) for dtype in ("float32", "float64", "complex64")}
+    assert_backends_agree(sb.adamw, *problem(rng, leaves, 4), [NATIVE, STRICT])
+
+
+@pytest.mark.parametrize("backend", HOSTS, ids=str)
+def test_hardware_flushing_changes_nothing(rng, backend):
+    params, gradients = problem(rng, {"a": ((300,), "float32"), "b": ((300,), "bfloat16")}, 200)
+    runs = [train(sb.adamw(compiled=b.compiled), params, gradients, b) for b in (NATIVE, backend)]
+    for expected in runs[0]:
+        with flushing():
+            actual = next(runs[1])
+        assert_same_bits(actual, expected)
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_threads_change_nothing(rng, library, monkeypatch):
+    leaves = {
+        "a": ((2 * CHUNK + 37,), "bfloat16"),
+        "b": ((3, CHUNK), "float32"),
+        "c": ((5,), "float32"),
+    }
+    params, gradients = problem(rng, leaves, 8)
+    opt = sb.adamw(weights="stochastic", moments="bfloat16")
+    runs = {n: train(opt, params, gradients * 25, Backend(library, True)) for n in (1, 2, 3)}
+    eager = train(sb.adamw(**{**STORAGES[3], "compiled": False}), params, gradients, REFERENCE)
+    for _ in range(200):
+        results = []
+        for count, run in runs.items():
+            with threads(count, monkeypatch):
+                results.append(next(run))
+        for result in [*results[1:], *itertools.islice(eager, 1)]:
+            assert_same_bits(result, results[0])
+
+
+LAYOUTS = {
+    "transposed": lambda x: np.asfortranarray(x),
+    "reversed": lambda x: x[::-1, :, ::-1].copy()[::-1, :, ::-1],
+    "every-other": lambda x: np.repeat(x, 2, axis=-1)[..., ::2],
+    "misaligned": lambda x: np.ndarray(x.shape, x.dtype, bytearray(b"\0" + x.tobytes()), offset=1),
+}
+
+
+@pytest.mark.parametrize("donate", [False, True])
+@pytest.mark.parametrize("storage", [STORAGES[0], STORAGES[3]], ids=["master", "stochastic"])
+@pytest.mark.parametrize("layouts", list(itertools.product(LAYOUTS, [None, "transposed"])), ids=str)
+def test_memory_layout_changes_nothing(rng, layouts, storage, donate):
+    params, gradients = problem(
+        rng, {"w": ((3, 5, 7), "bfloat16"), "z": ((2, 3, 4), "complex64")}, 3
+    )
+    opt = sb.adamw(**storage)
+    expected = final(opt, params, gradients)
+    params = {name: LAYOUTS[layouts[0]](x) for name, x in params.items()}
+    state = opt.init(params)
+    for grads in gradients:
+        grads = {name: LAYOUTS.get(layouts[1], np.copy)(x) for name, x in grads.items()}
+        params, state = opt.step(params, grads, state, donate=donate)
+    assert_same_bits((params, state), expected)
+
+
+@given(
+    st.floats(0, 10),
+    st.tuples(st.floats(0, 0.99999), st.floats(0, 0.99999)),
+    st.floats(0, 1),
+    st.sampled_from(dtypes.FLOATS),
+    st.integers(0, 2**64 - 1),
+    st.integers(0, 2**31 - 1),
+)
+def test_any_hyperparameters_at_any_count(lr, betas, eps, dtype, seed, count):
+    rng = np.random.default_rng(seed)
+    params, grads = wild(rng, (45,), dtype), wild(rng, (45,), dtype)
+    results = []
+    for compiled in (False, True):
+        opt = sb.adamw(lr, betas, eps, seed=seed, compiled=compiled, **STORAGES[3])
+        state = opt.init(params)._replace(counts=as_dtype(count, "int32"))
+        results.append(opt.step(params, grads, state))
+    assert_same_bits(*results)
+    assert results[0][1].counts == min(count + 1, 2**31 - 1)

@@ -1,0 +1,174 @@
+"""What the tests share: backends, awkward numbers, and comparison by bits."""
+
+import contextlib
+import functools
+from typing import NamedTuple
+
+import array_api_strict
+import numpy as np
+import optree
+import torch
+
+from samebits.arrays import dtypes, trees
+from samebits.arrays.library import library_of
+from samebits.checkpoint.hashing import canonical_bits
+from samebits.graph.kernel import Tracer
+from samebits.graph.node import Level
+from samebits.targets import dispatch
+from samebits.targets.program import Program, Spec
+
+BF16 = dtypes.NUMPY["bfloat16"]
+LIBRARIES = {
+    "numpy": library_of(np.zeros(1), ""),
+    "torch": library_of(torch.zeros(1), ""),
+    "strict": library_of(array_api_strict.zeros(1), ""),
+}
+
+
+class Backend(NamedTuple):
+    library: str
+    compiled: bool
+
+    def put(self, tree):
+        """A copy of a tree of NumPy arrays in this backend's library."""
+        return optree.tree_map(lambda x: LIBRARIES[self.library].from_numpy(np.asarray(x)), tree)
+
+    def has(self, dtype):
+        return self.library != "strict" or dtype not in dtypes.HALVES
+
+    def __str__(self):
+        return f"{self.library}-{'compiled' if self.compiled else 'eager'}"
+
+
+REFERENCE, NATIVE = Backend("numpy", False), Backend("numpy", True)
+HOSTS = [REFERENCE, NATIVE, Backend("torch", False), Backend("torch", True)]
+STRICT = Backend("strict", False)
+BACKENDS = [*HOSTS, STRICT]
+
+
+def host(array):
+    return library_of(array, "array").to_numpy(array)
+
+
+def as_dtype(values, dtype):
+    with np.errstate(all="ignore"):
+        return np.asarray(values).astype(dtypes.NUMPY[dtype])
+
+
+def assert_same_bits(actual, expected, context=""):
+    """Two trees hold the same names, dtypes, shapes and bits. Any NaN equals any other."""
+    (left, structure), (right, other) = trees.flatten(actual), trees.flatten(expected)
+    assert structure.names == other.names, context
+    for name, a, b in zip(structure.names, map(host, left), map(host, right), strict=True):
+        assert (a.dtype, a.shape) == (b.dtype, b.shape), f"{context} {name}"
+        if a.tobytes() != b.tobytes():
+            bits = canonical_bits(a), canonical_bits(b)
+            wrong = np.flatnonzero(bits[0] != bits[1])
+            assert not wrong.size, (
+                f"{context} {name}: {wrong.size} of {a.size} differ, first at {wrong[0]}: "
+                f"{bits[0][wrong[0]]:#x} != {bits[1][wrong[0]]:#x}"
+            )
+
+
+def wild(rng, shape, dtype, specials=0.0):
+    """Magnitudes from 1e-44 to 1e19 among ordinary ones, zeros, and a share of inf and NaN."""
+    if dtype in dtypes.COMPONENTS:
+        parts = wild(rng, (*np.empty(shape).shape, 2), dtypes.real(dtype), specials)
+        return parts.view(dtype)[..., 0]
+    top = 4 if dtype == "float16" else 19
+    exponent = np.where(rng.random(shape) < 0.5, rng.uniform(-44, top, shape), -2)
+    x = rng.normal(size=shape) * 10.0**exponent * (rng.random(shape) > 0.1)
+    odd = rng.choice([np.inf, -np.inf, np.nan], shape)
+    return as_dtype(np.where(rng.random(shape) < specials, odd, x), dtype)
+
+
+def any_bits(rng, size, dtype):
+    """Uniformly random bit patterns."""
+    return np.frombuffer(rng.bytes(size * dtypes.itemsize(dtype)), dtypes.NUMPY[dtype]).copy()
+
+
+def edges(dtype):
+    """The values at which floating-point code goes wrong, with both signs."""
+    info = np.finfo(dtype)
+    tiny = float(info.tiny)
+    values = [0, info.smallest_subnormal, tiny * (1 - float(info.eps)), tiny, 2 * tiny, 0.5, 1, 2]
+    values += [1 - info.epsneg, 1 + info.eps, 3, info.max, np.inf, np.nan]
+    return np.array(values + [-x for x in values], dtype)
+
+
+def ulps(actual, exact, dtype):
+    """The error in units of the last place of `dtype`."""
+    layout = dtypes.FORMATS[dtype]
+    exponent = np.frexp(np.asarray(exact, np.float64))[1] - 1
+    unit = np.ldexp(1.0, np.maximum(exponent, layout.min_exponent) - layout.fraction_bits)
+    return np.asarray(np.abs(np.asarray(actual).astype(np.float64) - exact) / unit, np.float64)
+
+
+@contextlib.contextmanager
+def flushing():
+    """This thread's hardware flushes subnormals, for NumPy as for torch."""
+    assert torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
+@contextlib.contextmanager
+def threads(count, monkeypatch):
+    before = torch.get_num_threads()
+    monkeypatch.setenv("OMP_NUM_THREADS", str(count))
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+class Formula(NamedTuple):
+    """A task that applies a function of values to arrays of one shape."""
+
+    function: object
+
+    def label(self, argument):
+        return f"Argument {argument}"
+
+    def is_watched(self, argument):
+        return False
+
+    def build(self, specs):
+        t, program = Tracer(), Program(specs)
+        levels = [Level.ELEMENT if s.shape == specs[0].shape else Level.SHARED for s in specs]
+        inputs = [t.read(str(i), s.dtype, levels[i]) for i, s in enumerate(specs)]
+        result = self.function(*inputs)
+        t.write("result", result)
+        register = program.result(Spec(result.dtype, specs[0].shape), like=0, tag="result")
+        program.launch(t.kernel(), {str(i): i for i in range(len(specs))} | {"result": register})
+        return program
+
+
+def evaluate(function, *arrays, backend=NATIVE):
+    """`function` of NumPy arrays, computed by a backend."""
+    arrays = backend.put(list(arrays))
+    return host(dispatch.run(Formula(function), arrays, compiled=backend.compiled)[1][0])
+
+
+def train(opt, params, gradients, backend=NATIVE):
+    """Yields the parameters and state after each step. Every other step is in place."""
+    params = backend.put(params)
+    state = opt.init(params)
+    for step, grads in enumerate(gradients):
+        params, state = opt.step(params, backend.put(grads), state, donate=step % 2 == 1)
+        yield params, state
+
+
+def final(opt, params, gradients, backend=NATIVE):
+    return functools.reduce(lambda _, new: new, train(opt, params, gradients, backend))
+
+
+def assert_backends_agree(make, params, gradients, backends):
+    """`make(compiled=...)` gives an optimizer whose every step is the same on all backends."""
+    runs = [train(make(compiled=b.compiled), params, gradients, b) for b in backends]
+    for step, (expected, *others) in enumerate(zip(*runs, strict=True)):
+        for backend, actual in zip(backends[1:], others, strict=True):
+            assert_same_bits(actual, expected, f"{backend}, step {step}:")

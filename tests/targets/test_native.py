@@ -1,0 +1,169 @@
+"""The native kernels as guests in a process: memory, threads, forks and the floating-point mode."""
+
+import concurrent.futures
+import os
+import subprocess
+import sys
+import textwrap
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+
+import samebits as sb
+import samebits.torch
+from samebits.optim.update import update_kernel
+from samebits.targets.llvm import machine, plan, runtime
+
+from support import BF16, assert_same_bits, final, flushing, wild
+
+
+def run_script(code, **environment):
+    """Runs code in a process of its own, where a crash or a hang fails just one test."""
+    command = [sys.executable, "-c", "import numpy as np, samebits as sb\n" + textwrap.dedent(code)]
+    done = subprocess.run(
+        command, env=os.environ | environment, capture_output=True, text=True, timeout=200
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
+def test_importing_loads_no_framework_and_no_compiler():
+    code = "import sys; print(*{'torch', 'jax', 'llvmlite'} & sys.modules.keys())"
+    assert run_script(code) == []
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_threads_follow_the_hosts_setting(threads):
+    code = """
+        import os, torch
+        def started(w):
+            opt, before = sb.adam(), len(os.listdir("/proc/self/task"))
+            opt.step(w, w, opt.init(w))
+            return len(os.listdir("/proc/self/task")) - before
+        print(started(np.ones(10**6, np.float32)))
+        torch.set_num_threads(5)
+        print(started(torch.ones(10**6) + 1))
+    """
+    assert run_script(code, OMP_NUM_THREADS=str(threads)) == [str(threads - 1), str(5 - threads)]
+
+
+def test_a_forked_child_steps_with_threads_of_its_own():
+    code = """
+        import os
+        opt, w = sb.adam(), np.linspace(-1, 1, 10**6, dtype=np.float32)
+        expected = sb.digest(opt.step(w, w, opt.init(w)))
+        if os.fork() == 0:
+            same = sb.digest(opt.step(w, w, opt.init(w))) == expected
+            sb.adam(amsgrad=True).step(w, w, sb.adam(amsgrad=True).init(w))
+            print(same, len(os.listdir("/proc/self/task")), flush=True)
+            os._exit(0)
+        print(os.wait()[1], sb.digest(opt.step(w, w, opt.init(w))) == expected)
+    """
+    assert run_script(code, OMP_NUM_THREADS="3") == ["True", "3", "0", "True"]
+
+
+def test_the_gil_is_released_during_a_step():
+    code = """
+        import sys, threading, time
+        sys.setswitchinterval(100)  # Now only a call that releases the GIL lets another thread run.
+        opt, w = sb.adam(), np.ones(2 * 10**7, np.float32)
+        grad, state, seen = w.copy(), opt.init(w), set()
+        opt.step(w, grad, state, donate=True)
+        def steps():
+            for _ in range(20):
+                opt.step(w, grad, state, donate=True)
+        worker = threading.Thread(target=steps)
+        worker.start()
+        while worker.is_alive():
+            seen.add(bool(w[0] != w[-1]))
+            time.sleep(0.001)
+        print(True in seen)
+    """
+    assert run_script(code, OMP_NUM_THREADS="1") == ["True"]
+
+
+def test_several_python_threads_step_at_once(rng):
+    opt, w = sb.adamw(weights="stochastic"), wild(rng, 300_000, "bfloat16")
+    expected = final(opt, w, [w] * 30)
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        for result in pool.map(lambda _: final(opt, w, [w] * 30), range(8)):
+            assert_same_bits(result, expected)
+
+
+def test_the_callers_floating_point_mode_is_restored():
+    def flushes():
+        return np.float32([2.0**-126]) * np.float32(0.5) == 0
+
+    w = np.ones(300_000, np.float32)
+    final(sb.adam(), w, [w])
+    assert not flushes()
+    with flushing():
+        final(sb.adam(), w, [w])
+        assert flushes()
+
+
+def test_no_kernel_touches_memory_outside_its_arrays():
+    code = """
+        import ctypes, mmap, optree, ml_dtypes
+        from samebits.optim.moments import MOMENT_STORAGES
+        from samebits.optim.weights import WEIGHT_STORAGES
+        PAGE, protect = mmap.PAGESIZE, ctypes.CDLL(None).mprotect
+        def fenced(x, at_end):
+            memory = np.frombuffer(mmap.mmap(-1, 3 * PAGE), np.uint8)
+            for page in (0, 2):
+                assert protect(ctypes.c_void_p(memory.ctypes.data + page * PAGE), PAGE, 0) == 0
+            start = 2 * PAGE - x.nbytes if at_end else PAGE
+            copy = memory[start : start + x.nbytes].view(x.dtype).reshape(x.shape)
+            copy[...] = x
+            return copy
+        moments = list(MOMENT_STORAGES)
+        for i, weights in enumerate(WEIGHT_STORAGES):
+            opt = sb.adam(weights=weights, moments=moments[i % len(moments)], max_grad_norm=1.0,
+                          accumulate=1 + i % 2)
+            kinds = (ml_dtypes.bfloat16, np.float16, np.complex128)
+            params = [np.ones(n, dtype) for dtype in kinds for n in range(70)]
+            for at_end in (False, True):
+                args = optree.tree_map(lambda x: fenced(x, at_end), (params, params, opt.init(params)))
+                for donate in (False, True, True, False):
+                    _, state = opt.step(*args, donate=donate)
+                print(int(state.step) > 0)
+    """
+    assert set(run_script(code)) == {"True"}
+
+
+def test_a_step_in_place_allocates_nothing_of_a_tensors_size():
+    opt, w = sb.adamw(weights="stochastic"), np.ones(10**6, BF16)
+    grad, state = w.copy(), opt.init(w)
+    opt.step(w, grad, state, donate=True)
+    tracemalloc.start()
+    opt.step(w, grad, state, donate=True)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < w.nbytes / 50
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_torch_step_allocates_no_tensor(layout):
+    p = torch.nn.Parameter(torch.ones(8, 8, 3, 3, dtype=torch.bfloat16).to(memory_format=layout))
+    p.grad = torch.ones_like(p)
+    opt = samebits.torch.AdamW([p])
+    opt.step()
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+        opt.step()
+        torch.empty(3)
+    assert sum(max(event.self_cpu_memory_usage, 0) for event in profile.events()) == 12
+
+
+@pytest.mark.parametrize("triple", ["aarch64-unknown-linux-gnu", "x86_64-pc-windows-msvc"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_code_for_other_systems_has_vectors_and_no_fused_multiply_add(triple, dtype):
+    arm = triple.startswith("aarch64")
+    other = machine.Machine(triple, "generic" if arm else "haswell", hardware_flush=not arm)
+    opt = sb.adamw(weights="stochastic", moments="bfloat16")
+    kernel = update_kernel(opt._settings[()].recipe, opt._run.controls, dtype, dtype, False)
+    code = other.assembly(plan.kernel_source(plan.lowered(kernel, other), other))
+    assert ("fsqrt\tv" if arm else "vsqrtps") in code
+    assert not any(fused in code for fused in ("fmla", "fmls", "fmadd", "fmsub"))
+    assert "serve" in other.assembly(runtime.runtime_source(other))

@@ -1,0 +1,56 @@
+"""`samebits train`, as a user runs it."""
+
+import re
+
+import pytest
+from typer.testing import CliRunner
+
+import samebits as sb
+from samebits.cli import app, training
+
+
+def train(*arguments):
+    return CliRunner().invoke(app, ["train", *map(str, arguments)], env={"COLUMNS": "200"})
+
+
+def rows(output):
+    found = re.findall(r"^ +(\S+) +\w*float\d+ +([\d.]+) +([\d.]+)", output, re.MULTILINE)
+    return {name: (float(size), float(loss)) for name, size, loss in found}
+
+
+def test_compare_prints_every_recipe_and_equal_digests(tmp_path):
+    result = train("--compare", "--steps", 300, "--plot", tmp_path / "curves.png")
+    assert result.exit_code == 0, result.output
+    table = rows(result.output)
+    assert list(table) == list(training.RECIPES)
+    assert [table[name][0] for name in ("float32", "master", "stochastic")] == [16, 14, 8]
+    wide = table["float32"][1]
+    assert table.pop("nearest")[1] > 1.03 * wide
+    assert all(loss == pytest.approx(wide, rel=0.01) and loss < 4 for _, loss in table.values())
+    digests = re.findall(r"\b[0-9a-f]{20}\b", result.output)
+    assert (len(digests), len(set(digests))) == (4, 1)
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_any_file_is_learned_and_differing_digests_fail(tmp_path, monkeypatch):
+    path = tmp_path / "text"
+    path.write_bytes("größer\r\n".encode("utf-16") * 200)
+    calls = iter(range(100))
+    monkeypatch.setattr(sb, "digest", lambda tree: str(next(calls)))
+    monkeypatch.setattr(training, "REPLAYED_STEPS", 1)
+    result = train(path, "--steps", 300)
+    assert rows(result.output)["master"][1] < 0.5
+    assert (result.exit_code, "The digests differ" in result.output) == (1, True)
+
+
+def test_bad_arguments_are_explained(tmp_path):
+    (tmp_path / "short").write_text("hello")
+    for arguments, message in [
+        ([tmp_path / "short"], "it has 5 bytes"),
+        ([tmp_path / "missing"], "does not exist"),
+        (["--recipe", "fast"], "choose from float32"),
+        (["--plot", tmp_path / "curves.doc"], "end the name in .png"),
+        (["--plot", tmp_path / "nowhere" / "curves.png"], "there is no folder"),
+    ]:
+        result = train(*arguments)
+        assert (result.exit_code, message in result.output) == (2, True), result.output
