@@ -22,6 +22,7 @@ class Race:
     """The speed that we aim for, as a multiple of the peer's."""
     traffic: int | None = None
     """The bytes that our call must read and write, if memory is what bounds it."""
+    turns: int = 21
 
 
 def median_times(*rivals, turns=21, seconds_a_turn=0.03):

@@ -12,7 +12,7 @@ import sys
 
 from harness import median_times
 
-SUITES = ["adamw"]
+SUITES = ["adamw", "optax", "numerics"]
 
 
 def measure(suites, threads, only):
@@ -25,7 +25,7 @@ def measure(suites, threads, only):
             race = make()
             if only not in race.work:
                 continue
-            ours, peer = median_times(race.ours, race.peer)
+            ours, peer = median_times(race.ours, race.peer, turns=race.turns)
             target = (
                 f"{race.target}{' MISSED' * (peer / ours < race.target)}" if race.target else ""
             )

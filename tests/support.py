@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import itertools
 from typing import NamedTuple
 
 import array_api_strict
+import jax
 import numpy as np
 import optree
 import torch
@@ -14,23 +16,43 @@ from samebits.arrays.library import library_of
 from samebits.checkpoint.hashing import canonical_bits
 from samebits.graph.kernel import Tracer
 from samebits.graph.node import Level
+from samebits.optim.moments import MOMENT_STORAGES
+from samebits.optim.weights import WEIGHT_STORAGES
 from samebits.targets import dispatch
 from samebits.targets.program import Program, Spec
+
+jax.config.update("jax_num_cpu_devices", 4)
 
 BF16 = dtypes.NUMPY["bfloat16"]
 LIBRARIES = {
     "numpy": library_of(np.zeros(1), ""),
     "torch": library_of(torch.zeros(1), ""),
+    "jax": library_of(jax.numpy.zeros(1), ""),
     "strict": library_of(array_api_strict.zeros(1), ""),
 }
 
 
+def sharding(*spec, devices=4, explicit=False):
+    kind = jax.sharding.AxisType.Explicit if explicit else jax.sharding.AxisType.Auto
+    mesh = jax.make_mesh((devices,), ("x",), (kind,), devices=jax.devices()[:devices])
+    return jax.NamedSharding(mesh, jax.P(*spec))
+
+
+def x64_for(tree):
+    """Turns on JAX's 64-bit types if the tree has any."""
+    wide = any(dtypes.real(x.dtype.name) == "float64" for x in optree.tree_leaves(tree))
+    return jax.enable_x64(wide or jax.config.jax_enable_x64)
+
+
 class Backend(NamedTuple):
     library: str
+    """"xla" is JAX on two devices, where the native call cannot go."""
     compiled: bool
 
     def put(self, tree):
         """A copy of a tree of NumPy arrays in this backend's library."""
+        if self.library == "xla":
+            return jax.device_put(Backend("jax", True).put(tree), sharding(devices=2))
         return optree.tree_map(lambda x: LIBRARIES[self.library].from_numpy(np.asarray(x)), tree)
 
     def has(self, dtype):
@@ -43,7 +65,8 @@ class Backend(NamedTuple):
 REFERENCE, NATIVE = Backend("numpy", False), Backend("numpy", True)
 HOSTS = [REFERENCE, NATIVE, Backend("torch", False), Backend("torch", True)]
 STRICT = Backend("strict", False)
-BACKENDS = [*HOSTS, STRICT]
+JAXES = [Backend("jax", False), Backend("jax", True), Backend("xla", True)]
+BACKENDS = [*HOSTS, STRICT, *JAXES]
 
 
 def host(array):
@@ -149,16 +172,20 @@ class Formula(NamedTuple):
 
 def evaluate(function, *arrays, backend=NATIVE):
     """`function` of NumPy arrays, computed by a backend."""
-    arrays = backend.put(list(arrays))
-    return host(dispatch.run(Formula(function), arrays, compiled=backend.compiled)[1][0])
+    with x64_for(arrays):
+        arrays = backend.put(list(arrays))
+        return host(dispatch.run(Formula(function), arrays, compiled=backend.compiled)[1][0])
 
 
 def train(opt, params, gradients, backend=NATIVE):
     """Yields the parameters and state after each step. Every other step is in place."""
-    params = backend.put(params)
-    state = opt.init(params)
+    initial = params
+    with x64_for(initial):
+        params = backend.put(params)
+        state = opt.init(params)
     for step, grads in enumerate(gradients):
-        params, state = opt.step(params, backend.put(grads), state, donate=step % 2 == 1)
+        with x64_for(initial):
+            params, state = opt.step(params, backend.put(grads), state, donate=step % 2 == 1)
         yield params, state
 
 
@@ -172,3 +199,24 @@ def assert_backends_agree(make, params, gradients, backends):
     for step, (expected, *others) in enumerate(zip(*runs, strict=True)):
         for backend, actual in zip(backends[1:], others, strict=True):
             assert_same_bits(actual, expected, f"{backend}, step {step}:")
+
+
+def problem(rng, leaves, steps):
+    """Wild weights and gradients for a dict of (shape, dtype). About a tenth end as NaN."""
+    params = {name: wild(rng, *leaf) for name, leaf in leaves.items()}
+    gradients = {
+        name: wild(rng, (steps, *shape), d, 0.1 / steps) for name, (shape, d) in leaves.items()
+    }
+    return params, [{name: x[step, ...] for name, x in gradients.items()} for step in range(steps)]
+
+
+STORAGES = [{"weights": w, "moments": m} for w in WEIGHT_STORAGES for m in MOMENT_STORAGES]
+MASTER, STOCHASTIC = STORAGES[0], {"weights": "stochastic", "moments": "bfloat16"}
+SWITCHES = [
+    {"amsgrad": a, "maximize": m, "weight_decay": w, "decoupled_weight_decay": d}
+    for a, m, w, d in itertools.product([False, True], [False, True], [0.0, 0.1], [False, True])
+]
+
+
+def label(options):
+    return "-".join(map(str, options.values()))

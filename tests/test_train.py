@@ -18,7 +18,8 @@ def rows(output):
     return {name: (float(size), float(loss)) for name, size, loss in found}
 
 
-def test_compare_prints_every_recipe_and_equal_digests(tmp_path):
+def test_compare_prints_every_recipe_and_equal_digests(tmp_path, monkeypatch):
+    monkeypatch.setattr(training, "REPLAYED_STEPS", 3)
     result = train("--compare", "--steps", 300, "--plot", tmp_path / "curves.png")
     assert result.exit_code == 0, result.output
     table = rows(result.output)
@@ -28,7 +29,7 @@ def test_compare_prints_every_recipe_and_equal_digests(tmp_path):
     assert table.pop("nearest")[1] > 1.03 * wide
     assert all(loss == pytest.approx(wide, rel=0.01) and loss < 4 for _, loss in table.values())
     digests = re.findall(r"\b[0-9a-f]{20}\b", result.output)
-    assert (len(digests), len(set(digests))) == (4, 1)
+    assert (len(digests), len(set(digests))) == (6, 1)
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 

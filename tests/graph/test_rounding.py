@@ -8,7 +8,7 @@ import pytest
 from samebits.arrays import dtypes
 from samebits.graph.rounding import cast
 
-from support import HOSTS, any_bits, as_dtype, assert_same_bits, evaluate
+from support import HOSTS, JAXES, any_bits, as_dtype, assert_same_bits, evaluate
 
 
 def every(dtype):
@@ -39,7 +39,7 @@ def check_conversions(rng, dtype, **where):
     assert_same_bits(narrowed, as_dtype(flush(x), dtype))
 
 
-@pytest.mark.parametrize("backend", HOSTS, ids=str)
+@pytest.mark.parametrize("backend", HOSTS + JAXES, ids=str)
 @pytest.mark.parametrize("dtype", dtypes.HALVES)
 def test_conversions_are_exact_and_to_nearest_even(rng, dtype, backend):
     check_conversions(rng, dtype, backend=backend)

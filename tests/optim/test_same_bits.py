@@ -10,44 +10,34 @@ from hypothesis import strategies as st
 
 import samebits as sb
 from samebits.arrays import dtypes
-from samebits.optim.moments import MOMENT_STORAGES
-from samebits.optim.weights import WEIGHT_STORAGES
 from samebits.targets.llvm.plan import CHUNK
 
 from support import (
     HOSTS,
+    MASTER,
     NATIVE,
     REFERENCE,
+    STOCHASTIC,
+    STORAGES,
     STRICT,
+    SWITCHES,
     Backend,
     as_dtype,
     assert_backends_agree,
     assert_same_bits,
     final,
     flushing,
+    label,
+    problem,
     threads,
     train,
     wild,
 )
 
-STORAGES = [{"weights": w, "moments": m} for w in WEIGHT_STORAGES for m in MOMENT_STORAGES]
 ALL_DTYPES = [*dtypes.FLOATS, *dtypes.COMPONENTS]
-SWITCHES = [
-    {"amsgrad": a, "maximize": m, "weight_decay": w, "decoupled_weight_decay": d}
-    for a, m, w, d in itertools.product([False, True], [False, True], [0.0, 0.1], [False, True])
-]
 
 
-def problem(rng, leaves, steps):
-    """Wild weights and gradients for a dict of (shape, dtype). About a tenth end as NaN."""
-    params = {name: wild(rng, *leaf) for name, leaf in leaves.items()}
-    gradients = {
-        name: wild(rng, (steps, *shape), d, 0.1 / steps) for name, (shape, d) in leaves.items()
-    }
-    return params, [{name: x[step, ...] for name, x in gradients.items()} for step in range(steps)]
-
-
-@pytest.mark.parametrize("case", range(len(SWITCHES)), ids=lambda i: str(SWITCHES[i].values()))
+@pytest.mark.parametrize("case", range(len(SWITCHES)), ids=lambda i: label(SWITCHES[i]))
 def test_every_option(rng, case):
     """Over the cases, every storage meets both half types, and every wide dtype has its turn."""
     chosen = [dtypes.HALVES[case % 2], ALL_DTYPES[2 + case // 2 % 4]]
@@ -58,15 +48,15 @@ def test_every_option(rng, case):
     assert_backends_agree(make, params, gradients, HOSTS)
 
 
-@pytest.mark.parametrize("storage", STORAGES, ids=lambda s: "-".join(s.values()))
+@pytest.mark.parametrize("storage", STORAGES, ids=label)
 def test_every_size_from_0_to_200(rng, storage):
     leaves = {f"w{n}": ((n,), "bfloat16") for n in range(201)}
-    params, gradients = problem(rng, leaves, 200 if storage == STORAGES[3] else 3)
+    params, gradients = problem(rng, leaves, 200 if storage == STOCHASTIC else 3)
     backends = [REFERENCE, NATIVE, Backend("torch", True)]
     assert_backends_agree(functools.partial(sb.adamw, **storage), params, gradients, backends)
 
 
-@pytest.mark.parametrize("storage", [STORAGES[0], STORAGES[3]], ids=["master", "stochastic"])
+@pytest.mark.parametrize("storage", [MASTER, STOCHASTIC], ids=["master", "stochastic"])
 def test_every_machine(rng, storage, each_machine):
     leaves = {f"{dtype}.{n}": ((n,), dtype) for dtype in ALL_DTYPES for n in (0, 1, 97)}
     params, gradients = problem(rng, leaves, 15)
@@ -99,7 +89,7 @@ def test_threads_change_nothing(rng, library, monkeypatch):
     params, gradients = problem(rng, leaves, 8)
     opt = sb.adamw(weights="stochastic", moments="bfloat16")
     runs = {n: train(opt, params, gradients * 25, Backend(library, True)) for n in (1, 2, 3)}
-    eager = train(sb.adamw(**{**STORAGES[3], "compiled": False}), params, gradients, REFERENCE)
+    eager = train(sb.adamw(**{**STOCHASTIC, "compiled": False}), params, gradients, REFERENCE)
     for _ in range(200):
         results = []
         for count, run in runs.items():
@@ -118,7 +108,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("donate", [False, True])
-@pytest.mark.parametrize("storage", [STORAGES[0], STORAGES[3]], ids=["master", "stochastic"])
+@pytest.mark.parametrize("storage", [MASTER, STOCHASTIC], ids=["master", "stochastic"])
 @pytest.mark.parametrize("layouts", list(itertools.product(LAYOUTS, [None, "transposed"])), ids=str)
 def test_memory_layout_changes_nothing(rng, layouts, storage, donate):
     params, gradients = problem(
@@ -147,7 +137,7 @@ def test_any_hyperparameters_at_any_count(lr, betas, eps, dtype, seed, count):
     params, grads = wild(rng, (45,), dtype), wild(rng, (45,), dtype)
     results = []
     for compiled in (False, True):
-        opt = sb.adamw(lr, betas, eps, seed=seed, compiled=compiled, **STORAGES[3])
+        opt = sb.adamw(lr, betas, eps, seed=seed, compiled=compiled, **STOCHASTIC)
         state = opt.init(params)._replace(counts=as_dtype(count, "int32"))
         results.append(opt.step(params, grads, state))
     assert_same_bits(*results)

@@ -225,3 +225,9 @@ def library_of(value: object, label: str) -> Library:
 @functools.cache
 def _standard(xp: Any) -> Library:
     return Library(xp.__name__, xp)
+
+
+def under_dynamo() -> bool:
+    """Whether `torch.compile` is tracing the caller."""
+    torch = sys.modules.get("torch")
+    return torch is not None and bool(torch.compiler.is_dynamo_compiling())

@@ -27,7 +27,7 @@ class Backend(NamedTuple):
 def installed() -> Iterator[Backend]:
     """NumPy, and each optional library that is there."""
     yield Backend(NUMPY, NUMPY.xp.__version__)
-    for package, namespace in (("torch", "torch"),):
+    for package, namespace in (("torch", "torch"), ("jax", "jax.numpy")):
         if importlib.util.find_spec(package):
             sample = importlib.import_module(namespace).zeros(1)
             yield Backend(library_of(sample, package), importlib.import_module(package).__version__)

@@ -12,6 +12,7 @@ from samebits.graph.value import (
     Operand,
     Value,
     apply,
+    at_least,
     bitcast,
     bits_of,
     clip,
@@ -51,7 +52,8 @@ def nearest_integer(x: Value) -> tuple[Value, Value]:
 def power_of_two(n: Value, dtype: str) -> Value:
     """2^n for an int32 in the range of normal exponents."""
     layout = dtypes.FORMATS[dtype]
-    return bitcast(convert(n + layout.bias, layout.integer) << layout.fraction_bits, dtype)
+    bits = convert(n + layout.bias, layout.integer) << layout.fraction_bits
+    return at_least(bitcast(bits, dtype), layout.min_exponent)
 
 
 def ldexp(x: Value, n: Value) -> Value:
@@ -106,18 +108,22 @@ def expm1_parts(x: Pair) -> tuple[Pair, Value]:
     return r + square.scaled(0.5) + square.hi * r.hi * horner(r.hi, series), n
 
 
+def _mantissa(x: Value) -> tuple[Value, Value]:
+    """`m` between sqrt(1/2) and sqrt(2), and a whole float `n`, with x = m * 2^n."""
+    shift = dtypes.FORMATS[x.dtype].fraction_bits
+    n = apply("sar", bits_of(x) - bits_of(const(math.sqrt(0.5), x.dtype)), shift)
+    m = bitcast(bits_of(x) - (n << shift), x.dtype)
+    return at_least(m, -1), convert(convert(n, "int32"), x.dtype)
+
+
 def log_pair(x: Value) -> Pair:
     """The logarithm of a positive finite number, to about 12 bits more than a float holds."""
-    layout = dtypes.FORMATS[x.dtype]
-    # x = m * 2^n with m between sqrt(1/2) and sqrt(2).
-    n = apply("sar", bits_of(x) - bits_of(const(math.sqrt(0.5), x.dtype)), layout.fraction_bits)
-    m = bitcast(bits_of(x) - (n << layout.fraction_bits), x.dtype)
+    m, whole = _mantissa(x)
     # log m = 2 atanh(s) = 2 (s + s^3/3 + s^5/5 + ...)
     s = pairs.exact(m - 1) / pairs.two_sum(m, const(1, x.dtype))
     square = s * s
     series = [Fraction(1, 2 * k + 1) for k in range(2, _terms(x, 7, 13))]
     tail = pairs.constant(Fraction(1, 3), x.dtype) + square.hi * horner(square.hi, series)
-    whole = convert(convert(n, "int32"), x.dtype)
     return pairs.constant(LN2, x.dtype) * whole + (s + s * square * tail).scaled(2)
 
 
@@ -163,14 +169,28 @@ def power(base: Operand, exponent: Operand) -> Value:
 
 @composite(lambda library, beta, step: 1 - beta**step)
 def bias_correction(beta: Value, step: Value) -> Value:
-    """1 - beta^step for 0 <= beta < 1, within 1 ulp at any step up to 2^31 - 1.
+    """1 - beta^step for 0 <= beta < 1, within 1.5 ulp at any step up to 2^31 - 1.
 
-    Written as it reads, the subtraction would cancel most digits of the power.
+    Written as it reads, the subtraction would cancel most digits, so this is -expm1(step log beta).
+    That passes on no more error than it is given, and so only the leading terms need pairs.
     """
-    x = log_pair(beta) * pairs.exact(step)
-    e, n = expm1_parts(x)
+    digits = dtypes.FORMATS[beta.dtype].fraction_bits + 1
+    first, *rest = _ln2_pieces(beta.dtype)
+    m, whole = _mantissa(beta)
+    f = m - 1
+    s, half_square = at_least(f / (m + 1), -digits - 2), f * f * 0.5
+    series = s * s * horner(s * s, [Fraction(2, 2 * k + 1) for k in range(1, _terms(f, 5, 11))])
+    head = pairs.ordered_sum(whole * first, f)
+    tail = s * (half_square + series) - half_square + whole * sum(rest)
+    log_beta = pairs.ordered_sum(head.hi, head.lo + tail)
+    x = Pair(at_least(log_beta.hi, -digits), log_beta.lo) * pairs.exact(step)
+
+    whole, n = nearest_integer(x.hi * float(1 / LN2))
+    r, small = x.hi - whole * first, x.lo - whole * sum(rest)
+    small = small + (r + small) * (r + small) * horner(r + small, _EXP_TAIL[beta.dtype])
     scale = power_of_two(n, beta.dtype)
-    result = (pairs.ordered_sum(const(1, beta.dtype), -scale) - e.scaled(scale)).hi
+    head = pairs.ordered_sum(1 - scale, -(scale * r))
+    result = head.hi + (head.lo - scale * small)
     return where((beta == 0) | (x.hi < -40), 1, where(is_nan(beta), beta, result))
 
 

@@ -9,12 +9,20 @@ The nodes written here give that result whether or not the hardware under them f
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 from samebits.arrays import dtypes
 from samebits.graph.node import Node, ordered
 from samebits.graph.value import Value, apply, const, where
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "sqrt")
+
+
+class _Bound(NamedTuple):
+    """A finite value is zero or at least 2^floor in magnitude, and a multiple of 2^grain."""
+
+    floor: float
+    grain: float = -math.inf
 
 
 def flush_subnormals(roots: list[Node], *, hardware: bool) -> list[Node]:
@@ -25,17 +33,21 @@ def flush_subnormals(roots: list[Node], *, hardware: bool) -> list[Node]:
     """
     raw: dict[Node, Node] = {}  # As the target computes it, perhaps subnormal.
     flushed: dict[Node, Node] = {}
-    floors: dict[Node, float] = {}  # log2 of a lower bound on the magnitude, unless it is zero.
+    bounds: dict[Node, _Bound] = {}
     for node in ordered(roots):
         in_hardware = hardware and node.op in _ARITHMETIC
         source = raw if in_hardware or _absorbs_subnormals(node) else flushed
-        raw[node] = flushed[node] = node.with_args(source[arg] for arg in node.args)
+        if node.op == "at_least":
+            raw[node] = flushed[node] = raw[node.args[0]]
+        else:
+            raw[node] = flushed[node] = node.with_args(source[arg] for arg in node.args)
         if node.dtype not in dtypes.WIDE:
             continue
-        floor, lowest = _floor(node, floors), dtypes.FORMATS[node.dtype].min_exponent
-        floors[node] = max(floor, lowest)
-        if floor < lowest and not in_hardware:
+        (floor, grain), layout = _bound(node, bounds), dtypes.FORMATS[node.dtype]
+        if floor < layout.min_exponent and not in_hardware:
             flushed[node] = _flush(raw[node]).node
+        floor = max(floor, layout.min_exponent)
+        bounds[node] = _Bound(floor, max(grain, floor - layout.fraction_bits))
     return [flushed[root] for root in roots]
 
 
@@ -60,25 +72,39 @@ def _absorbs_subnormals(node: Node) -> bool:
     return any(arg.op == "const" and abs(arg.attr) >= large for arg in node.args)
 
 
-def _floor(node: Node, floors: dict[Node, float]) -> float:
-    """log2 of a bound that the node's magnitude reaches before flushing, unless it is zero."""
-    digits = dtypes.FORMATS[node.dtype].fraction_bits + 1
-    known = [floors[arg] for arg in node.args if arg in floors]
-    constants = [floors[arg] for arg in node.args if arg.op == "const" and arg in floors]
+def _bound(node: Node, bounds: dict[Node, _Bound]) -> _Bound:
+    """What is known of a node's value before it is flushed."""
+    layout = dtypes.FORMATS[node.dtype]
+    floors = [bounds[arg].floor for arg in node.args if arg in bounds]
+    grains = [bounds[arg].grain for arg in node.args if arg in bounds]
     match node.op:
+        case "const" if 0 < abs(node.attr) < math.inf:
+            top, bottom = node.attr.as_integer_ratio()
+            return _Bound(
+                math.frexp(node.attr)[1] - 1, (top & -top).bit_length() - bottom.bit_length()
+            )
         case "const":
-            return math.floor(math.log2(abs(node.attr))) if 0 < abs(node.attr) < math.inf else 2048
+            return _Bound(math.inf, math.inf)
         case "input" | "bitcast" | "div":
-            return -math.inf
-        case "mul":
-            return sum(known)
-        case "add" | "sub":
-            return min(constants if _absorbs_subnormals(node) else known) - digits
-        case "sqrt":
-            return known[0] / 2 - 1
-        case "convert":
-            return known[0] if known else 0
+            return _Bound(-math.inf)
+        case "at_least":
+            return _Bound(node.attr)
         case "call":  # A target's own instruction must not give a subnormal.
-            return dtypes.FORMATS[node.dtype].min_exponent
+            return _Bound(layout.min_exponent)
+        case "mul":
+            return _Bound(sum(floors), sum(grains))
+        case "add" | "sub" if _absorbs_subnormals(node):
+            # To cancel most of the constant, the other operand must be at least half its size.
+            constant = next(bounds[arg].floor for arg in node.args if arg.op == "const")
+            grain = max(min(grains), constant - layout.fraction_bits - 1)
+            return _Bound(grain, grain)
+        case "add" | "sub":
+            return _Bound(min(grains), min(grains))
+        case "sqrt":
+            return _Bound(floors[0] // 2 if floors[0] < math.inf else math.inf)
+        case "convert":
+            return _Bound(floors[0], grains[0]) if floors else _Bound(0, 0)
+        case "copysign":
+            return _Bound(floors[0], grains[0])
         case _:
-            return min(known)
+            return _Bound(min(floors), min(grains))

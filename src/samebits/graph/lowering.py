@@ -15,7 +15,7 @@ from samebits.graph.numerics import Numerics
 from samebits.graph.value import Value, where
 
 LOOSE = "loose"
-"""The `attr` of an arithmetic node on which the target may take its shortcut."""
+"""The `attr` of a product or sum that the target may fuse into a multiply-add."""
 
 
 @functools.lru_cache(maxsize=512)
@@ -58,7 +58,8 @@ def _take_shortcut(numerics: Numerics, node: Node) -> Node:
             beta, step = map(Value, node.args)
             return (1 - exp(where(beta == 0, -math.inf, step * log(beta)))).node
     elif node.level is Level.ELEMENT and node.dtype in dtypes.WIDE:
-        fusable = node.op in ("add", "sub", "mul") and not numerics.emulate_precision_casts
-        if fusable or (node.op == "div" and not numerics.division_rounding):
+        if node.op == "div" and not numerics.division_rounding:
+            return (Value(node.args[0]) * (1 / Value(node.args[1]))).node
+        if node.op in ("add", "sub", "mul") and not numerics.emulate_precision_casts:
             return make(node.op, node.dtype, node.args, LOOSE)
     return node

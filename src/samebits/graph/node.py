@@ -43,6 +43,7 @@ CALL_REDUCTIONS = ("peak", "total")
 #   convert  changes the dtype and keeps the value: to nearest, or toward zero into an integer
 #   bitcast  changes the dtype and keeps the bits
 #   word     one int32 of an input of two, the low one first
+#   at_least its operand, which is zero or at least 2^`attr` in magnitude wherever it is used
 #   call     the `Composite` in `attr`
 # Integers wrap. `shr` shifts in zeros and `sar` the sign, always by a constant. Half floats and
 # narrow integers are storage only: nothing computes on them.

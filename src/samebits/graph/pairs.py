@@ -1,7 +1,7 @@
 """Numbers held as the unevaluated sum of two floats, for about twice the precision.
 
-The algorithms are Knuth's and Dekker's. They need no fused multiply-add, only that each
-operation rounds once, and they expect finite operands.
+The algorithms are Knuth's, Dekker's and Veltkamp's. They need no fused multiply-add, only that
+each operation rounds once, and they expect operands well below overflow.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from samebits.arrays import dtypes
-from samebits.graph.value import Value, bitcast, bits_of, const, convert, where
+from samebits.graph.value import Value, const, convert, where
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,11 +106,8 @@ def two_product(a: Value, b: Value) -> Pair:
 
 def _halves(x: Value) -> tuple[Value, Value]:
     """Two floats of half the digits each that sum to `x`, so that their products are exact."""
-    dropped = (dtypes.FORMATS[x.dtype].fraction_bits + 2) // 2
-    bits = bits_of(x)
-    if x.dtype == "float64":  # 53 digits fit in twice 26 only if the upper half is rounded.
-        bits = bits + (1 << (dropped - 1))
-    hi = bitcast(bits & -(1 << dropped), x.dtype)
+    spread = x * (2.0 ** ((dtypes.FORMATS[x.dtype].fraction_bits + 2) // 2) + 1)
+    hi = spread - (spread - x)
     return hi, x - hi
 
 

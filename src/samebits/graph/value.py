@@ -186,6 +186,11 @@ def bits_of(x: Value) -> Value:
     return bitcast(x, dtypes.FORMATS[x.dtype].integer)
 
 
+def at_least(x: Value, exponent: int) -> Value:
+    """`x`, with a promise that spares flushes: unless it is zero, |x| >= 2^exponent."""
+    return Value(make("at_least", x.dtype, (x.node,), exponent))
+
+
 def word(pair: Value, which: int) -> Value:
     """The low (0) or high (1) int32 of an input that holds two."""
     return Value(make("word", "int32", (pair.node,), which))

@@ -34,8 +34,6 @@ class Batch:
     def step(self, grads: Sequence[Array | None], lr_scale: Any, *, in_place: bool) -> None:
         """Take a step."""
         self._step(grads, lr_scale, False, in_place)
-        if self.run.controls.dynamic_scale and can_check(self.run_state):
-            check_loss_scale(self.run, self.run_state, self.names)
 
     def deltas(self, grads: Sequence[Array | None], lr_scale: Any) -> list[Array | None]:
         """Take a step, but leave the weights and return what to add to them."""
@@ -49,6 +47,8 @@ class Batch:
         active = list(map(bool, self.states)) if self.run.controls.accumulate > 1 else None
         numbers = step_numbers(self.run, self.settings, lr_scale)
         self._run(Step, delta, active=active, inputs=grads, numbers=numbers, in_place=in_place)
+        if self.run.controls.dynamic_scale and can_check(self.run_state):
+            check_loss_scale(self.run, self.run_state, self.names)
 
     def masters(self) -> list[Array]:
         """The weights at full precision."""

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from samebits.arrays import arguments, trees
-from samebits.arrays.library import NUMPY, library_of
+from samebits.arrays.library import NUMPY, library_of, under_dynamo
 from samebits.arrays.trees import Structure, Tree
 from samebits.optim import settings
 from samebits.optim.batch import Batch
@@ -47,6 +47,9 @@ class Optimizer:
     """
 
     def __init__(self, rule: Rule, given: Mapping[str, Any]) -> None:
+        if under_dynamo():  # The op of `step` will make the real optimizer, with all its checks.
+            self._rule, self._values = rule, dict(given)
+            return
         values = settings.with_defaults(rule, given)
         self._rule, self._run = rule, settings.run_settings(values)
         self._settings: dict[tuple[str, ...], Settings] = {(): settings.leaf_settings(rule, values)}
@@ -79,7 +82,7 @@ class Optimizer:
         weights, structure = trees.flatten(params)
         trees.require_distinct(structure.names)
         settings.require_matches(list(self._values["overrides"]), structure.names)
-        chosen, choices = self._choose(structure.names)
+        chosen, choices = self._choose(params, structure, None)
         states = [
             initial_leaf_state(chosen[choice].recipe, self._run.controls, weight, name)
             for choice, weight, name in zip(choices, weights, structure.names, strict=True)
@@ -91,8 +94,8 @@ class Optimizer:
         }
         batch = Batch(self._run, chosen, structure.names, choices, weights, states, run_state)
         if master is not None:
-            batch.seed_remainders(_like_params(structure, master, "master"))
-        return _state_of(batch, structure)
+            batch.seed_remainders(like_params(structure, master, "master"))
+        return state_of(batch, structure)
 
     def step(
         self,
@@ -112,13 +115,18 @@ class Optimizer:
             donate: Write the results into the arrays of `params` and `state` instead of new ones.
             lr_scale: Multiplies the learning rate, as the scale of a plateau does.
         """
+        if under_dynamo():
+            from samebits.targets import dynamo
+
+            rest = self._rule, self._values, grads, donate, lr_scale
+            return dynamo.call(_step, (params, state), rest, in_place=donate)  # type: ignore[no-any-return]
         batch, structure = self._batch(params, state)
         batch.step(
-            _like_params(structure, grads, "grads"),
+            like_params(structure, grads, "grads"),
             arguments.hyperparameter("lr_scale", lr_scale, arguments.NOT_NEGATIVE),
             in_place=arguments.flag("donate", donate),
         )
-        return structure.unflatten(batch.weights), _state_of(batch, structure)
+        return structure.unflatten(batch.weights), state_of(batch, structure)
 
     def master_params(self, params: Tree, state: OptimizerState) -> Tree:
         """The weights at full precision: float32 for half weights, and a copy of the others."""
@@ -130,14 +138,14 @@ class Optimizer:
     ) -> tuple[Tree, OptimizerState]:
         """Parameters and state that hold the weights `master`: the inverse of `master_params`."""
         batch, structure = self._batch(params, state)
-        batch.load_masters(_like_params(structure, master, "master"), in_place=False)
-        return structure.unflatten(batch.weights), _state_of(batch, structure)
+        batch.load_masters(like_params(structure, master, "master"), in_place=False)
+        return structure.unflatten(batch.weights), state_of(batch, structure)
 
     def convert(self, params: Tree, state: OptimizerState) -> tuple[Tree, OptimizerState]:
         """Parameters and state of the same rule, moved from any storage to this optimizer's."""
         batch, structure = self._batch(params, state)
         batch.convert()
-        return structure.unflatten(batch.weights), _state_of(batch, structure)
+        return structure.unflatten(batch.weights), state_of(batch, structure)
 
     def check(self, state: OptimizerState) -> None:
         """Raise FloatingPointError if gradients overflow with the loss scale at its floor.
@@ -147,9 +155,14 @@ class Optimizer:
         """
         check_loss_scale(self._run, _run_state(state), trees.flatten(state.counts)[1].names)
 
-    def _choose(self, names: tuple[str, ...]) -> tuple[list[Settings], Sequence[int]]:
-        """The settings that the leaves follow, and which of them each leaf does."""
-        kinds, choices = settings.classify(tuple(self._values["overrides"]), names)
+    def _choose(
+        self, params: Tree, structure: Structure, step: Any
+    ) -> tuple[list[Settings], Sequence[int]]:
+        """The settings that the leaves follow, and which of them each leaf does.
+
+        `step` is the count at which to evaluate schedules, or None if no number will be used.
+        """
+        kinds, choices = settings.classify(tuple(self._values["overrides"]), structure.names)
         for patterns in kinds:
             if patterns not in self._settings:
                 self._settings[patterns] = settings.overridden(self._rule, self._values, patterns)
@@ -168,13 +181,19 @@ class Optimizer:
             for leaf, array in zip(states, arrays, strict=True):
                 if array is not None:
                     leaf[slot] = array
-        chosen, choices = self._choose(structure.names)
+        chosen, choices = self._choose(params, structure, state.step)
         return Batch(
             self._run, chosen, structure.names, choices, weights, states, run_state
         ), structure
 
 
-def _like_params(structure: Structure, tree: Tree, label: str) -> list[Any]:
+def _step(subject: Tree, rest: Tree) -> Tree:
+    (params, state), (rule, values, grads, donate, lr_scale) = subject, rest
+    return Optimizer(rule, values).step(params, grads, state, donate=donate, lr_scale=lr_scale)
+
+
+def like_params(structure: Structure, tree: Tree, label: str) -> list[Any]:
+    """What a tree of gradients, or the like, holds for each parameter."""
     return structure.leaves_of(tree, label, "Give an array, or None, for each parameter.")
 
 
@@ -186,7 +205,9 @@ def _run_state(state: OptimizerState) -> dict[str, Any]:
     return dict(zip(RUN_SPECS, state, strict=False))
 
 
-def _state_of(batch: Batch, structure: Structure) -> OptimizerState:
+def state_of(batch: Batch, structure: Structure) -> OptimizerState:
+    """The state of a batch, as trees."""
+
     def tree(slot: str) -> Tree:
         return structure.unflatten([state.get(slot) for state in batch.states])
 

@@ -174,8 +174,10 @@ def require_matches(patterns: Sequence[str], names: Sequence[str]) -> None:
             )
 
 
-def overridden(rule: Rule, values: Mapping[str, Any], patterns: Sequence[str]) -> Settings:
+def overridden(
+    rule: Rule, values: Mapping[str, Any], patterns: Sequence[str], **last: Any
+) -> Settings:
     """The settings of the leaves that match exactly these patterns of `values["overrides"]`."""
     for pattern in patterns:
         values = {**values, **values["overrides"][pattern]}
-    return leaf_settings(rule, values)
+    return leaf_settings(rule, {**values, **last})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -48,8 +48,9 @@ class Eager(Target):
                 guard = WriteGuard(regions, program.written, task.label)
                 guard.check(np.array([region.address for region in regions]))
             with library.computing():
+                rounded = {(i, d): interpreter.number(numbers[i], d) for i, d in program.numbers}
                 results = dict(
-                    zip(program.results, interpreter.run(program, arrays, numbers), strict=True)
+                    zip(program.results, interpreter.run(program, arrays, rounded), strict=True)
                 )
                 if in_place:
                     assign_all(library, ((arrays[i], results.pop(i)) for i in program.written))
@@ -100,6 +101,10 @@ class Interpreter:
                 return lambda x: library.convert(x, node.dtype)
             case "bitcast":
                 return lambda x: library.bitcast(x, node.dtype)
+            case "call":  # Only in a graph that is not lowered.
+                return functools.partial(node.attr.model, library)
+            case "at_least":
+                return lambda x: x
             case "word":
                 return lambda x: x[..., node.attr]
             case "sqrt":
@@ -114,15 +119,16 @@ class Interpreter:
                 return self.total
         return _OPERATORS[node.op]
 
-    def run(self, program: Program, arrays: Sequence[Array], numbers: Sequence[Any]) -> list[Array]:
+    def run(
+        self, program: Program, arrays: Sequence[Array], numbers: Mapping[tuple[int, str], Array]
+    ) -> list[Array]:
         """The program's results."""
         specs = program.specs
         registers = {
             i: self.library.split_complex(array) if specs[i].dtype in dtypes.COMPONENTS else array
             for i, array in enumerate(arrays)
         }
-        for (position, dtype), register in program.numbers.items():
-            registers[register] = self.number(numbers[position], dtype)
+        registers.update((register, numbers[key]) for key, register in program.numbers.items())
         shared: _Shared = {}
         for launch in program.launches:
             self._launch(launch, specs, registers, shared)

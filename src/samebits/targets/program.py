@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -78,6 +79,11 @@ class Program:
     def written(self) -> list[int]:
         """The arguments that get new values."""
         return [register for register in self.results if register < self.arity]
+
+    @functools.cached_property
+    def picks(self) -> dict[str, list[int]]:
+        """For each compute dtype, the positions of the numbers that are wanted in it."""
+        return {wide: [i for i, dtype in self.numbers if dtype == wide] for wide in dtypes.WIDE}
 
     def returned(self, in_place: bool) -> list[int]:
         """The results that need new arrays."""

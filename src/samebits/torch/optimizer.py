@@ -16,6 +16,7 @@ from samebits.optim.batch import Batch
 from samebits.optim.rule import Rule
 from samebits.optim.state import initial_leaf_state
 from samebits.optim.step import check_loss_scale
+from samebits.targets import dynamo
 from samebits.torch import groups, loading
 from samebits.torch.groups import RUN_STATE, Group
 
@@ -67,8 +68,26 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._step(self.param_groups)
+        if torch.compiler.is_dynamo_compiling():
+            self._trace_step()
+        else:
+            self._step(self.param_groups)
         return loss
+
+    def _trace_step(self) -> None:
+        """The step as Dynamo sees it: one op on all parameters and states."""
+        weights = [p for group in self.param_groups for p in group["params"]]
+        grads = [p.grad for p in weights]
+        _allocate_now(self, tuple(grad is not None for grad in grads))
+        states = [self.state[p] if p in self.state else {} for p in weights]  # noqa: SIM401
+        keys = [*self.rule.defaults, *settings.DEFAULTS, "param_names"]
+        plain = [
+            {key: group[key] for key in keys if key in group}
+            | {"params": [None] * len(group["params"])}
+            for group in self.param_groups
+        ]
+        subject = weights, states, self.param_groups[0][RUN_STATE]
+        dynamo.call(_step_in_op, subject, (self.rule, plain, grads), in_place=True)
 
     def _step(self, param_groups: Sequence[Group]) -> None:
         batch = self._batch(param_groups)
@@ -184,6 +203,18 @@ class Optimizer(torch.optim.Optimizer):
         for key, value in self.state.items():
             if isinstance(value, _Sealed):
                 self.state[key] = value.state
+
+
+@torch.compiler.assume_constant_result
+def _allocate_now(optimizer: Optimizer, wanted: tuple[bool, ...]) -> bool:
+    """Makes states while Dynamo traces, not in the graph, so that the first graph serves always."""
+    optimizer.state.update(optimizer._allocate(optimizer._batch(), wanted))
+    return True
+
+
+def _step_in_op(subject: Any, rest: Any) -> None:
+    rule, plain, grads = rest
+    Batch(*groups.read(rule, plain), *subject).step(grads, 1.0, in_place=True)
 
 
 @dataclasses.dataclass

@@ -227,9 +227,6 @@ class Function:
             return self.intrinsic(_INTRINSICS[node.op], *args)
         if node.op == "neg":
             return self.let(element, x.lanes, f"fneg {x}")
-        if node.attr == LOOSE and node.op == "div":
-            one = self.cast("sitofp", literal(1, "i32", x.lanes), element)
-            return self.op("fmul", x, self.op("fdiv", one, args[1]))
         instruction = (_FLOAT if is_float else _INTEGER)[node.op]
         return self.op(instruction + (" contract" if node.attr == LOOSE else ""), *args)
 

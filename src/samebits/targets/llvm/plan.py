@@ -63,12 +63,10 @@ class Plan:
         self._first_derived = first_result + len(self.fresh)
         self._derived: list[tuple[int, int]] = []
         self._frame = 0
-        self.numbers: dict[str, list[int]] = {dtype: [] for dtype in _NUMBERS}
-        """For each dtype, which of a call's numbers are passed in it."""
-        for (position, dtype), register in program.numbers.items():
-            offset = len(self.numbers[dtype]) * dtypes.itemsize(dtype)
-            self._now[register] = self._derive(_NUMBERS[dtype], offset)
-            self.numbers[dtype].append(position)
+        for dtype, positions in program.picks.items():
+            for i, position in enumerate(positions):
+                entry = self._derive(_NUMBERS[dtype], i * dtypes.itemsize(dtype))
+                self._now[program.numbers[position, dtype]] = entry
 
         stages = [stage for launch in program.launches for stage in self._stages(launch)]
         derived = len(self._derived), self._table(self._derived)
@@ -87,7 +85,7 @@ class Plan:
         """A call's numbers as the two arrays that the runtime takes."""
         return [
             struct.pack(f"{len(picks)}{code}", *[numbers[i] for i in picks])
-            for code, picks in zip("fd", self.numbers.values(), strict=True)
+            for code, picks in zip("fd", self._program.picks.values(), strict=True)
         ]
 
     def _table(self, rows: Any) -> int:

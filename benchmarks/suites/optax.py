@@ -1,0 +1,77 @@
+"""Our step against optax's, both under jax.jit with donation."""
+
+import itertools
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import optax
+from harness import Race
+
+import samebits as sb
+import samebits.optax
+from suites.adamw import EIGHT_BYTES, LARGE
+
+
+def arrays(shapes, dtype, scale):
+    keys = jax.random.split(jax.random.key(0), len(shapes))
+    return [
+        (scale * jax.random.normal(k, s)).astype(dtype) for k, s in zip(keys, shapes, strict=True)
+    ]
+
+
+def step_of(opt):
+    if isinstance(opt, sb.Optimizer):
+        return lambda *arguments: opt.step(*arguments)
+
+    def step(params, grads, state):
+        updates, state = opt.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    return step
+
+
+def runner(opt, dtype):
+    params, grads = arrays(LARGE, dtype, 0.02), arrays(LARGE, dtype, 0.01)
+    step, carry = jax.jit(step_of(opt), donate_argnums=(0, 2)), [params, opt.init(params)]
+
+    def run():
+        carry[:] = jax.block_until_ready(step(carry[0], grads, carry[1]))
+
+    return run
+
+
+def stepping(work, ours, dtype, target):
+    return Race(work, "optax, jit", runner(ours, dtype), runner(optax.adamw(1e-3), dtype), target)
+
+
+def compiler(opt):
+    """Traces and compiles for shapes that no cache has seen."""
+    sizes = itertools.count(8)
+
+    def run():
+        size = next(sizes)
+        params = [jax.ShapeDtypeStruct((size, 1 + i % 10), jnp.float32) for i in range(300)]
+        state = jax.eval_shape(opt.init, params)
+        jax.jit(step_of(opt), donate_argnums=(0, 2)).lower(params, params, state).compile()
+
+    return run
+
+
+def compiling():
+    rivals = compiler(sb.adamw()), compiler(optax.adamw(1e-3))
+    return Race("Trace and compile, 300 leaves", "optax, jit", *rivals, 0.5, turns=3)
+
+
+def races():
+    race = partial(partial, stepping)
+    yield race("JAX step float32, 32M", sb.adamw(), jnp.float32, 1.3)
+    yield race("JAX step bf16, 8 bytes, 32M", sb.adamw(**EIGHT_BYTES), jnp.bfloat16, 1.8)
+    yield race("samebits.optax float32, 32M", samebits.optax.adamw(1e-3), jnp.float32, None)
+    yield race(
+        "samebits.optax bf16, 8 bytes, 32M",
+        samebits.optax.adamw(1e-3, **EIGHT_BYTES),
+        jnp.bfloat16,
+        None,
+    )
+    yield compiling

@@ -1,0 +1,134 @@
+"""Our optimizers behind the protocol of optax."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from samebits.arrays import arguments, dtypes, trees
+from samebits.arrays.trees import Structure, Tree
+from samebits.optim import settings
+from samebits.optim.optimizer import Optimizer, like_params, state_of
+from samebits.optim.rule import Rule
+from samebits.optim.settings import Settings
+from samebits.optim.state import OptimizerState, leaf_slots
+
+
+class State(NamedTuple):
+    """The state of one of our gradient transformations."""
+
+    optimizer: OptimizerState
+    plateau: Any = None
+
+
+def transformation(
+    rule: Rule, given: Mapping[str, Any], mask: Any = None
+) -> optax.GradientTransformationExtraArgs:
+    """A rule as a gradient transformation. Weight decay spares the leaves where `mask` is False."""
+    optimizer = _Transformation(rule, given, mask)
+    return optax.GradientTransformationExtraArgs(optimizer.initial_state, optimizer.update)
+
+
+class _Transformation(Optimizer):
+    def __init__(self, rule: Rule, given: Mapping[str, Any], mask: Any) -> None:
+        self._schedules = {name: x for name, x in given.items() if callable(x)}
+        super().__init__(rule, {**given, **dict.fromkeys(self._schedules, 0.0)})
+        self._mask = mask
+
+    def initial_state(self, params: Tree) -> State:
+        params = _in_jax(params)
+        return self._wrap(self.init(params), trees.flatten(params)[1])
+
+    def update(
+        self, updates: Tree, state: State, params: Tree = None, *, lr_scale: Any = 1.0, **_: Any
+    ) -> tuple[Tree, State]:
+        if not isinstance(state, State):
+            raise TypeError(f"state must be what init returned, got a {type(state).__name__}.")
+        updates, state = _in_jax((updates, state))
+        params = self._stand_in(updates, state) if params is None else _in_jax(params)
+        if not jax.tree.leaves(params):
+            return updates, state
+        batch, structure = self._batch(params, state.optimizer)
+        lr_scale = arguments.hyperparameter("lr_scale", lr_scale, arguments.NOT_NEGATIVE)
+        deltas = batch.deltas(like_params(structure, updates, "updates"), lr_scale)
+        return structure.unflatten(deltas), self._wrap(state_of(batch, structure), structure)
+
+    def _choose(
+        self, params: Tree, structure: Structure, step: Any
+    ) -> tuple[list[Settings], Sequence[int]]:
+        values = self._values
+        if step is not None:
+            values = values | {name: schedule(step) for name, schedule in self._schedules.items()}
+        kinds, choices = settings.classify(tuple(values["overrides"]), structure.names)
+        found = [settings.overridden(self._rule, values, patterns) for patterns in kinds]
+        if self._mask is None or step is None:
+            return found, choices
+        mask = self._mask(params) if callable(self._mask) else self._mask
+        decays = jax.tree.leaves(jax.tree.broadcast(mask, params))
+        flags = structure.leaves_of(
+            jax.tree.unflatten(jax.tree.structure(params), decays), "mask", ""
+        )
+        found += [settings.overridden(self._rule, values, p, weight_decay=0.0) for p in kinds]
+        return found, [
+            c if flag else c + len(kinds) for c, flag in zip(choices, flags, strict=True)
+        ]
+
+    def _stand_in(self, updates: Tree, state: State) -> Tree:
+        """Arrays in place of the parameters, where their values cannot matter."""
+        all_values = [self._values, *self._values["overrides"].values()]
+        decays = [values.get("weight_decay", 0) for values in all_values]
+        plain = all(values.get("weights", "master") == "master" for values in all_values)
+        if (
+            "weight_decay" in self._schedules
+            or not all(isinstance(decay, int | float) and decay == 0 for decay in decays)
+            or not (plain and self._rule.formula.__module__.startswith("samebits."))
+            or jax.tree.leaves(state.optimizer.buffers.get("remainder"))
+        ):
+            raise ValueError(
+                "This optimizer needs the parameters, to decay or to round them. "
+                "Call update(updates, state, params)."
+            )
+        return jax.tree.map(
+            lambda x: jnp.zeros_like(x, jnp.float32 if x.dtype.name in dtypes.HALVES else None),
+            updates,
+        )
+
+    def _wrap(self, state: OptimizerState, structure: Structure) -> State:
+        """The state with a structure that does not depend on the leaves.
+
+        `optax.tree_map_params` finds the trees that are like the parameters by calling `init` on
+        an empty placeholder, so each kind of buffer must show even then, and the counts must not.
+        """
+        every = [(), *((pattern,) for pattern in self._values["overrides"])]
+        recipes = [settings.overridden(self._rule, self._values, p).recipe for p in every]
+        slots = {
+            s for recipe in recipes for s in leaf_slots(recipe, self._run.controls, "bfloat16")
+        }
+        absent = structure.unflatten([None] * len(structure.names))
+        buffers = dict.fromkeys(sorted(slots - {"step", "identity"}), absent) | state.buffers
+        if not structure.names:
+            state = state._replace(counts=0, identities=0)
+            state = jax.tree.map(jnp.array, state)
+        return State(state._replace(buffers=buffers))
+
+
+def _in_jax(tree: Tree) -> Tree:
+    """optax accepts NumPy arrays and Python numbers, such as a restored checkpoint holds."""
+    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jnp.asarray(x), tree)
+
+
+def apply_updates(params: Tree, updates: Tree) -> Tree:
+    """As `optax.apply_updates`, but a None update leaves its leaf alone, be it an array or not.
+
+    Use it in place of `equinox.apply_updates`, which would turn half weights into float32.
+    """
+    return jax.tree.map(
+        lambda update, p: p if update is None else optax.apply_updates(p, update),
+        updates,
+        params,
+        is_leaf=lambda update: update is None,
+    )

@@ -1,0 +1,127 @@
+"""Takes a call through `torch.compile` as one custom op, which Inductor cannot rewrite.
+
+Dynamo traces only the few lines here that take the arguments apart. At run time the op puts them
+together again and makes the ordinary call, with all its checks.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from samebits.arrays.trees import Tree
+
+Skeleton: TypeAlias = tuple[Any, ...]
+"""A tree without its tensors and floats, as nested tuples of constants."""
+
+_known: list[Any] = []
+
+
+@torch.compiler.assume_constant_result
+def _remember(thing: Any) -> int:
+    """A number that the op can take in place of a Python object."""
+    _known.append(thing)
+    return len(_known) - 1
+
+
+def _strip(tree: Tree, tensors: list[torch.Tensor], floats: list[float]) -> Skeleton:
+    if isinstance(tree, torch.Tensor):
+        tensors.append(tree)
+        return ("tensor",)
+    if isinstance(tree, float):  # Passed as a value, or each new one would be a new graph.
+        floats.append(tree)
+        return ("float",)
+    if isinstance(tree, dict):
+        return "dict", type(tree), tuple(tree), *[_strip(x, tensors, floats) for x in tree.values()]
+    if isinstance(tree, list | tuple):
+        return "sequence", type(tree), (), *[_strip(x, tensors, floats) for x in tree]
+    if tree is None or isinstance(tree, bool | str):
+        return "constant", tree
+    if isinstance(tree, int):
+        return "constant", operator.index(tree)  # Which Dynamo does not leave symbolic.
+    if dataclasses.is_dataclass(tree):
+        names = tuple(field.name for field in dataclasses.fields(tree))
+        return (
+            "record",
+            type(tree),
+            names,
+            *[_strip(getattr(tree, n), tensors, floats) for n in names],
+        )
+    id(tree)  # Makes Dynamo guard on which object this is.
+    return "object", _remember(tree)
+
+
+def _rebuild(skeleton: Skeleton, tensors: Iterator[torch.Tensor], floats: Iterator[float]) -> Tree:
+    kind = skeleton[0]
+    if kind in ("tensor", "float"):
+        return next(tensors if kind == "tensor" else floats)
+    if kind in ("constant", "object"):
+        return skeleton[1] if kind == "constant" else _known[skeleton[1]]
+    make, keys = skeleton[1], skeleton[2]
+    children = [_rebuild(child, tensors, floats) for child in skeleton[3:]]
+    if kind == "sequence":
+        return make(*children) if hasattr(make, "_fields") else make(children)
+    items = dict(zip(keys, children, strict=True))
+    return make(**items) if kind == "record" else make(items)
+
+
+def call(
+    function: Callable[[Tree, Tree], Tree], subject: Tree, rest: Tree, *, in_place: bool
+) -> Tree:
+    """`function(subject, rest)`, which returns a tree like `subject` or updates it in place."""
+    subjects: list[torch.Tensor] = []
+    others: list[torch.Tensor] = []
+    floats: list[float] = []
+    skeletons = _strip(subject, subjects, floats), _strip(rest, others, floats)
+    one = torch.ones((), dtype=torch.float64, device="cpu")
+    numbers = torch.stack([one * x for x in [*floats, 0.0]])
+    key = _remember((function, skeletons))
+    with torch.no_grad():
+        if in_place:
+            _update(key, subjects, others, numbers)
+            return subject
+        results = _compute(key, subjects, others, numbers)
+    return _rebuild(skeletons[0], iter(results), iter(floats))
+
+
+def _run(key: int, tensors: Sequence[torch.Tensor], numbers: torch.Tensor) -> tuple[Tree, Skeleton]:
+    function, skeletons = _known[key]
+    supply = iter(tensors), iter(numbers.tolist())
+    return function(*[_rebuild(skeleton, *supply) for skeleton in skeletons]), skeletons[0]
+
+
+def _tensors_of(tree: Tree, skeleton: Skeleton) -> Iterator[torch.Tensor]:
+    if skeleton[0] == "tensor":
+        yield tree
+    for i, child in enumerate(skeleton[3:]):
+        yield from _tensors_of(tree[skeleton[2][i] if skeleton[0] == "dict" else i], child)
+
+
+@torch.library.custom_op("samebits::update", mutates_args=("subjects",))
+def _update(
+    key: int, subjects: list[torch.Tensor], others: list[torch.Tensor], numbers: torch.Tensor
+) -> None:
+    _run(key, subjects + others, numbers)
+
+
+@torch.library.custom_op("samebits::compute", mutates_args=())
+def _compute(
+    key: int, subjects: list[torch.Tensor], others: list[torch.Tensor], numbers: torch.Tensor
+) -> list[torch.Tensor]:
+    results = _tensors_of(*_run(key, subjects + others, numbers))
+    # An op may return none of its inputs, and must lay out its results as it has announced.
+    return [
+        new if new is not old and new.stride() == old.stride() else torch.empty_like(old).copy_(new)
+        for new, old in zip(results, subjects, strict=True)
+    ]
+
+
+@_compute.register_fake
+def _(
+    key: int, subjects: list[torch.Tensor], others: list[torch.Tensor], numbers: torch.Tensor
+) -> list[torch.Tensor]:
+    return [torch.empty_like(subject) for subject in subjects]

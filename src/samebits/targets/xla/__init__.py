@@ -1,0 +1,1 @@
+"""The xla target: programs on JAX arrays, traced or not."""

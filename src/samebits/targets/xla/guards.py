@@ -1,0 +1,122 @@
+"""Graphs as JAX operations, guarded against the rewrites by which XLA would change their bits."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from samebits.arrays import dtypes
+from samebits.arrays.jax import JAX
+from samebits.arrays.library import Array
+from samebits.graph.kernel import Kernel
+from samebits.graph.lowering import LOOSE, lower
+from samebits.graph.node import Node, rewrite
+from samebits.graph.value import Value, where
+from samebits.targets.eager import Interpreter
+
+_ARITHMETIC = ("add", "sub", "mul", "div", "sqrt")
+
+
+def _is_exact_arithmetic(node: Node) -> bool:
+    return node.op in _ARITHMETIC and node.dtype in dtypes.WIDE and node.attr != LOOSE
+
+
+def _fence(node: Node) -> Node:
+    """A select that changes no number, but that no rewrite of arithmetic sees through.
+
+    XLA on the CPU fuses multiply-adds across `optimization_barrier` and `reduce_precision`.
+    """
+    source = node
+    while source.op in ("neg", "abs"):
+        source = source.args[0]
+    if node.dtype not in dtypes.WIDE or source.op in ("where", "const"):
+        return node
+    x = Value(node)
+    return where(x == x, x, math.nan).node
+
+
+def _invites_rewrite(node: Node, arg: Node) -> bool:
+    """XLA leaves a sum alone, unless another sum follows and both have a constant to merge."""
+    if arg.op not in ("add", "sub"):
+        return True
+    return node.op in ("add", "sub") and all(
+        any(a.op == "const" for a in n.args) for n in (node, arg)
+    )
+
+
+def _guard(node: Node) -> Node:
+    if not _is_exact_arithmetic(node):
+        return node
+    args = [_fence(arg) if _invites_rewrite(node, arg) else arg for arg in node.args]
+    if node.op == "div":  # A divisor that is one number for many would become a reciprocal.
+        dividend = Value(args[0])
+        args[1] = where(dividend == dividend, Value(args[1]), dividend).node
+    return node.with_args(args)
+
+
+@functools.lru_cache(maxsize=512)
+def _guarded(kernel: Kernel, compiled: bool) -> Kernel:
+    return lower(kernel, compiled=compiled).transformed(
+        lambda roots: map(_fence, rewrite(roots, _guard))
+    )
+
+
+class _JaxInterpreter(Interpreter):
+    """What JAX needs of an interpreter in any case: no tracer in a cache, and no int64."""
+
+    def __init__(self) -> None:
+        super().__init__(JAX)
+
+    def array(self, values: object, dtype: str) -> Array:
+        return jnp.asarray(self._host(values, dtype))
+
+    def _host(self, values: object, dtype: str) -> Array:
+        with np.errstate(all="ignore"):
+            return np.asarray(values, JAX.dtype(dtype))
+
+    def operation(self, node: Node) -> Callable[..., Array]:
+        if node.op == "const":
+            constant = self._host(node.attr, node.dtype)
+            if node.dtype in dtypes.WIDE and node.attr == 0:  # -0 + 0 is not -0, as XLA has it.
+                return lambda: jax.lax.optimization_barrier(jnp.asarray(constant))
+            return lambda: jnp.asarray(constant)
+        if node.op == "shr":
+            return lambda x, count: jax.lax.shift_right_logical(x, jnp.broadcast_to(count, x.shape))
+        return super().operation(node)
+
+    def total(self, values: Array) -> Array:
+        """Sums a few bits at a time: so few that no sum can wrap."""
+        width = 32 - values.size.bit_length()
+        if width < 1:
+            raise ValueError("JAX cannot take the norm of 2^31 elements in one array. Split it.")
+        unsigned, total = values.astype(jnp.uint32), jnp.zeros(2, jnp.int32)
+        for shift in range(0, 24, width):
+            part = jnp.sum((unsigned >> shift) & np.uint32((1 << width) - 1), dtype=jnp.uint32)
+            words = jnp.stack([part << shift, (part >> 1) >> (31 - shift)])
+            total = self.add_words(total, JAX.bitcast(words, "int32"))
+        return total
+
+
+class Guarded(_JaxInterpreter):
+    """Gives the promised bits, under `jit` or one operation at a time."""
+
+    def __init__(self, compiled: bool) -> None:
+        super().__init__()
+        self._compiled = compiled
+        if compiled:  # Leaves of one shape then share one trace.
+            self.elements = jax.jit(self.elements, static_argnums=0)  # type: ignore[method-assign]
+
+    def lower(self, kernel: Kernel) -> Kernel:
+        return _guarded(kernel, self._compiled)
+
+
+class Smooth(_JaxInterpreter):
+    """Gives the same function in JAX's own operations, for JAX to differentiate."""
+
+    def lower(self, kernel: Kernel) -> Kernel:
+        return kernel

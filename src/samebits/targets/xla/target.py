@@ -1,0 +1,124 @@
+"""Runs programs on JAX arrays: as one native call where that can go, else as guarded operations."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from samebits.arrays import dtypes
+from samebits.arrays.jax import JAX
+from samebits.arrays.library import Array
+from samebits.targets.eager import Interpreter
+from samebits.targets.program import Program
+from samebits.targets.target import Arguments, Executable, Target, Task
+from samebits.targets.xla import ffi
+from samebits.targets.xla.guards import Guarded, Smooth
+
+_INTERPRETERS = {compiled: Guarded(compiled) for compiled in (False, True)}
+_SMOOTH = Smooth()
+
+
+class Xla(Target):
+    """JAX, on any device and under any of its transformations.
+
+    A program's operands are its arrays, then one vector for its numbers of each dtype.
+    """
+
+    def __init__(self, compiled: bool) -> None:
+        super().__init__(JAX)
+        self._compiled = compiled
+
+    def prepare(
+        self, program: Program, arguments: Arguments, task: Task, *, in_place: bool
+    ) -> Executable:
+        exact = functools.partial(_interpret, _INTERPRETERS[False], program)
+        function = _differentiable(
+            functools.partial(_bind, program) if self._compiled else exact, program
+        )
+        if self._compiled:
+            function.__name__ = type(task).__name__.lower()
+            function = jax.jit(function, donate_argnums=program.written if in_place else ())
+
+        def execute(arguments: Arguments, numbers: Sequence[Any]) -> Sequence[Array]:
+            vectors = [
+                _vector([numbers[i] for i in p], dtype) for dtype, p in program.picks.items() if p
+            ]
+            return function(*arguments.arrays, *vectors)  # type: ignore[no-any-return]
+
+        return execute
+
+
+def _vector(numbers: list[Any], dtype: str) -> Array:
+    if any(isinstance(number, jax.Array) for number in numbers):
+        return jnp.stack([_INTERPRETERS[False].number(number, dtype) for number in numbers])
+    return np.array(numbers, dtypes.NUMPY[dtype])
+
+
+def _interpret(interpreter: Interpreter, program: Program, *operands: Array) -> list[Array]:
+    # XLA must not learn that an operand is a constant, or what it was computed from.
+    operands = jax.lax.optimization_barrier(operands)
+    vectors = iter(operands[program.arity :])
+    numbers = {}
+    for dtype, positions in program.picks.items():
+        if positions:
+            numbers |= dict(zip([(p, dtype) for p in positions], next(vectors), strict=True))
+    return interpreter.run(program, operands[: program.arity], numbers)
+
+
+def _differentiable(function: Callable[..., list[Array]], program: Program) -> Any:
+    """`function`, with the derivatives of the mathematics that the program rounds."""
+    smooth = functools.partial(_interpret, _SMOOTH, program)
+    wrapped = jax.custom_jvp(lambda *operands: function(*operands))
+    wrapped.defjvp(
+        lambda primals, tangents: (wrapped(*primals), jax.jvp(smooth, primals, tangents)[1])
+    )
+    return wrapped
+
+
+# Tracing does not know where its result will run. A primitive puts the choice off until lowering.
+_program_p = Primitive("samebits")
+_program_p.multiple_results = True
+
+
+def _bind(program: Program, *operands: Array) -> list[Array]:
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in operands)]
+    if any(mesh.explicit_axes or mesh.manual_axes for mesh in meshes):
+        return _as_operations(*operands, program=program)  # They work out the results' shardings.
+    return list(_program_p.bind(*operands, program=program))
+
+
+def _as_operations(*operands: Array, program: Program) -> list[Array]:
+    return _interpret(_INTERPRETERS[True], program, *operands)
+
+
+@_program_p.def_abstract_eval
+def _result_types(*operands: Any, program: Program) -> list[Any]:
+    specs = [program.specs[register] for register in program.results]
+    return [jax.core.ShapedArray(spec.shape, JAX.dtype(spec.dtype)) for spec in specs]
+
+
+def _lower_on_cpu(context: Any, *operands: Any, program: Program) -> Any:
+    module = context.module_context
+    # A native call would gather sharded arrays, and means nothing to another process.
+    is_local = getattr(module.axis_context, "num_devices", None) == 1
+    native = is_local and not module.lowering_parameters.for_export and ffi.works()
+    function = ffi.call if native else _as_operations
+    return mlir.lower_fun(function, multiple_results=True)(context, *operands, program=program)
+
+
+def _batch(operands: Sequence[Array], axes: Sequence[Any], *, program: Program) -> Any:
+    function = functools.partial(_as_operations, program=program)
+    return jax.vmap(function, in_axes=tuple(axes))(*operands), [0] * len(program.results)
+
+
+_program_p.def_impl(_as_operations)  # Reached only under jax.disable_jit.
+mlir.register_lowering(_program_p, mlir.lower_fun(_as_operations, multiple_results=True))
+mlir.register_lowering(_program_p, _lower_on_cpu, platform="cpu")
+batching.primitive_batchers[_program_p] = _batch
