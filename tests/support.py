@@ -156,9 +156,6 @@ class Formula(NamedTuple):
     def label(self, argument):
         return f"Argument {argument}"
 
-    def is_watched(self, argument):
-        return False
-
     def build(self, specs):
         t, program = Tracer(), Program(specs)
         levels = [Level.ELEMENT if s.shape == specs[0].shape else Level.SHARED for s in specs]

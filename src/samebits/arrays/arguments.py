@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from samebits.arrays import dtypes
-from samebits.arrays.library import find_library
+from samebits.arrays.library import find_library, library_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,35 +37,43 @@ POSITIVE = Interval(0, math.inf, "()")
 _FLOAT32_TINY = 2.0**-126
 
 
-def number(name: str, value: Any, interval: Interval = FINITE, *, float32: bool = True) -> float:
-    """A real number, or an array that holds one, in `interval` (as a float32 too, by default)."""
-    if not isinstance(value, numbers.Real) or isinstance(value, bool):
-        _require_scalar_array(name, value)
-        value = value.item() if hasattr(value, "item") else value
-    result = float(value)
+def number(name: str, value: Any, interval: Interval = FINITE) -> float:
+    """A real number, or an array that holds one, that is in `interval` even as a float32."""
+    result = scalar(name, value)
+    if not isinstance(result, float):
+        raise TypeError(f"{name} cannot be traced or on an accelerator. Pass a Python number.")
     if result not in interval:
         raise ValueError(f"{name} must be in {interval}, got {result!r}.")
-    if float32:
-        single = dtypes.rounded(result, "float32") if abs(result) >= _FLOAT32_TINY else 0.0
-        if single not in interval:
-            raise ValueError(
-                f"{name} must be in {interval} as a float32, but {result!r} rounds to {single!r}."
-            )
+    single = dtypes.rounded(result, "float32") if abs(result) >= _FLOAT32_TINY else 0.0
+    if single not in interval:
+        raise ValueError(
+            f"{name} must be in {interval} as a float32, but {result!r} rounds to {single!r}."
+        )
     return result
 
 
-def hyperparameter(name: str, value: Any, interval: Interval = FINITE) -> Any:
-    """As `number`, but an array that is traced or on an accelerator passes through unread."""
-    library = None if type(value) is float else find_library(value)
-    if library is None or library.is_readable(value):
-        return number(name, value, interval)
+def scalar(name: str, value: Any) -> Any:
+    """Any one real number as a float. An array that is traced or on an accelerator stays unread."""
+    if type(value) is float or (isinstance(value, numbers.Real) and not isinstance(value, bool)):
+        return float(value)
     _require_scalar_array(name, value)
-    return value.reshape(())
+    library = library_of(value, name)
+    return (
+        float(library.to_numpy(value).item()) if library.is_readable(value) else value.reshape(())
+    )
+
+
+def hyperparameter(name: str, value: Any, interval: Interval = FINITE) -> Any:
+    """As `scalar`, and in `interval` if it can be read."""
+    value = scalar(name, value)
+    return number(name, value, interval) if isinstance(value, float) else value
 
 
 def _require_scalar_array(name: str, value: Any) -> None:
     if find_library(value) is None:
         remedy = " Convert it with float()." if isinstance(value, str) else ""
+        if callable(value):
+            remedy = " A schedule must come from samebits.schedules, and serves only as lr."
         raise TypeError(f"{name} must be a number, got {value!r}.{remedy}")
     dtype = dtypes.name_of(value.dtype)
     if math.prod(value.shape) != 1 or dtype not in dtypes.FLOATS + dtypes.INTEGERS:

@@ -44,15 +44,16 @@ FORMATS = {
 }
 
 
-@functools.lru_cache(maxsize=128, typed=True)
 def name_of(dtype: Any) -> str:
     """The name of a dtype given as a name, or as any library's dtype object or scalar type."""
     if isinstance(dtype, str):
         return dtype
-    if isinstance(dtype, type):
-        dtype = np.dtype(dtype)
-    # NumPy prints a foreign byte order as ">f4", which is rightly no name that we know.
+    if isinstance(dtype, type | np.dtype):
+        return _numpy_name(np.dtype(dtype))
     return str(dtype).rpartition(".")[2]
+
+
+_numpy_name = functools.cache(str)  # A foreign byte order prints as ">f4": rightly no name of ours.
 
 
 def itemsize(dtype: str) -> int:

@@ -47,7 +47,8 @@ def optimizer(recipe: str, steps: int, seed: int, *, compiled: bool = True) -> s
     """The optimizer of a recipe, for a run of so many steps."""
     options: Options = {"seed": seed, "compiled": compiled, **RECIPES[recipe][1]}
     options["overrides"] = {"*.bias": {"weight_decay": 0.0}}
-    return sb.adamw(lr=3e-4, **options)
+    schedule = sb.schedules.cosine(6e-4, steps, 6e-5, warmup_ratio=0.02)
+    return sb.adamw(schedule, **options)
 
 
 def run(text: bytes, recipe: str, steps: int, seed: int, advance: Callable[[], object]) -> Outcome:

@@ -45,13 +45,14 @@ CALL_REDUCTIONS = ("peak", "total")
 #   word     one int32 of an input of two, the low one first
 #   at_least its operand, which is zero or at least 2^`attr` in magnitude wherever it is used
 #   call     the `Composite` in `attr`
-# Integers wrap. `shr` shifts in zeros and `sar` the sign, always by a constant. Half floats and
+# Integers wrap. `shr` shifts in zeros and `sar` the sign, always by a constant.
+# `floordiv` divides a number that is not negative by a positive constant. Half floats and
 # narrow integers are storage only: nothing computes on them.
 OPERANDS = {
     **dict.fromkeys(("add", "sub", "mul", *COMPARISONS), _NUMBER),
     **dict.fromkeys(("div", "sqrt", "neg", "abs", "copysign"), _FLOAT),
     **dict.fromkeys(("and", "or", "xor"), ("bool", *_INTEGER)),
-    **dict.fromkeys(("shl", "shr", "sar"), _INTEGER),
+    **dict.fromkeys(("shl", "shr", "sar", "floordiv"), _INTEGER),
     # Reductions take integers that are not negative, so that their order cannot matter.
     "block_max": ("int32",),
     "peak": ("int32",),  # The largest value in all tensors of a call.

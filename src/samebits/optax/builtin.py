@@ -11,6 +11,13 @@ from samebits.arrays import dtypes
 from samebits.optax.transform import transformation
 from samebits.optim.rules.adam import ADAM
 from samebits.optim.settings import Options
+from samebits.schedules._plateau import Plateau
+
+
+class OptaxOptions(Options, total=False):
+    """Our options, and a plateau that scales the rate and is fed by `update(..., value=)`."""
+
+    plateau: Plateau | None
 
 
 def _with_dtype(name: str, dtype: Any, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -38,7 +45,7 @@ def adam(
     mu_dtype: Any = None,
     *,
     nesterov: bool = False,
-    **options: Unpack[Options],
+    **options: Unpack[OptaxOptions],
 ) -> optax.GradientTransformationExtraArgs:
     """Replaces `optax.adam`: `adamw` without weight decay."""
     return adamw(learning_rate, b1, b2, eps, eps_root, mu_dtype, 0.0, nesterov=nesterov, **options)
@@ -55,7 +62,7 @@ def adamw(
     mask: Any = None,
     *,
     nesterov: bool = False,
-    **options: Unpack[Options],
+    **options: Unpack[OptaxOptions],
 ) -> optax.GradientTransformationExtraArgs:
     """Replaces `optax.adamw`. `samebits.adamw` gives the maths.
 

@@ -16,13 +16,15 @@ from samebits.optim.optimizer import Optimizer, like_params, state_of
 from samebits.optim.rule import Rule
 from samebits.optim.settings import Settings
 from samebits.optim.state import OptimizerState, leaf_slots
+from samebits.schedules import Schedule
+from samebits.schedules._plateau import Plateau, PlateauState
 
 
 class State(NamedTuple):
     """The state of one of our gradient transformations."""
 
     optimizer: OptimizerState
-    plateau: Any = None
+    plateau: PlateauState | None = None
 
 
 def transformation(
@@ -35,16 +37,32 @@ def transformation(
 
 class _Transformation(Optimizer):
     def __init__(self, rule: Rule, given: Mapping[str, Any], mask: Any) -> None:
-        self._schedules = {name: x for name, x in given.items() if callable(x)}
+        given = dict(given)
+        self._plateau = given.pop("plateau", None)
+        if not isinstance(self._plateau, Plateau | None):
+            raise TypeError(f"plateau must come from samebits.plateau, got {self._plateau!r}.")
+        self._schedules = {  # A rate of ours is computed in the step. Any other schedule is called.
+            name: x
+            for name, x in given.items()
+            if callable(x) and not (name == "lr" and isinstance(x, Schedule))
+        }
         super().__init__(rule, {**given, **dict.fromkeys(self._schedules, 0.0)})
         self._mask = mask
 
     def initial_state(self, params: Tree) -> State:
         params = _in_jax(params)
-        return self._wrap(self.init(params), trees.flatten(params)[1])
+        plateau = self._plateau and self._plateau.init(jnp.zeros(()))
+        return State(self._pad(self.init(params), trees.flatten(params)[1]), plateau)
 
     def update(
-        self, updates: Tree, state: State, params: Tree = None, *, lr_scale: Any = 1.0, **_: Any
+        self,
+        updates: Tree,
+        state: State,
+        params: Tree = None,
+        *,
+        lr_scale: Any = 1.0,
+        value: Any = None,
+        **_: Any,
     ) -> tuple[Tree, State]:
         if not isinstance(state, State):
             raise TypeError(f"state must be what init returned, got a {type(state).__name__}.")
@@ -54,8 +72,16 @@ class _Transformation(Optimizer):
             return updates, state
         batch, structure = self._batch(params, state.optimizer)
         lr_scale = arguments.hyperparameter("lr_scale", lr_scale, arguments.NOT_NEGATIVE)
+        plateau = state.plateau
+        if self._plateau and plateau:
+            if value is None:
+                raise TypeError("With plateau=, call update(updates, state, params, value=loss).")
+            plateau = self._plateau.update(plateau, value)
+            lr_scale = lr_scale * plateau.scale.astype(jnp.promote_types(plateau.scale, "float32"))
         deltas = batch.deltas(like_params(structure, updates, "updates"), lr_scale)
-        return structure.unflatten(deltas), self._wrap(state_of(batch, structure), structure)
+        return structure.unflatten(deltas), State(
+            self._pad(state_of(batch, structure), structure), plateau
+        )
 
     def _choose(
         self, params: Tree, structure: Structure, step: Any
@@ -97,7 +123,7 @@ class _Transformation(Optimizer):
             updates,
         )
 
-    def _wrap(self, state: OptimizerState, structure: Structure) -> State:
+    def _pad(self, state: OptimizerState, structure: Structure) -> OptimizerState:
         """The state with a structure that does not depend on the leaves.
 
         `optax.tree_map_params` finds the trees that are like the parameters by calling `init` on
@@ -113,7 +139,7 @@ class _Transformation(Optimizer):
         if not structure.names:
             state = state._replace(counts=0, identities=0)
             state = jax.tree.map(jnp.array, state)
-        return State(state._replace(buffers=buffers))
+        return state._replace(buffers=buffers)
 
 
 def _in_jax(tree: Tree) -> Tree:

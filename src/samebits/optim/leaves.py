@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from samebits.optim.settings import Controls, Recipe
 from samebits.optim.state import RUN_SPECS
-from samebits.targets.program import Program, Spec
+from samebits.targets.program import Spec
+from samebits.targets.target import Task
 
 
 class Leaf(NamedTuple):
@@ -55,7 +56,7 @@ class Roster(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class LeafTask:
+class LeafTask(Task):
     """A task on the weights, their inputs, each leaf's state and the run's, in that order."""
 
     leaves: tuple[Leaf, ...]
@@ -75,9 +76,6 @@ class LeafTask:
             *((i, slot) for i, leaf in leaves for slot in leaf.slots),
             *((None, field) for field in RUN_SPECS),
         ]
-
-    def build(self, specs: Sequence[Spec]) -> Program:
-        raise NotImplementedError
 
     def label(self, argument: int) -> str:
         i, slot = self.places[argument]

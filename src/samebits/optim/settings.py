@@ -16,6 +16,7 @@ from samebits.optim.loss_scale import SCALES, LossScale
 from samebits.optim.moments import MOMENT_STORAGES
 from samebits.optim.rule import Form, Rule
 from samebits.optim.weights import WEIGHT_STORAGES
+from samebits.schedules import Schedule
 
 
 class Options(TypedDict, total=False):
@@ -60,6 +61,15 @@ class Recipe:
     moments: str
     size: int
     """How many numbers the kernel takes."""
+    schedule: Schedule | None
+    """If there is one, the number given as `lr` multiplies its rate."""
+
+
+class Scaled(NamedTuple):
+    """A schedule times a factor, as `lr`."""
+
+    schedule: Schedule
+    factor: Any
 
 
 class Settings(NamedTuple):
@@ -102,10 +112,14 @@ def with_defaults(rule: Rule, given: Mapping[str, Any]) -> dict[str, Any]:
 
 def leaf_settings(rule: Rule, values: Mapping[str, Any]) -> Settings:
     """Check the hyperparameters and storages among `values`."""
+    schedule = None
+    if isinstance(lr := values["lr"], Schedule | Scaled):
+        schedule, factor = lr if isinstance(lr, Scaled) else (lr, 1.0)
+        values = {**values, "lr": factor}
     form, numbers = rule.split(values)
     weights = arguments.choice("weights", values["weights"], WEIGHT_STORAGES)
     moments = arguments.choice("moments", values["moments"], MOMENT_STORAGES)
-    return Settings(Recipe(rule, form, weights, moments, len(numbers)), numbers)
+    return Settings(Recipe(rule, form, weights, moments, len(numbers), schedule), numbers)
 
 
 def run_settings(values: Mapping[str, Any]) -> Run:

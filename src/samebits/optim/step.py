@@ -9,11 +9,13 @@ from typing import Any
 
 from samebits.arrays import dtypes
 from samebits.arrays.library import Array, library_of
+from samebits.graph.node import Level
 from samebits.optim import control
 from samebits.optim.leaves import LeafTask
 from samebits.optim.settings import Run, Settings
 from samebits.optim.state import buffer_spec, leaf_specs
 from samebits.optim.update import update_kernel
+from samebits.schedules._schedule import Schedule, rate_kernel
 from samebits.targets.program import Program, Spec
 
 _LR_SCALE, _MAX_GRAD_NORM, _FIRST_NUMBER = range(3)
@@ -35,6 +37,12 @@ class Step(LeafTask):
         run, registers = self.registers(specs)
         run |= {slot: program.temporary(*spec) for slot, spec in control.HANDED_ON.items()}
         numbers = functools.cache(functools.partial(self._numbers, program))
+        rates: dict[Schedule | None, dict[str, int]] = {None: {}}
+        for schedule in (recipe.schedule for recipe in self.recipes):
+            if schedule and schedule not in rates:
+                rates[schedule] = {"rate": program.temporary("float32")}
+                kernel = rate_kernel(schedule, "int32", "float32", Level.SHARED)
+                program.launch(kernel, rates[schedule] | {"step": run["run.step"]})
 
         leaves = []
         for i, (leaf, slots) in enumerate(zip(self.leaves, registers, strict=True)):
@@ -48,7 +56,12 @@ class Step(LeafTask):
                 slots["delta"] = program.result(delta, like=slots["weight"], tag=(i, "delta"))
             update = update_kernel(recipe, controls, dtypes.real(weight.dtype), grad, self.as_delta)
             leaves.append(
-                (update, (dtype, grad), run | numbers(leaf.settings, dtype) | slots, leaf.rank)
+                (
+                    update,
+                    (dtype, grad),
+                    run | rates[recipe.schedule] | numbers(leaf.settings, dtype) | slots,
+                    leaf.rank,
+                )
             )
 
         if controls.clips or controls.skips:

@@ -16,7 +16,17 @@ from samebits.optim.rule import bind
 from samebits.optim.settings import Controls, Recipe
 from samebits.optim.weights import Noise, weight_storage
 
-_RESERVED = ("weight", "grad", "delta", "step", "identity", "master", "lr_scale", "max_grad_norm")
+_RESERVED = (
+    "weight",
+    "grad",
+    "delta",
+    "step",
+    "identity",
+    "master",
+    "rate",
+    "lr_scale",
+    "max_grad_norm",
+)
 
 
 def noise_of(t: Tracer, count: Value, purpose: str = "") -> Noise:
@@ -43,6 +53,8 @@ def update_kernel(
     count = control.increment(t.read("step", "int32", Level.LEAF))
     noise = noise_of(t, count)
     hyper = bind(recipe.form, lambda i: t.read(f"number.{i}", dtype, Level.SHARED))
+    if recipe.schedule:  # Always its float32 value, which is what a scheduler would write.
+        hyper["lr"] = convert(t.read("rate", "float32", Level.SHARED), dtype) * hyper["lr"]
     hyper["lr"] = hyper["lr"] * t.read("lr_scale", dtype, Level.SHARED)
 
     weight = weights.read(t, weight_dtype)

@@ -88,6 +88,11 @@ def call(
     return _rebuild(skeletons[0], iter(results), iter(floats))
 
 
+def call_for(function: Callable[[Tree, Tree], Tree], like: Any, dtype: str, rest: Tree) -> Any:
+    """`function(_, rest)`, which returns one tensor of this dtype and the shape of `like`."""
+    return call(function, torch.empty_like(like, dtype=getattr(torch, dtype)), rest, in_place=False)
+
+
 def _run(key: int, tensors: Sequence[torch.Tensor], numbers: torch.Tensor) -> tuple[Tree, Skeleton]:
     function, skeletons = _known[key]
     supply = iter(tensors), iter(numbers.tolist())

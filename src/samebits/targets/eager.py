@@ -20,7 +20,7 @@ from samebits.targets.target import Arguments, Executable, Target, Task, assign_
 
 _OPERATORS: dict[str, Callable[..., Array]] = {
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "abs", "xor")},
-    **{op: getattr(operator, op) for op in ("lt", "le", "eq", "ne")},
+    **{op: getattr(operator, op) for op in ("lt", "le", "eq", "ne", "floordiv")},
     "div": operator.truediv,
     "and": operator.and_,
     "or": operator.or_,

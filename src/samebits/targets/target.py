@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from samebits.arrays import dtypes
 from samebits.arrays.library import Array, Library, library_of
 from samebits.targets.program import Program, Spec
 
 
-class Task(Hashable, Protocol):
-    """A computation, before the dtypes and shapes of its arrays are known."""
+class Task(abc.ABC):
+    """A computation, before the dtypes and shapes of its arrays are known. It is hashable."""
 
+    @abc.abstractmethod
     def label(self, argument: int) -> str:
         """What an error calls this argument."""
 
-    def is_watched(self, argument: int) -> bool:
-        """Whether the library's autodiff may hold this argument, and so must hear of a write."""
-
+    @abc.abstractmethod
     def build(self, specs: Sequence[Spec]) -> Program:
         """The program for such arguments. Raises if they do not fit the task."""
+
+    def is_watched(self, argument: int) -> bool:
+        """Whether the library's autodiff may hold this argument, and so must hear of a write."""
+        return True
 
 
 class Arguments(NamedTuple):

@@ -2,5 +2,6 @@
 
 from samebits.torch.builtin import Adam, AdamW
 from samebits.torch.optimizer import Optimizer
+from samebits.torch.schedulers import ReduceLROnPlateau, ScheduleLR
 
-__all__ = ["Adam", "AdamW", "Optimizer"]
+__all__ = ["Adam", "AdamW", "Optimizer", "ReduceLROnPlateau", "ScheduleLR"]

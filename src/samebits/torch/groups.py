@@ -10,15 +10,18 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+from samebits import schedules
 from samebits.arrays import arguments
 from samebits.graph.numerics import Numerics
 from samebits.optim import settings
 from samebits.optim.loss_scale import LossScale
 from samebits.optim.rule import Rule
 from samebits.optim.settings import Run, Settings
+from samebits.schedules import Schedule
 
 Group: TypeAlias = dict[str, Any]
 
@@ -31,12 +34,50 @@ _CLASSES = {"loss_scale": LossScale, "numerics": Numerics}
 
 
 def to_plain(values: Mapping[str, Any]) -> Group:
-    """Arguments with our own classes turned into dicts."""
+    """Arguments with our own classes turned into plain data.
+
+    A schedule goes to the key "schedule", and "lr" becomes its peak. The rate is the schedule's
+    times `lr / peak`, so whatever lowers "lr", a plateau for one, lowers the whole schedule.
+    """
     plain = dict(values)
     for name, kind in _CLASSES.items():
         if isinstance(plain.get(name), kind):
             plain[name] = dataclasses.asdict(plain[name])
+    if isinstance(lr := plain.get("lr"), Schedule):
+        plain |= {"lr": lr.peak or 1.0, "schedule": json.dumps(lr.to_config())}
+    elif "lr" in plain:
+        plain.setdefault("schedule", None)
+    if isinstance(overrides := plain.get("overrides"), Mapping):
+        plain["overrides"] = {k: _plain_override(x) for k, x in overrides.items()}
     return plain
+
+
+def _plain_override(changes: Any) -> Any:
+    if not isinstance(changes, Mapping):
+        return changes
+    return {k: x.to_config() if isinstance(x, Schedule) else x for k, x in changes.items()}
+
+
+@functools.lru_cache(maxsize=64)
+def _schedule(config: str) -> Schedule:
+    return schedules.from_config(json.loads(config))
+
+
+def leaf_arguments(group: Group) -> Group:
+    """A group with its schedules as the functional form takes them."""
+    if group["schedule"]:
+        schedule = _schedule(group["schedule"])
+        lr = arguments.hyperparameter("lr", group["lr"], arguments.NOT_NEGATIVE)
+        group = group | {"lr": settings.Scaled(schedule, lr / (schedule.peak or 1.0))}
+    if isinstance(overrides := group["overrides"], dict):
+        group = group | {"overrides": {k: _revived_override(x) for k, x in overrides.items()}}
+    return group
+
+
+def _revived_override(changes: Any) -> Any:
+    if isinstance(changes, dict) and isinstance(changes.get("lr"), dict):
+        return changes | {"lr": _schedule(json.dumps(changes["lr"]))}
+    return changes
 
 
 @functools.lru_cache(maxsize=64)
@@ -66,8 +107,8 @@ def check_group(rule: Rule, group: Group) -> None:
             "differentiable=True is not supported, since autograd cannot see into a fused step. "
             "Use torch.optim for that, or samebits.optax under jax.grad."
         )
-    settings.leaf_settings(rule, group)
-    settings.check_overrides(rule, group)
+    settings.leaf_settings(rule, leaf_arguments(group))
+    settings.check_overrides(rule, leaf_arguments(group))
 
 
 def names_of(groups: Sequence[Group]) -> tuple[str, ...]:
@@ -87,7 +128,7 @@ def read(
 ) -> tuple[Run, list[Settings], tuple[str, ...], list[int]]:
     """The run's options, the settings in use, and each parameter's name and choice of them."""
     names, found, choices = names_of(groups), list[Settings](), list[int]()
-    for group in groups:
+    for group in map(leaf_arguments, groups):
         count = len(group["params"])
         if not group["overrides"]:
             choices += [len(found)] * count

@@ -41,7 +41,9 @@ def restore(
         raise ValueError(f"The state has format {version}, newer than {FORMAT}. Upgrade samebits.")
     # What torch.optim's groups lack, the storages for one, stays as this optimizer has it.
     groups = [{**ours, **theirs} for ours, theirs in zip(live, saved["param_groups"], strict=True)]
-    for group in groups:
+    for group, ours in zip(groups, live, strict=True):
+        if version is None and ours["schedule"]:  # The saved rate is some scheduler's present one.
+            group["lr"] = ours["lr"]
         grouping.check_group(rule, group)
     run, settings, names, choices = grouping.read(rule, groups)
 

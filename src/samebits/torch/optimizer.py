@@ -31,6 +31,10 @@ class Optimizer(torch.optim.Optimizer):
     its own hyperparameters, `weights`, `moments` and `overrides`. `foreach`, `fused` and
     `capturable` are accepted and change nothing.
 
+    `lr` may be a schedule. It then follows the count of applied steps, and so pauses on a skipped
+    one. `get_lr` tells the present rates; a group's "lr" stays at the schedule's peak, and
+    lowering it lowers the schedule in proportion.
+
     Rounding noise is keyed by a parameter's name if the optimizer was given
     `model.named_parameters()`, and else by its position.
     """
@@ -79,8 +83,8 @@ class Optimizer(torch.optim.Optimizer):
         weights = [p for group in self.param_groups for p in group["params"]]
         grads = [p.grad for p in weights]
         _allocate_now(self, tuple(grad is not None for grad in grads))
-        states = [self.state[p] if p in self.state else {} for p in weights]  # noqa: SIM401
-        keys = [*self.rule.defaults, *settings.DEFAULTS, "param_names"]
+        states: list[Any] = [self.state[p] if p in self.state else {} for p in weights]  # noqa: SIM401
+        keys = [*self.rule.defaults, *settings.DEFAULTS, "schedule", "param_names"]
         plain = [
             {key: group[key] for key in keys if key in group}
             | {"params": [None] * len(group["params"])}
@@ -167,6 +171,14 @@ class Optimizer(torch.optim.Optimizer):
         """As `samebits.Optimizer.check`. A step on the CPU calls it itself."""
         batch = self._batch()
         check_loss_scale(batch.run, batch.run_state, batch.names)
+
+    def get_lr(self) -> list[float]:
+        """The rate that each group's next step will take, whether or not it has a schedule."""
+        rates = [groups.leaf_arguments(group)["lr"] for group in self.param_groups]
+        return [
+            float(lr.schedule(self.applied) * lr.factor if isinstance(lr, settings.Scaled) else lr)
+            for lr in rates
+        ]
 
     def _scalar(self, name: str) -> torch.Tensor:
         scalar: torch.Tensor = self.param_groups[0][RUN_STATE][name]

@@ -104,7 +104,7 @@ def adamw(
     Only then are w, m and v rounded into their storages. A complex number is two real ones.
 
     Args:
-        lr: The learning rate.
+        lr: The learning rate, or a schedule, which is evaluated at `state.step`.
         betas: The decay of the averages m and v, each in [0, 1).
         eps: Added to the denominator.
         weight_decay: The share of a weight that it loses at a learning rate of 1.

@@ -15,7 +15,7 @@ from samebits.graph.node import Node
 
 _TYPES = {"bool": "i1", "float32": "float", "float64": "double"}  # The rest are held as integers.
 _INTEGER = {"add": "add", "sub": "sub", "mul": "mul", "and": "and", "or": "or", "xor": "xor"}
-_INTEGER |= {"shl": "shl", "shr": "lshr", "sar": "ashr"}
+_INTEGER |= {"shl": "shl", "shr": "lshr", "sar": "ashr", "floordiv": "udiv"}
 _INTEGER |= {"lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq", "ne": "icmp ne"}
 # No instruction has a fast-math flag, so each rounds once, in the order written.
 _FLOAT = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}

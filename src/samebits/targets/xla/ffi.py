@@ -82,7 +82,7 @@ def works() -> bool:
         # A running backend refuses a handler at once. One yet to start would fail the user's call.
         device = jax.devices("cpu")[0]
         with jax.core.eval_context():
-            operands = jax.device_put([np.float32([1, 2, 3]), np.float32([5])], device)
+            operands = jax.device_put([np.array(x, np.float32) for x in ([1, 2, 3], [5])], device)
             results = jax.jit(functools.partial(call, program=program))(*operands)
         if [result.tolist() for result in results] == [[6, 7, 8], [5, 10, 15]]:
             return True

@@ -65,7 +65,7 @@ def _interpret(interpreter: Interpreter, program: Program, *operands: Array) -> 
     # XLA must not learn that an operand is a constant, or what it was computed from.
     operands = jax.lax.optimization_barrier(operands)
     vectors = iter(operands[program.arity :])
-    numbers = {}
+    numbers: dict[tuple[int, str], Array] = {}
     for dtype, positions in program.picks.items():
         if positions:
             numbers |= dict(zip([(p, dtype) for p in positions], next(vectors), strict=True))
