@@ -31,9 +31,16 @@ def step_of(opt):
     return step
 
 
-def runner(opt, dtype):
+def runner(opt, dtype, inside):
+    """With `inside`, the gradients are computed in the jitted function, as in training."""
     params, grads = arrays(LARGE, dtype, 0.02), arrays(LARGE, dtype, 0.01)
-    step, carry = jax.jit(step_of(opt), donate_argnums=(0, 2)), [params, opt.init(params)]
+
+    def train(params, grads, state):
+        if inside:
+            grads = [x[:, :8] @ x[:8] for x in grads]
+        return step_of(opt)(params, grads, state)
+
+    step, carry = jax.jit(train, donate_argnums=(0, 2)), [params, opt.init(params)]
 
     def run():
         carry[:] = jax.block_until_ready(step(carry[0], grads, carry[1]))
@@ -41,8 +48,9 @@ def runner(opt, dtype):
     return run
 
 
-def stepping(work, ours, dtype, target):
-    return Race(work, "optax, jit", runner(ours, dtype), runner(optax.adamw(1e-3), dtype), target)
+def stepping(work, ours, dtype, target=None, inside=False):
+    rivals = (runner(opt, dtype, inside) for opt in (ours, optax.adamw(1e-3)))
+    return Race(work, "optax, jit", *rivals, target)
 
 
 def compiler(opt):
@@ -73,5 +81,11 @@ def races():
         samebits.optax.adamw(1e-3, **EIGHT_BYTES),
         jnp.bfloat16,
         None,
+    )
+    yield race(
+        "samebits.optax float32, gradients from products",
+        samebits.optax.adamw(1e-3),
+        jnp.float32,
+        inside=True,
     )
     yield compiling

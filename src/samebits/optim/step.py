@@ -54,6 +54,8 @@ class Step(LeafTask):
             if self.as_delta:
                 delta = buffer_spec(weight, dtype)
                 slots["delta"] = program.result(delta, like=slots["weight"], tag=(i, "delta"))
+                if controls.accumulate == 1 and specs[slots["grad"]] == delta:
+                    program.recycled[slots["delta"]] = slots["grad"]
             update = update_kernel(recipe, controls, dtypes.real(weight.dtype), grad, self.as_delta)
             leaves.append(
                 (

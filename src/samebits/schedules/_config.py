@@ -57,7 +57,9 @@ def from_config(config: Mapping[str, Any], num_steps: int | None = None) -> Sche
             raise ValueError(f"A schedule of type {kind!r} has no key {key!r}. {hint}")
 
     values = {key: _read(key, value) for key, value in given.items()}
-    lengths: dict[str, Any] = {key: values.pop(key) for key in ("num_steps", "stop_steps") if key in values}
+    lengths: dict[str, Any] = {
+        key: values.pop(key) for key in ("num_steps", "stop_steps") if key in values
+    }
     if num_steps is not None and "num_steps" in parameters:
         lengths["the argument num_steps"] = _read("num_steps", num_steps)
     for length in lengths.values():

@@ -78,7 +78,7 @@ class Schedule(abc.ABC):
         return _evaluate(None, (self, steps, name, compiled))
 
     def to_config(self) -> dict[str, Any]:
-        """Plain data, ready for JSON or YAML, from which `from_config` makes this schedule again."""
+        """Plain data, ready for JSON or YAML, from which `from_config` remakes this schedule."""
         return {"type": self.kind, **self._arguments()}
 
     def _arguments(self) -> dict[str, Any]:

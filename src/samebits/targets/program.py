@@ -57,6 +57,8 @@ class Program:
         """The registers that a call returns, each with the argument that it is laid out like."""
         self.tags: dict[int, Hashable] = {}
         """What the caller knows each new result by. An argument is known by its position."""
+        self.recycled: dict[int, int] = {}
+        """For some new results, an argument whose memory they may take if nobody else needs it."""
 
     def number(self, position: int, dtype: str) -> int:
         """The register for one of the call's numbers, rounded to `dtype`."""

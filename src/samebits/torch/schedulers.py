@@ -67,10 +67,10 @@ class ReduceLROnPlateau(lr_scheduler.ReduceLROnPlateau):
         value = float(metrics.detach() if torch.is_tensor(metrics) else metrics)
         if epoch is not None:
             warnings.warn(lr_scheduler.EPOCH_DEPRECATION_WARNING, stacklevel=2)
-        margins = (self.threshold, 0) if self.threshold_mode == "rel" else (0, self.threshold)
+        rtol, atol = (self.threshold, 0) if self.threshold_mode == "rel" else (0, self.threshold)
         # torch waits one value longer. The scale serves only to show that a reduction is due.
         machine = Plateau(
-            0.5, self.patience + 1, *margins, self.cooldown, 1, 0, self.mode, "float64"
+            0.5, self.patience + 1, rtol, atol, self.cooldown, 1, 0, self.mode, "float64"
         )
         state = machine.init(value_dtype="float64")._replace(
             best_value=np.array(self.best, np.float64),

@@ -21,19 +21,40 @@ from samebits.targets.llvm.machine import host
 from samebits.targets.llvm.plan import Plan
 from samebits.targets.llvm.runtime import runtime_for
 from samebits.targets.program import Program, Spec
+from samebits.targets.sections import Section, sections
 
 _PROTOCOL = {"minor": 1, "execute": 3}
+_MAX_OPERANDS = 192  # The time that XLA takes to compile a call grows with their square.
 _serial = itertools.count()
 
 
 def call(*operands: Array, program: Program) -> list[Array]:
     """The program's results. Updated arrays keep their buffers if the caller donated them."""
+    if program.arity <= _MAX_OPERANDS:
+        return _call_whole(*operands, program=program)
+    values, numbers = dict(enumerate(operands[: program.arity])), operands[program.arity :]
+    for part, registers in _sections(program):
+        for register in set(registers[: part.arity]) - values.keys():
+            dtype, shape = program.specs[register]
+            values[register] = jax.numpy.zeros(shape, JAX.dtype(dtype))
+        results = _call_whole(*map(values.get, registers[: part.arity]), *numbers, program=part)
+        values.update(zip([registers[r] for r in part.results], results, strict=True))
+    return [values[register] for register in program.results]
+
+
+@functools.cache
+def _sections(program: Program) -> list[Section]:
+    return list(sections(program, _MAX_OPERANDS))
+
+
+def _call_whole(*operands: Array, program: Program) -> list[Array]:
     order = program.returned(in_place=True) + program.written
     types = [
         jax.ShapeDtypeStruct(program.specs[r].shape, JAX.dtype(program.specs[r].dtype))
         for r in order
     ]
     aliases = {register: i for i, register in enumerate(order) if register < program.arity}
+    aliases |= {argument: order.index(result) for result, argument in program.recycled.items()}
     name, _ = _register(program, JAX.threads())
     results = jax.ffi.ffi_call(name, types, input_output_aliases=aliases)(*operands)
     by_register = dict(zip(order, results, strict=True))
