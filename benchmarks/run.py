@@ -12,7 +12,7 @@ import sys
 
 from harness import median_times
 
-SUITES = ["adamw", "optax", "numerics", "schedules"]
+SUITES = ["adamw", "optax", "softmax", "numerics", "schedules"]
 
 
 def measure(suites, threads, only):

@@ -8,6 +8,18 @@ from samebits.optim.loss_scale import LossScale
 from samebits.optim.optimizer import Optimizer
 from samebits.optim.rules.adam import adam, adamw
 from samebits.optim.state import OptimizerState
+from samebits.rowwise.functions import (
+    cross_entropy,
+    cross_entropy_and_grad,
+    log_softmax,
+    log_softmax_backward,
+    logsumexp,
+    logsumexp_backward,
+    softmax,
+    softmax_backward,
+    softmin,
+    softmin_backward,
+)
 from samebits.schedules._plateau import Plateau, PlateauState, plateau
 
 __version__ = "0.1.0"
@@ -21,9 +33,19 @@ __all__ = [
     "PlateauState",
     "adam",
     "adamw",
+    "cross_entropy",
+    "cross_entropy_and_grad",
     "digest",
+    "log_softmax",
+    "log_softmax_backward",
+    "logsumexp",
+    "logsumexp_backward",
     "ops",
     "plateau",
     "rule",
     "schedules",
+    "softmax",
+    "softmax_backward",
+    "softmin",
+    "softmin_backward",
 ]

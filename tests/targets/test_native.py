@@ -125,7 +125,8 @@ def test_no_kernel_touches_memory_outside_its_arrays():
             kinds = (ml_dtypes.bfloat16, np.float16, np.complex128)
             params = [np.ones(n, dtype) for dtype in kinds for n in range(70)]
             for at_end in (False, True):
-                args = optree.tree_map(lambda x: fenced(x, at_end), (params, params, opt.init(params)))
+                args = params, params, opt.init(params)
+                args = optree.tree_map(lambda x: fenced(x, at_end), args)
                 for donate in (False, True, True, False):
                     _, state = opt.step(*args, donate=donate)
                 print(int(state.step) > 0)

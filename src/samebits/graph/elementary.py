@@ -22,6 +22,7 @@ from samebits.graph.value import (
     is_finite,
     is_nan,
     lift,
+    maximum,
     sqrt,
     where,
 )
@@ -83,18 +84,39 @@ def _exp_limit(dtype: str) -> float:
     return (dtypes.FORMATS[dtype].bias + 3) * float(LN2)
 
 
-def exp_parts(x: Value) -> tuple[Value, Value]:
-    """`m` near 1 and an int32 `n` with exp(x) = m * 2^n, for |x| within the range of exp."""
+def _exp_parts(x: Value) -> tuple[Value, Value]:
+    """A small `e` and an int32 `n` with exp(x) = (1 + e) * 2^n, for |x| within the range of exp."""
     whole, n = nearest_integer(x * float(1 / LN2))
     first, *rest = _ln2_pieces(x.dtype)
     r = (x - whole * first) - whole * sum(rest)
-    return 1 + (r + r * r * horner(r, _EXP_TAIL[x.dtype])), n
+    return r + r * r * horner(r, _EXP_TAIL[x.dtype]), n
 
 
 @composite(lambda library, x: library.xp.exp(x))
 def exp(x: Value) -> Value:
     """e^x, within 1.2 ulp."""
-    return ldexp(*exp_parts(clip(x, -_exp_limit(x.dtype), _exp_limit(x.dtype))))
+    e, n = _exp_parts(clip(x, -_exp_limit(x.dtype), _exp_limit(x.dtype)))
+    return ldexp(1 + e, n)
+
+
+def _decay_parts(x: Value) -> tuple[Value, Value]:
+    """`e` and 2^n for x <= 0. The lowest `n` has an exponent field of 0, and so gives zero."""
+    e, n = _exp_parts(maximum(-dtypes.FORMATS[x.dtype].bias * float(LN2), x))
+    return e, power_of_two(n, x.dtype)
+
+
+@composite(lambda library, x: library.xp.exp(x))
+def exp_nonpositive(x: Value) -> Value:
+    """`exp`, to the bit and in fewer operations, for x <= 0 or NaN."""
+    e, scale = _decay_parts(x)
+    return (1 + e) * scale
+
+
+@composite(lambda library, a, b, x: a - b * library.xp.exp(x))
+def minus_times_exp(a: Value, b: Value, x: Value) -> Value:
+    """a - b * exp(x) for x <= 0, which keeps its digits even if a equals b and x is tiny."""
+    e, scale = _decay_parts(x)
+    return (a - b * scale) - b * scale * e
 
 
 def expm1_parts(x: Pair) -> tuple[Pair, Value]:
@@ -132,6 +154,25 @@ def log(x: Value) -> Value:
     """The natural logarithm, within 0.51 ulp."""
     special = where(x == 0, -INF, where(x > 0, x, NAN))
     return where((x > 0) & (x < INF), log_pair(x).hi, special)
+
+
+def _short_log(x: Value) -> tuple[Pair, Value]:
+    """The logarithm of a positive finite number, as exact leading terms and a rounded rest."""
+    first, *rest = _ln2_pieces(x.dtype)
+    m, whole = _mantissa(x)
+    f = m - 1
+    s, half_square = at_least(f / (m + 1), -dtypes.FORMATS[x.dtype].fraction_bits - 3), f * f * 0.5
+    series = s * s * horner(s * s, [Fraction(2, 2 * k + 1) for k in range(1, _terms(f, 5, 11))])
+    tail = s * (half_square + series) - half_square + whole * sum(rest)
+    return pairs.ordered_sum(whole * first, f), tail
+
+
+@composite(lambda library, x: library.xp.log1p(x))
+def log1p(x: Value) -> Value:
+    """log(1 + x), within 1 ulp, for a finite x above -1 or NaN."""
+    total = pairs.two_sum(const(1, x.dtype), x)
+    head, tail = _short_log(total.hi)
+    return head.hi + (head.lo + (tail + total.lo / total.hi))
 
 
 def _log_of_power(base: Value, exponent: Value) -> Pair:
@@ -176,12 +217,7 @@ def bias_correction(beta: Value, step: Value) -> Value:
     """
     digits = dtypes.FORMATS[beta.dtype].fraction_bits + 1
     first, *rest = _ln2_pieces(beta.dtype)
-    m, whole = _mantissa(beta)
-    f = m - 1
-    s, half_square = at_least(f / (m + 1), -digits - 2), f * f * 0.5
-    series = s * s * horner(s * s, [Fraction(2, 2 * k + 1) for k in range(1, _terms(f, 5, 11))])
-    head = pairs.ordered_sum(whole * first, f)
-    tail = s * (half_square + series) - half_square + whole * sum(rest)
+    head, tail = _short_log(beta)
     log_beta = pairs.ordered_sum(head.hi, head.lo + tail)
     x = Pair(at_least(log_beta.hi, -digits), log_beta.lo) * pairs.exact(step)
 

@@ -15,7 +15,8 @@ from samebits.arrays import dtypes
 from samebits.graph.node import Node, ordered
 from samebits.graph.value import Value, apply, const, where
 
-_ARITHMETIC = ("add", "sub", "mul", "div", "sqrt")
+_ARITHMETIC = ("add", "sub", "mul", "div", "sqrt", "row_sum", "row_max")
+_MOVES = ("where", "neg", "abs")
 
 
 class _Bound(NamedTuple):
@@ -29,7 +30,7 @@ def flush_subnormals(roots: list[Node], *, hardware: bool) -> list[Node]:
     """The graph with each flush written out, except where a bound shows it to be idle.
 
     With `hardware`, arithmetic flushes its own operands and results, and only a value that
-    reaches a comparison, a select or memory untouched needs a written flush.
+    reaches a comparison or memory untouched needs a written flush: a product with 1.
     """
     raw: dict[Node, Node] = {}  # As the target computes it, perhaps subnormal.
     flushed: dict[Node, Node] = {}
@@ -43,9 +44,11 @@ def flush_subnormals(roots: list[Node], *, hardware: bool) -> list[Node]:
             raw[node] = flushed[node] = node.with_args(source[arg] for arg in node.args)
         if node.dtype not in dtypes.WIDE:
             continue
+        if hardware and node.op in _MOVES:
+            raw[node] = node.with_args(raw[arg] for arg in node.args)
         (floor, grain), layout = _bound(node, bounds), dtypes.FORMATS[node.dtype]
         if floor < layout.min_exponent and not in_hardware:
-            flushed[node] = _flush(raw[node]).node
+            flushed[node] = (Value(raw[node]) * 1 if hardware else _flush(raw[node])).node
         floor = max(floor, layout.min_exponent)
         bounds[node] = _Bound(floor, max(grain, floor - layout.fraction_bits))
     return [flushed[root] for root in roots]
@@ -89,7 +92,7 @@ def _bound(node: Node, bounds: dict[Node, _Bound]) -> _Bound:
             return _Bound(-math.inf)
         case "at_least":
             return _Bound(node.attr)
-        case "call":  # A target's own instruction must not give a subnormal.
+        case "call" | "row_sum":  # What a target does by itself must not give a subnormal.
             return _Bound(layout.min_exponent)
         case "mul":
             return _Bound(sum(floors), sum(grains))

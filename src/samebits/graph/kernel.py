@@ -38,6 +38,8 @@ class Kernel:
     guard: Node | None = None
     """A condition on a leaf. Where it fails, slots keep what they hold; a new one holds zeros."""
     numerics: Numerics = EXACT
+    over_rows: bool = False
+    """Whether a group is a row rather than a block. Such a kernel has no guard."""
 
     @property
     def roots(self) -> list[Node]:
@@ -57,7 +59,9 @@ class Kernel:
     @functools.cached_property
     def is_positional(self) -> bool:
         """Whether results depend on the order of the elements."""
-        return any(node.op == "index" or node.level is Level.GROUP for node in self.nodes)
+        return self.over_rows or any(
+            node.op == "index" or node.level is Level.GROUP for node in self.nodes
+        )
 
     # A target runs a kernel in two stages: the scalars of all leaves, then each leaf's elements.
 
@@ -101,7 +105,7 @@ class Kernel:
             Output(output.slot, output.level, node)
             for output, node in zip(self.outputs, roots, strict=False)
         )
-        return Kernel(outputs, roots[-1] if self.guard else None, self.numerics)
+        return dataclasses.replace(self, outputs=outputs, guard=roots[-1] if self.guard else None)
 
 
 class Tracer:
@@ -115,7 +119,7 @@ class Tracer:
         return Value(make("input", dtype, attr=slot, level=level))
 
     def index(self) -> Value:
-        """The element's position in row-major order."""
+        """The element's position in row-major order, or in a kernel over rows in its row."""
         return Value(make("index", "int32", level=Level.ELEMENT))
 
     def rank(self) -> Value:
@@ -135,3 +139,7 @@ class Tracer:
                 old = self.read(output.slot, output.node.dtype, output.level)
                 self.write(output.slot, where(guard, Value(output.node), old), output.level)
         return Kernel(tuple(self._outputs.values()), guard.node, numerics)
+
+    def row_kernel(self) -> Kernel:
+        """The kernel of all writes so far, run on each row."""
+        return Kernel(tuple(self._outputs.values()), over_rows=True)

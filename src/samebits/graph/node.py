@@ -31,13 +31,15 @@ _FLOAT = dtypes.WIDE
 _INTEGER = ("int32", "int64")
 _NUMBER = _FLOAT + _INTEGER
 COMPARISONS = ("lt", "le", "eq", "ne")
-GROUP_REDUCTIONS = ("block_max",)
+ROW_REDUCTIONS = ("row_sum", "row_max")
+GROUP_REDUCTIONS = ("block_max", *ROW_REDUCTIONS)
 CALL_REDUCTIONS = ("peak", "total")
 
 # The operations whose operands share one dtype, with the dtypes that they accept. The others:
 #   input    a slot of the kernel, named by `attr`
 #   const    the number `attr`
-#   index    the element's position in row-major order, modulo 2^32
+#   index    the element's position in row-major order, modulo 2^32; or in its row
+#   row_length  how many elements a row has
 #   rank     the number that the launch gives the leaf
 #   where    picks its second or third operand by the first
 #   convert  changes the dtype and keeps the value: to nearest, or toward zero into an integer
@@ -50,10 +52,10 @@ CALL_REDUCTIONS = ("peak", "total")
 # narrow integers are storage only: nothing computes on them.
 OPERANDS = {
     **dict.fromkeys(("add", "sub", "mul", *COMPARISONS), _NUMBER),
-    **dict.fromkeys(("div", "sqrt", "neg", "abs", "copysign"), _FLOAT),
+    **dict.fromkeys(("div", "sqrt", "neg", "abs", "copysign", *ROW_REDUCTIONS), _FLOAT),
     **dict.fromkeys(("and", "or", "xor"), ("bool", *_INTEGER)),
     **dict.fromkeys(("shl", "shr", "sar", "floordiv"), _INTEGER),
-    # Reductions take integers that are not negative, so that their order cannot matter.
+    # These reductions take integers that are not negative, so that their order cannot matter.
     "block_max": ("int32",),
     "peak": ("int32",),  # The largest value in all tensors of a call.
     "total": ("int32",),  # The exact sum, as two words, of values below 2^24 in all tensors.

@@ -15,6 +15,7 @@ from samebits.arrays.memory import WriteGuard
 from samebits.graph.kernel import Kernel
 from samebits.graph.lowering import lower
 from samebits.graph.node import BLOCK, Level, Node
+from samebits.targets.eager_rows import run_rows, tree_sum
 from samebits.targets.program import Launch, Program, Spec
 from samebits.targets.target import Arguments, Executable, Target, Task, assign_all
 
@@ -111,13 +112,19 @@ class Interpreter:
                 return library.sqrt
             case "where" | "copysign":
                 return getattr(self.xp, node.op)  # type: ignore[no-any-return]
-            case "block_max":
-                return self._block_max
             case "peak":
                 return self.xp.max  # type: ignore[no-any-return]
             case "total":
                 return self.total
         return _OPERATORS[node.op]
+
+    def apply(self, node: Node, operands: list[Array]) -> Array:
+        """A node's value, from those of its operands."""
+        return self._operation(node)(*operands)
+
+    def finish(self, array: Array) -> Array:
+        """A result as the caller gets it."""
+        return self.library.finish(array)
 
     def run(
         self, program: Program, arrays: Sequence[Array], numbers: Mapping[tuple[int, str], Array]
@@ -135,7 +142,7 @@ class Interpreter:
         return [
             self.library.join_complex(registers[i], specs[i].dtype)
             if specs[i].dtype in dtypes.COMPONENTS
-            else self.library.finish(registers[i])
+            else self.finish(registers[i])
             for i in program.results
         ]
 
@@ -174,7 +181,11 @@ class Interpreter:
         for leaf in leaves:
             own = {n: values[n][leaf] if n.level is Level.LEAF else values[n] for n in wanted}
             results = [(output, own[output.node]) for output in kernel.scalar_outputs]
-            if kernel.element_outputs:
+            if kernel.over_rows:
+                streams = [read(node.attr, leaf) for node in kernel.streams]
+                new = self.rows(kernel, launch.axis, [own[n] for n in kernel.carried], streams)
+                results += zip(kernel.element_outputs, new, strict=True)
+            elif kernel.element_outputs:
                 new = [read(output.slot, leaf) for output in kernel.element_outputs]
                 if specs[launch.tensors[leaf][0]].size:
                     streams = [read(node.attr, leaf) for node in kernel.streams]
@@ -193,7 +204,8 @@ class Interpreter:
         given.update(
             (node, self.index(shape)) for node in kernel.element_nodes if node.op == "index"
         )
-        values = self.evaluate(kernel.element_nodes, given, [o.node for o in outputs], shape)
+        compute = functools.partial(self._in_blocks, shape)
+        values = self.evaluate(kernel.element_nodes, given, [o.node for o in outputs], compute)
         results = []
         for output, before, value in zip(outputs, old, values, strict=True):
             if output.node.op == "peak":
@@ -205,8 +217,27 @@ class Interpreter:
             results.append(xp.where(given[kernel.guard], value, before) if kernel.guard else value)
         return results
 
+    def _in_blocks(self, shape: Shape, node: Node, operands: list[Array]) -> Array:
+        if node.op == "block_max":
+            return self._block_max(self.xp.broadcast_to(operands[0], shape))
+        if node.level is Level.ELEMENT:
+            pairs = zip(node.args, operands, strict=True)
+            operands = [self._spread(x, shape) if a.level is Level.GROUP else x for a, x in pairs]
+        return self.apply(node, operands)
+
+    rows = run_rows
+    row_sum = tree_sum
+
+    def fold(self, add: Callable[[Array, Array], Array], terms: Array) -> Array:
+        """The sum along the first axis, from first to last."""
+        return functools.reduce(add, (terms[i, ...] for i in range(terms.shape[0])))
+
     def evaluate(
-        self, nodes: list[Node], given: dict[Node, Array], wanted: list[Node], shape: Shape
+        self,
+        nodes: list[Node],
+        given: dict[Node, Array],
+        wanted: list[Node],
+        compute: Callable[[Node, list[Array]], Array],
     ) -> list[Array]:
         """The values of `wanted`. Other values are dropped after their last use."""
         values, kept = dict(given), set(wanted)
@@ -214,15 +245,7 @@ class Interpreter:
         for node in nodes:
             if node in given:
                 continue
-            operands = [
-                self._spread(values[arg], shape)
-                if arg.level is Level.GROUP and node.level is Level.ELEMENT
-                else values[arg]
-                for arg in node.args
-            ]
-            if node.op == "block_max":
-                operands = [self.xp.broadcast_to(operands[0], shape)]
-            values[node] = self._operation(node)(*operands)
+            values[node] = compute(node, [values[arg] for arg in node.args])
             for arg in node.args:
                 if last_user[arg] is node and arg not in kept:
                     values.pop(arg, None)
@@ -259,6 +282,19 @@ class Interpreter:
         xp = self.xp
         flat = xp.reshape(xp.broadcast_to(blocks[:, None], (blocks.shape[0], BLOCK)), (-1,))
         return xp.reshape(flat[: int(np.prod(shape))], shape)
+
+
+class Smooth(Interpreter):
+    """Gives the function that a program rounds, for the library's own autodiff to follow."""
+
+    def lower(self, kernel: Kernel) -> Kernel:
+        return kernel
+
+    def finish(self, array: Array) -> Array:
+        return array
+
+    def row_sum(self, x: Array, axis: int) -> Array:
+        return self.xp.sum(x, axis=axis, keepdims=True)
 
 
 def _real_shape(spec: Spec) -> Shape:

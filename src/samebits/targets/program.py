@@ -12,6 +12,7 @@ from samebits.arrays import dtypes
 from samebits.arrays.library import Shape
 from samebits.graph.kernel import Kernel
 from samebits.graph.node import BLOCK, Level, Node
+from samebits.graph.rows import Rows
 
 
 class Spec(NamedTuple):
@@ -38,6 +39,8 @@ class Launch:
     ranks: Sequence[int]
     tensors: Sequence[Sequence[int]]
     """For each leaf, the registers that hold one value for each of its elements."""
+    axis: int | None
+    """For a kernel over rows, their axis. None makes one row of a whole tensor."""
 
 
 class Program:
@@ -92,7 +95,11 @@ class Program:
         return [register for register in self.results if not in_place or register >= self.arity]
 
     def launch(
-        self, kernel: Kernel, slots: Mapping[str, int | Sequence[int]], ranks: Sequence[int] = (0,)
+        self,
+        kernel: Kernel,
+        slots: Mapping[str, int | Sequence[int]],
+        ranks: Sequence[int] = (0,),
+        axis: int | None = None,
     ) -> None:
         """Run `kernel` on the leaves numbered `ranks`. A single register serves every leaf.
 
@@ -110,13 +117,16 @@ class Program:
             width = _width(kernel, node)
             for register, leaf in zip(columns[slot], tensors, strict=True):
                 spec = self.specs[register]
-                size = self.specs[leaf[0]].size if leaf else 0
-                wanted = {Level.ELEMENT: size, Level.GROUP: -(-size // BLOCK)}.get(level, width)
+                wanted = width
+                if level is Level.ELEMENT:
+                    wanted = self.specs[leaf[0]].size
+                elif level is Level.GROUP:
+                    wanted = _groups(kernel, self.specs[leaf[0]], axis)
                 if (dtypes.real(spec.dtype), spec.size) != (node.dtype, wanted):
                     raise AssertionError(f"slot {slot} needs {wanted} of {node.dtype}, not {spec}")
         for output in kernel.outputs:
             self.results.update((r, r) for r in columns[output.slot] if r < self.arity)
-        self.launches.append(Launch(kernel, columns, ranks, tensors))
+        self.launches.append(Launch(kernel, columns, ranks, tensors, axis))
 
     def launch_each(self, leaves: Iterable[tuple[Kernel, Mapping[str, int], int]]) -> None:
         """Run a kernel on each leaf, given with its slots and rank. Like leaves share a launch."""
@@ -129,6 +139,14 @@ class Program:
             kernels, slots_of, ranks = zip(*group, strict=True)
             used = [n.attr for n in kernels[0].inputs] + [o.slot for o in kernels[0].outputs]
             self.launch(kernels[0], {slot: [s[slot] for s in slots_of] for slot in used}, ranks)
+
+
+def _groups(kernel: Kernel, tensor: Spec, axis: int | None) -> int:
+    """How many rows or blocks a tensor has."""
+    if not kernel.over_rows:
+        return -(-tensor.size // BLOCK)
+    outer, _, inner = Rows.of(tensor.shape, axis)
+    return outer * inner
 
 
 def _width(kernel: Kernel, node: Node) -> int:

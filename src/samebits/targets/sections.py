@@ -51,5 +51,7 @@ def section(whole: Program, work: Sequence[tuple[Launch, int]]) -> Section:
         slots = {
             name: [local[column[i]] for i in leaves] for name, column in launches[0].slots.items()
         }
-        program.launch(launches[0].kernel, slots, [launches[0].ranks[i] for i in leaves])
+        program.launch(
+            launches[0].kernel, slots, [launches[0].ranks[i] for i in leaves], launches[0].axis
+        )
     return Section(program, arguments + new)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +35,12 @@ class Operand(NamedTuple):
     def type(self) -> str:
         """The value's LLVM type."""
         return type_of(self.element, self.lanes)
+
+    @property
+    def suffix(self) -> str:
+        """How the name of an intrinsic spells the type."""
+        element = {"float": "f32", "double": "f64"}.get(self.element, self.element)
+        return f"v{self.lanes}{element}" if self.lanes else element
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -94,6 +100,10 @@ class Function:
         """A conversion of each lane."""
         return self.let(element, x.lanes, f"{instruction} {x} to {type_of(element, x.lanes)}")
 
+    def reshape(self, x: Operand, element: str, lanes: int) -> Operand:
+        """The same bits as another number of lanes."""
+        return self.let(element, lanes, f"bitcast {x} to {type_of(element, lanes)}")
+
     def select(self, condition: Operand, a: Operand, b: Operand) -> Operand:
         """`a` where the condition holds, else `b`."""
         return self.let(a.element, a.lanes, f"select {condition}, {a}, {b}")
@@ -114,8 +124,7 @@ class Function:
         """A call of `llvm.<name>`, overloaded on the first argument."""
         first = args[0]
         lanes = first.lanes if lanes is None else lanes
-        suffix = {"float": "f32", "double": "f64"}.get(first.element, first.element)
-        symbol = f"@llvm.{name}.{f'v{first.lanes}' if first.lanes else ''}{suffix}"
+        symbol = f"@llvm.{name}.{first.suffix}"
         return self.let(
             first.element, lanes, self._call(type_of(first.element, lanes), symbol, args)
         )
@@ -134,9 +143,9 @@ class Function:
         args = (target, literal(0, "i8"), size, literal(0, "i1"))
         self.do(self._call("void", "@llvm.memset.p0.i64", args))
 
-    def prefetch(self, pointer: Operand) -> None:
-        """Ask for a cache line. This is only a hint: no address can make it fault."""
-        flags = (literal(x, "i32") for x in (0, 3, 1))  # To read, into every cache, data.
+    def prefetch(self, pointer: Operand, cache: int) -> None:
+        """Ask for a line in the first or second cache. No address can make this hint fault."""
+        flags = (literal(x, "i32") for x in (0, 4 - cache, 1))  # To read, how near, data.
         self.do(self._call("void", "@llvm.prefetch.p0", (pointer, *flags)))
 
     def at(self, pointer: Operand, index: Operand | int, stride: int = 1) -> Operand:
@@ -151,6 +160,33 @@ class Function:
     def store(self, value: Operand, pointer: Operand) -> None:
         """Write memory of any alignment."""
         self.do(f"store {value}, {pointer}, align 1")
+
+    def load_array(
+        self, pointer: Operand, element: str, lanes: int, count: Operand | None = None
+    ) -> Operand:
+        """Read an array's elements, where a bool is a byte. Past `count`, none is touched."""
+        if element == "i1":
+            return self.op("icmp ne", self.load_array(pointer, "i8", lanes, count), 0)
+        if count is None:
+            return self.load(pointer, element, lanes)
+        zeros = Operand(element, lanes, "zeroinitializer")
+        args = (pointer, literal(1, "i32"), self._first(count, lanes), zeros)
+        symbol = f"@llvm.masked.load.{zeros.suffix}.p0"
+        return self.let(element, lanes, self._call(zeros.type, symbol, args))
+
+    def store_array(self, value: Operand, pointer: Operand, count: Operand | None = None) -> None:
+        """The inverse of `load_array`."""
+        if value.element == "i1":
+            value = self.cast("zext", value, "i8")
+        if count is None:
+            self.store(value, pointer)
+        else:
+            args = (value, pointer, literal(1, "i32"), self._first(count, value.lanes))
+            self.do(self._call("void", f"@llvm.masked.store.{value.suffix}.p0", args))
+
+    def _first(self, count: Operand, lanes: int) -> Operand:
+        bound = self.splat(self.cast("trunc", count, "i32"), lanes)
+        return self.op("icmp slt", vector(range(lanes)), bound)
 
     def word(self, table: Operand, index: Operand | int, element: str = "i64") -> Operand:
         """An entry of a table of 64-bit words."""
@@ -183,7 +219,15 @@ class Function:
         self.do(f"br label %{label}.end\n{label}.end:")
 
     @contextlib.contextmanager
-    def loop(self, begin: Operand, end: Operand, step: int = 1) -> Iterator[Operand]:
+    def either(self, condition: Operand) -> Iterator[Callable[[], None]]:
+        """Code for when the condition holds, then, after a call of the result, for when not."""
+        label = f"either{next(self._counter)}"
+        self.do(f"br {condition}, label %{label}, label %{label}.else\n{label}:")
+        yield lambda: self.do(f"br label %{label}.end\n{label}.else:")
+        self.do(f"br label %{label}.end\n{label}.end:")
+
+    @contextlib.contextmanager
+    def loop(self, begin: Operand, end: Operand, step: Operand | int = 1) -> Iterator[Operand]:
         """Code that runs for each counter value from `begin` up to `end`."""
         label, counter = f"loop{next(self._counter)}", self.variable(begin)
         self.do(f"br label %{label}\n{label}:")

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from samebits.arrays import dtypes
+from samebits.arrays.library import Shape
 from samebits.graph.kernel import Kernel
 from samebits.graph.lowering import lower
+from samebits.graph.rows import Rows
 from samebits.targets.llvm import ir
+from samebits.targets.llvm.across import Across
+from samebits.targets.llvm.along import Along
+from samebits.targets.llvm.batching import Batching, batching, stride_table
 from samebits.targets.llvm.elementwise import element_stage
 from samebits.targets.llvm.machine import Code, Machine
+from samebits.targets.llvm.rowwise import Variant
 from samebits.targets.llvm.stages import FRAME, NOWHERE, Columns, scalar_stage
 from samebits.targets.program import Launch, Program
 
@@ -22,7 +28,7 @@ CHUNK = 1 << 16
 """Elements that a thread takes at a time. Less work than this is not worth waking another."""
 
 _NUMBERS = {"float32": 2, "float64": 3}  # Entries of the address table, as in runtime.ll.
-_FIRST_INPUT = 4
+_FIRST_INPUT = 6
 
 
 def lowered(kernel: Kernel, machine: Machine) -> Kernel:
@@ -32,25 +38,38 @@ def lowered(kernel: Kernel, machine: Machine) -> Kernel:
     )
 
 
-def kernel_source(kernel: Kernel, machine: Machine) -> str:
-    """The module for a lowered kernel."""
-    elements = element_stage(kernel, machine) if kernel.element_outputs else []
+def kernel_source(kernel: Kernel, machine: Machine, variant: Variant | None = None) -> str:
+    """The module for a lowered kernel. One over rows needs a variant."""
+    if variant:
+        elements: list[ir.Function] = [
+            (Across if variant.across else Along)(kernel, variant).write()
+        ]
+    else:
+        elements = element_stage(kernel, machine) if kernel.element_outputs else []
     return ir.module(scalar_stage(kernel), *elements)
 
 
 @functools.lru_cache(maxsize=256)
-def _compile(kernel: Kernel, machine: Machine) -> Code:
-    return machine.compile(kernel_source(kernel, machine))
+def _compile(kernel: Kernel, machine: Machine, variant: Variant | None) -> Code:
+    return machine.compile(kernel_source(kernel, machine, variant))
 
 
 class Plan:
     """A program for arrays that all lie in row-major order, or leaf by leaf in one same order.
 
     It holds no address of any array, so it serves every call with these shapes.
+    `strides` has the exceptions: inputs whose rows are packed, but lie apart or repeat.
     """
 
-    def __init__(self, program: Program, machine: Machine, *, in_place: bool) -> None:
-        self._program, self._machine = program, machine
+    def __init__(
+        self,
+        program: Program,
+        machine: Machine,
+        *,
+        in_place: bool,
+        strides: Mapping[int, Shape] | None = None,
+    ) -> None:
+        self._program, self._machine, self._strides = program, machine, strides or {}
         self._alive: list[object] = []  # The tables point into these.
         self.fresh = program.returned(in_place)
         """The registers for which a call passes new arrays, in order."""
@@ -62,7 +81,7 @@ class Plan:
         self._next = {register: first_result + i for i, register in enumerate(self.fresh)}
         self._first_derived = first_result + len(self.fresh)
         self._derived: list[tuple[int, int]] = []
-        self._frame = 0
+        self._frame = self._workspace = 0
         for dtype, positions in program.picks.items():
             for i, position in enumerate(positions):
                 entry = self._derive(_NUMBERS[dtype], i * dtypes.itemsize(dtype))
@@ -78,6 +97,7 @@ class Plan:
                 self._frame,
                 len(stages),
                 self._table(stages),
+                self._workspace,
             ]
         )
 
@@ -112,12 +132,20 @@ class Plan:
 
     def _stages(self, launch: Launch) -> list[tuple[int, int, int]]:
         kernel = lowered(launch.kernel, self._machine)
-        code = _compile(kernel, self._machine)
+        geometries, rows = [0] * len(launch.ranks), None
+        if kernel.over_rows:
+            (leaf,) = launch.tensors
+            rows = batching(kernel, Rows.of(self._program.specs[leaf[0]].shape, launch.axis), CHUNK)
+            tables = [self._row_starts(launch, node.attr, rows) for node in kernel.streams]
+            geometries = [self._table([*rows.geometry, *tables])]
+            self._workspace = max(self._workspace, rows.workspace)
+        code = _compile(kernel, self._machine, rows.variant if rows else None)
         self._alive.append(code)
 
         columns: list[Sequence[int]] = [
             [self._reserve(8 * len(kernel.carried)) for _ in launch.ranks],
             launch.ranks,
+            geometries,
             *([self._entry(r) for r in launch.slots[node.attr]] for node in kernel.inputs),
         ]
         for output in kernel.outputs:
@@ -128,11 +156,21 @@ class Plan:
         records, stride = self._table(list(zip(*columns, strict=True))), 8 * Columns(kernel).width
 
         stages = [self._stage(code.address("scalars"), [[(records, 0, len(launch.ranks))]])]
-        if kernel.element_outputs:
+        if rows:
+            chunks = _chunks([(records, rows.units)], rows.units_a_chunk)
+            stages.append(self._stage(code.address("elements"), chunks))
+        elif kernel.element_outputs:
             sizes = [self._program.specs[leaf[0]].size for leaf in launch.tensors]
             leaves = [(records + i * stride, size) for i, size in enumerate(sizes)]
             stages.append(self._stage(code.address("elements"), _chunks(leaves, CHUNK)))
         return stages
+
+    def _row_starts(self, launch: Launch, slot: str, rows: Batching) -> int:
+        (register,) = launch.slots[slot]
+        dtype, shape = self._program.specs[register]
+        if register in self._strides:
+            return self._table(stride_table(shape[:-1], self._strides[register][:-1]))
+        return self._table([1, rows.units, rows.geometry.length * dtypes.itemsize(dtype)])
 
     def _stage(
         self, function: int, chunks: list[list[tuple[int, int, int]]]

@@ -1,9 +1,9 @@
 ; Runs a plan's stages, each spread over threads. Nothing here needs Python's GIL.
 ; plan.py builds the tables, and runtime.py starts the workers.
 
-%Plan = type { i64, i64, i64, ptr, i64, i64, ptr }
+%Plan = type { i64, i64, i64, ptr, i64, i64, ptr, i64 }
 ;   inputs, results, number of derived addresses and their table, bytes of the frame,
-;   number of stages and their table
+;   number of stages and their table, bytes of a thread's workspace
 %Derived = type { i64, i64 }       ; an earlier entry of the address table, and an offset from it
 %Stage = type { ptr, i64, ptr }    ; function, number of chunks, each chunk's first piece
 %Piece = type { ptr, i64, i64 }    ; record, begin, end
@@ -11,7 +11,9 @@
 %Pool = type { ptr, i64, ptr }     ; lock of whoever uses the pool, number of workers, their table
 %Worker = type { ptr, ptr, ptr, i64 }  ; lock to wake it, lock that tells it is done, job, number
 
-declare ptr @calloc(i64, i64)
+declare ptr @malloc(i64)
+declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
+declare ptr @llvm.ptrmask.p0.i64(ptr, i64)
 declare void @free(ptr)
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
 declare i64 @llvm.smin.i64(i64, i64)
@@ -148,7 +150,8 @@ done:
 }
 
 ; Runs a plan. Returns false, having written nothing, if there is no memory for the frame.
-; The address table is: frame, null, float32 numbers, float64 numbers, inputs, results, derived.
+; The address table is: frame, null, float32 numbers, float64 numbers, workspaces and the size of
+; one, inputs, results, derived.
 define zeroext i1 @run(ptr %plan.at, ptr %inputs, ptr %results, ptr %singles, ptr %doubles,
                        i64 %threads, ptr %pool) #0 {
 entry:
@@ -164,21 +167,32 @@ entry:
   %given = add i64 %inputs.count, %results.count
   %entries = add i64 %given, %derived.count
   %entries.size = mul i64 %entries, 8
-  %table.size = add i64 %entries.size, 32
-  %size = add i64 %table.size, %frame.size
-  %addresses = call ptr @calloc(i64 1, i64 %size)
+  %table.size = add i64 %entries.size, 48
+  %fixed.size = add i64 %table.size, %frame.size
+  %padded.size = add i64 %fixed.size, 64
+  %room = extractvalue %Plan %plan, 7
+  %rooms = mul i64 %room, %threads
+  %size = add i64 %padded.size, %rooms
+  %addresses = call ptr @malloc(i64 %size)
   %failed = icmp eq ptr %addresses, null
   br i1 %failed, label %fail, label %fill
 fail:
   ret i1 false
 fill:
+  call void @llvm.memset.p0.i64(ptr %addresses, i8 0, i64 %fixed.size, i1 false)
+  %unaligned = getelementptr i8, ptr %addresses, i64 %padded.size
+  %workspaces = call ptr @llvm.ptrmask.p0.i64(ptr %unaligned, i64 -64)
+  %workspaces.at = getelementptr ptr, ptr %addresses, i64 4
+  store ptr %workspaces, ptr %workspaces.at
+  %room.at = getelementptr ptr, ptr %addresses, i64 5
+  store i64 %room, ptr %room.at
   %frame = getelementptr i8, ptr %addresses, i64 %table.size
   store ptr %frame, ptr %addresses
   %singles.at = getelementptr ptr, ptr %addresses, i64 2
   store ptr %singles, ptr %singles.at
   %doubles.at = getelementptr ptr, ptr %addresses, i64 3
   store ptr %doubles, ptr %doubles.at
-  %inputs.at = getelementptr ptr, ptr %addresses, i64 4
+  %inputs.at = getelementptr ptr, ptr %addresses, i64 6
   %inputs.size = mul i64 %inputs.count, 8
   call void @llvm.memcpy.p0.p0.i64(ptr %inputs.at, ptr %inputs, i64 %inputs.size, i1 false)
   %results.at = getelementptr ptr, ptr %inputs.at, i64 %inputs.count

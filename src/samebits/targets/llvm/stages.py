@@ -6,31 +6,32 @@ from samebits.graph.kernel import Kernel, Output
 from samebits.graph.node import Level, Node
 from samebits.targets.llvm.ir import Function, Operand, element_of
 
-FRAME, NOWHERE = 0, 1
-"""Entries of a call's address table: its zeroed working memory, and a null pointer."""
+FRAME, NOWHERE, WORKSPACE = 0, 1, 4
+"""Entries of a call's address table: its zeroed working memory, a null pointer, and the threads'
+workspaces. The entry after that is the size of one workspace."""
 
 
 class Columns:
     """The layout of the record that describes one leaf to a kernel's functions.
 
-    A record is 64-bit words: where the leaf's carried scalars lie in the frame, its rank, and
-    then entries of the address table: one for each input, and two for each output, the slot's
-    old place and its new one. They are the same when the call works in place.
+    A record is 64-bit words: where the leaf's carried scalars lie in the frame, its rank, the
+    address of its rows' geometry, and then entries of the address table: one for each input, and
+    two for each output, the slot's old place and its new one, which are one in a call in place.
     """
 
-    SCRATCH, RANK = 0, 1
+    SCRATCH, RANK, GEOMETRY = range(3)
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
-        self.width = 2 + len(kernel.inputs) + 2 * len(kernel.outputs)
+        self.width = 3 + len(kernel.inputs) + 2 * len(kernel.outputs)
 
     def of_input(self, node: Node) -> int:
         """The column of an input."""
-        return 2 + self.kernel.inputs.index(node)
+        return 3 + self.kernel.inputs.index(node)
 
     def of_output(self, output: Output) -> int:
         """The column of an output's new place. Its old place is in the column before."""
-        return 3 + len(self.kernel.inputs) + 2 * self.kernel.outputs.index(output)
+        return 4 + len(self.kernel.inputs) + 2 * self.kernel.outputs.index(output)
 
 
 class Stage(Function):

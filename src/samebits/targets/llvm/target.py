@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from samebits.arrays import dtypes, memory
-from samebits.arrays.library import Array, HostLibrary, Region
+from samebits.arrays.library import Array, HostLibrary, Region, Shape
 from samebits.targets.llvm.machine import Machine, host
 from samebits.targets.llvm.plan import Plan
 from samebits.targets.llvm.runtime import runtime_for
@@ -51,11 +51,12 @@ class _Call:
         self._guard = memory.WriteGuard(regions, self._written, task.label) if in_place else None
         self._checked = b"\xff" * 8 * len(arrays)  # No array is at this address.
         self._runtime = runtime_for(target.machine)
-        self._plan = Plan(program, target.machine, in_place=in_place)
-
-        permuted = _permuted(program, regions)
+        apart, permuted = _with_rows_apart(program, regions), _permuted(program, regions)
+        self._plan = Plan(program, target.machine, in_place=in_place, strides=apart)
         self._strided = [
-            i for i, r in enumerate(regions) if i not in permuted and not memory.is_row_major(r)
+            i
+            for i, region in enumerate(regions)
+            if i not in permuted and i not in apart and not memory.is_row_major(region)
         ]
         # Layouts do not show torch's lazy conjugates, nor the negated parts taken from them.
         tensors = {r for launch in program.launches for leaf in launch.tensors for r in leaf}
@@ -120,6 +121,24 @@ class _Call:
         return copy
 
 
+def _with_rows_apart(program: Program, regions: list[Region]) -> dict[int, Shape]:
+    """The strides of inputs that need no copy although only their rows are packed.
+
+    Such are the logits of all tokens but the last, and a mask that many rows share.
+    """
+    found = {
+        i: region.strides
+        for i, region in enumerate(regions)
+        if region.strides[-1:] == (region.itemsize,) and not memory.is_row_major(region)
+    }
+    for launch in program.launches if found else ():
+        for register in found.keys() & {r for column in launch.slots.values() for r in column}:
+            is_along = launch.kernel.over_rows and launch.axis == len(regions[register].shape) - 1
+            if not is_along or register not in launch.tensors[0]:
+                del found[register]
+    return found
+
+
 def _permuted(program: Program, regions: list[Region]) -> set[int]:
     """The registers that are not row-major but need no copy, such as channels-last weights.
 
@@ -127,8 +146,10 @@ def _permuted(program: Program, regions: list[Region]) -> set[int]:
     """
 
     def order(register: int) -> tuple[int, ...] | None:
-        region = regions[program.results.get(register, register)]
-        spec = program.specs[register]
+        like, spec = program.results.get(register, register), program.specs[register]
+        if like >= program.arity:
+            return None
+        region = regions[like]
         if spec.shape != region.shape or spec.dtype in dtypes.COMPONENTS:
             return None
         if memory.is_row_major(region) or not memory.is_dense(region):

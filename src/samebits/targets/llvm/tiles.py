@@ -48,39 +48,44 @@ class Tiling:
         bound = f.splat(f.cast("trunc", count, "i32"), self.lanes)
         return f.op("icmp slt", vector(self.positions(half)), bound)
 
-    def prefetch(self, f: Function, pointer: Operand, dtype: str) -> None:
-        """Ask for a later tile. The CPU's own prefetcher stops at the end of each page."""
+    def prefetch(self, f: Function, pointer: Operand, dtype: str, *, far: bool = False) -> None:
+        """Ask for a later tile, or for this one if it is `far` from being used.
+
+        The CPU's own prefetcher stops at the end of each page.
+        """
         for line in range(0, self.size * dtypes.itemsize(dtype), 64):
-            f.prefetch(f.at(pointer, _AHEAD + line))
+            f.prefetch(f.at(pointer, line if far else _AHEAD + line), cache=2 if far else 1)
 
-    def load(self, f: Function, pointer: Operand, dtype: str) -> Halves:
-        """Read a tile."""
+    def load(
+        self, f: Function, pointer: Operand, dtype: str, count: Operand | None = None
+    ) -> Halves:
+        """Read a tile, or only its first `count` elements."""
+        if dtype == "bool":
+            a, b = (f.op("icmp ne", half, 0) for half in self.load(f, pointer, "int8", count))
+            return a, b
         element, bits = element_of(dtype), 8 * dtypes.itemsize(dtype)
+        whole = f.load_array(pointer, element, self.size, count)
         if self.paired and bits <= 16:
-            both = f.load(pointer, f"i{2 * bits}", self.lanes)
-            return f.cast("trunc", both, element), f.cast(
-                "trunc", f.op("lshr", both, bits), element
-            )
-        first = f.load(pointer, element, self.lanes)
-        second = f.load(f.at(pointer, self.lanes, bits // 8), element, self.lanes)
-        if not self.paired:
-            return first, second
-        return f.shuffle(first, second, self.positions(0)), f.shuffle(
-            first, second, self.positions(1)
-        )
+            both = f.reshape(whole, f"i{2 * bits}", self.lanes)
+            a, b = (f.cast("trunc", x, element) for x in (both, f.op("lshr", both, bits)))
+        else:
+            a, b = (f.shuffle(whole, whole, self.positions(half)) for half in (0, 1))
+        return a, b
 
-    def store(self, f: Function, halves: Halves, pointer: Operand, dtype: str) -> None:
-        """Write a tile."""
+    def store(
+        self,
+        f: Function,
+        halves: Halves,
+        pointer: Operand,
+        dtype: str,
+        count: Operand | None = None,
+    ) -> None:
+        """Write a tile, or only its first `count` elements."""
         bits = 8 * dtypes.itemsize(dtype)
         if self.paired and bits <= 16:
             even, odd = (f.cast("zext", half, f"i{2 * bits}") for half in halves)
-            f.store(f.op("or", even, f.op("shl", odd, bits)), pointer)
-            return
-        if self.paired:
-            picks = [i // 2 + i % 2 * self.lanes for i in range(self.size)]
-            halves = (
-                f.shuffle(*halves, picks[: self.lanes]),
-                f.shuffle(*halves, picks[self.lanes :]),
-            )
-        f.store(halves[0], pointer)
-        f.store(halves[1], f.at(pointer, self.lanes, bits // 8))
+            whole = f.reshape(f.op("or", even, f.op("shl", odd, bits)), f"i{bits}", self.size)
+        else:
+            order = [*self.positions(0), *self.positions(1)]
+            whole = f.shuffle(*halves, map(order.index, range(self.size)))
+        f.store_array(whole, pointer, count)

@@ -17,7 +17,7 @@ from samebits.graph.kernel import Kernel
 from samebits.graph.lowering import LOOSE, lower
 from samebits.graph.node import Node, rewrite
 from samebits.graph.value import Value, where
-from samebits.targets.eager import Interpreter
+from samebits.targets.eager import Interpreter, Smooth
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "sqrt")
 
@@ -110,13 +110,17 @@ class Guarded(_JaxInterpreter):
         self._compiled = compiled
         if compiled:  # Leaves of one shape then share one trace.
             self.elements = jax.jit(self.elements, static_argnums=0)  # type: ignore[method-assign]
+            self.rows = jax.jit(self.rows, static_argnums=(0, 1))  # type: ignore[method-assign]
 
     def lower(self, kernel: Kernel) -> Kernel:
         return _guarded(kernel, self._compiled)
 
+    def fold(self, add: Callable[[Array, Array], Array], terms: Array) -> Array:
+        if not self._compiled:
+            return super().fold(add, terms)
+        # Unrolled, XLA would compile all that leads to the terms once for each of them.
+        return jax.lax.scan(lambda total, term: (add(total, term), None), terms[0], terms[1:])[0]
 
-class Smooth(_JaxInterpreter):
-    """Gives the same function in JAX's own operations, for JAX to differentiate."""
 
-    def lower(self, kernel: Kernel) -> Kernel:
-        return kernel
+class JaxSmooth(Smooth, _JaxInterpreter):
+    """For JAX to differentiate."""

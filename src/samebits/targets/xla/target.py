@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
@@ -19,10 +20,10 @@ from samebits.targets.eager import Interpreter
 from samebits.targets.program import Program
 from samebits.targets.target import Arguments, Executable, Target, Task
 from samebits.targets.xla import ffi
-from samebits.targets.xla.guards import Guarded, Smooth
+from samebits.targets.xla.guards import Guarded, JaxSmooth
 
 _INTERPRETERS = {compiled: Guarded(compiled) for compiled in (False, True)}
-_SMOOTH = Smooth()
+_SMOOTH = JaxSmooth()
 
 
 class Xla(Target):
@@ -62,8 +63,8 @@ def _vector(numbers: list[Any], dtype: str) -> Array:
 
 
 def _interpret(interpreter: Interpreter, program: Program, *operands: Array) -> list[Array]:
-    # XLA must not learn that an operand is a constant, or what it was computed from.
-    operands = jax.lax.optimization_barrier(operands)
+    if interpreter is not _SMOOTH:  # XLA must not learn what an operand was computed from.
+        operands = jax.lax.optimization_barrier(operands)
     vectors = iter(operands[program.arity :])
     numbers: dict[tuple[int, str], Array] = {}
     for dtype, positions in program.picks.items():
@@ -74,11 +75,18 @@ def _interpret(interpreter: Interpreter, program: Program, *operands: Array) -> 
 
 def _differentiable(function: Callable[..., list[Array]], program: Program) -> Any:
     """`function`, with the derivatives of the mathematics that the program rounds."""
-    smooth = functools.partial(_interpret, _SMOOTH, program)
     wrapped = jax.custom_jvp(lambda *operands: function(*operands))
-    wrapped.defjvp(
-        lambda primals, tangents: (wrapped(*primals), jax.jvp(smooth, primals, tangents)[1])
-    )
+
+    def jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> Any:
+        # What does not move stays out of it: its tangent of 0 times a masked -inf would be NaN.
+        moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+
+        def smooth(changed: dict[int, Array]) -> list[Array]:
+            return _interpret(_SMOOTH, program, *(dict(enumerate(primals)) | changed).values())
+
+        return wrapped(*primals), jax.jvp(smooth, [{i: primals[i] for i in moving}], [moving])[1]
+
+    wrapped.defjvp(jvp, symbolic_zeros=True)
     return wrapped
 
 

@@ -1,0 +1,112 @@
+"""Reductions along a row, and the one order in which a row is summed.
+
+A row is cut into tiles of 32 elements, the last one padded with zeros. Up to 16 neighbouring tiles
+are added lane by lane, first to last, and so are up to 16 such sums, until one tile is left. Its
+lanes are then added in five rounds, each of which adds to a lane the one that lies 1, 16, 8, 4 and
+2 places further on. Zeros at the end of a row therefore never change its sum.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+from typing import NamedTuple
+
+from samebits.graph.kernel import Kernel, Output
+from samebits.graph.node import ROW_REDUCTIONS, Level, Node, make, ordered
+from samebits.graph.value import Value, apply
+
+TILE = 32
+RADIX = 16
+LANE_STEPS = (1, 16, 8, 4, 2)
+IDENTITIES = {"row_sum": 0.0, "row_max": -math.inf}
+
+
+def row_sum(x: Value) -> Value:
+    """The sum of a row. A sum of zero is +0."""
+    return apply("row_sum", x) + 0.0
+
+
+def row_max(x: Value) -> Value:
+    """The largest number of a row, NaN aside, or -inf if there is none. A zero is +0."""
+    return apply("row_max", x) + 0.0
+
+
+def row_length() -> Value:
+    """How many elements a row has."""
+    return Value(make("row_length", "int32", level=Level.GROUP))
+
+
+def depth(length: int) -> int:
+    """How many times the tiles of a row are summed in sixteens."""
+    levels = 1
+    while TILE * RADIX**levels < length:
+        levels += 1
+    return levels
+
+
+class Rows(NamedTuple):
+    """A row-major array seen as three axes, with the rows along the middle one."""
+
+    outer: int
+    length: int
+    inner: int
+
+    @staticmethod
+    def of(shape: tuple[int, ...], axis: int | None) -> Rows:
+        """The rows along an axis. With None, the whole array is one row."""
+        if axis is None:
+            return Rows(1, math.prod(shape), 1)
+        return Rows(math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
+
+
+class Pass(NamedTuple):
+    """One walk along a row."""
+
+    before: list[Node]
+    """The values of the row that become known once the earlier passes have ended."""
+    reductions: list[Node]
+    outputs: list[Output]
+
+    @property
+    def roots(self) -> list[Node]:
+        """The elements that the walk computes."""
+        return [node.args[0] for node in self.reductions] + [o.node for o in self.outputs]
+
+
+def passes(kernel: Kernel) -> list[Pass]:
+    """The fewest passes that run a kernel over rows. The last may have nothing to walk for."""
+    ready: dict[Node, int] = collections.defaultdict(int)
+    for node in kernel.element_nodes:
+        if node.level > Level.LEAF:
+            ready[node] = max((ready[a] for a in node.args), default=0) + (
+                node.op in ROW_REDUCTIONS
+            )
+    found = [Pass([], [], []) for _ in range(max(ready.values()) + 1)]
+    for node in kernel.element_nodes:
+        if node.op in ROW_REDUCTIONS:
+            found[ready[node] - 1].reductions.append(node)
+        elif node.level is Level.GROUP:
+            found[ready[node]].before.append(node)
+    for output in kernel.element_outputs:
+        if output.level is Level.ELEMENT:
+            found[ready[output.node]].outputs.append(output)
+    return found
+
+
+def walk(roots: list[Node], known: tuple[Node, ...] = ()) -> list[Node]:
+    """The elements that lead to `roots`, and the `known` ones and row values that they start at."""
+    return ordered(roots, stop=lambda node: node.level < Level.ELEMENT or node in known)
+
+
+@functools.lru_cache(maxsize=64)
+def worth_keeping(kernel: Kernel) -> tuple[Node, ...]:
+    """The elements that cost more to compute again in a later pass than to store."""
+    earlier: set[Node] = set()
+    kept: dict[Node, None] = {}
+    for step in passes(kernel):
+        nodes = walk(step.roots, tuple(earlier))
+        kept |= dict.fromkeys(n for n in nodes if n in earlier and len(walk([n])) > 32)
+        earlier.update(node for node in nodes if node.level is Level.ELEMENT)
+    return tuple(kept)

@@ -1,0 +1,1 @@
+"""Softmax, its relatives and cross-entropy: functions of rows, with their gradients."""

@@ -1,0 +1,165 @@
+"""Functions of rows under torch's autograd, `torch.func` and `torch.compile`."""
+
+from __future__ import annotations
+
+import ast
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samebits.arrays import dtypes
+from samebits.arrays.library import Library
+from samebits.arrays.torch import TORCH
+from samebits.rowwise.task import CONSTANT_NUMBERS, RowTask, make
+from samebits.targets.eager import Smooth
+from samebits.targets.program import Spec
+
+_is_transformed = torch._C._are_functorch_transforms_active
+
+
+def run(
+    library: Library, task: RowTask, arrays: list[Tensor], numbers: list[Any]
+) -> Sequence[Tensor]:
+    """The task's results, with a place in autograd's graph if they need one."""
+    if torch.is_grad_enabled():
+        _require_constant(numbers)
+        if arrays[0].requires_grad or (len(arrays) > 1 and arrays[1].requires_grad):
+            return _Function.apply(task, numbers, *arrays)  # type: ignore[no-any-return]
+    if _is_transformed():
+        return _Function.apply(task, numbers, *arrays)  # type: ignore[no-any-return]
+    return task.run(*task.checked(library, arrays, numbers))
+
+
+def _require_constant(numbers: list[Any]) -> None:
+    for number in numbers:
+        if type(number) is not float and isinstance(number, Tensor) and number.requires_grad:
+            raise TypeError(f"{CONSTANT_NUMBERS} Or detach it.")
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(task: RowTask, numbers: list[Any], *arrays: Tensor) -> tuple[Tensor, ...]:
+        return tuple(task.run(*task.checked(TORCH, list(arrays), numbers)))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        task, numbers, *arrays = inputs
+        ctx.numbers = [x.clone() if isinstance(x, Tensor) else x for x in numbers]
+        ctx.save_for_backward(*_keep(ctx, task, arrays, output))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = _gradients(
+            ctx, grads, ctx.saved_tensors, ctx.numbers, lambda t, x: run(TORCH, t, x, ctx.numbers)
+        )
+        return None, None, *gradients
+
+    @staticmethod
+    def vmap(info: Any, axes: Any, task: RowTask, numbers: list[Any], *arrays: Tensor) -> Any:
+        def item(values: Sequence[Any], axes: Sequence[int | None], i: int) -> list[Any]:
+            return [x if a is None else x.select(a, i) for x, a in zip(values, axes, strict=True)]
+
+        each = [
+            run(TORCH, task, item(arrays, axes[2:], i), item(numbers, axes[1], i))
+            for i in range(info.batch_size)
+        ]
+        results = tuple(map(torch.stack, zip(*each, strict=True)))
+        return results, (0,) * len(results)
+
+
+def _keep(
+    ctx: Any, task: RowTask, arrays: Sequence[Tensor], results: Sequence[Tensor]
+) -> list[Tensor]:
+    """Note what the backward pass will run, and return what it needs."""
+    ctx.task, ctx.gradient_task = task, None
+    if not task.has_backward:
+        return list(arrays)
+    ctx.mark_non_differentiable(*results[1:])
+    ctx.gradient_task, saved = task.backward(arrays, results)
+    return saved
+
+
+def _gradients(
+    ctx: Any,
+    grads: Sequence[Tensor],
+    saved: Sequence[Tensor],
+    numbers: Sequence[Any],
+    call: Callable[[RowTask, list[Tensor]], Sequence[Tensor]],
+) -> list[Tensor | None]:
+    """The gradient of each array: from a kernel of ours, or else by following the formula."""
+    gradients: list[Tensor | None] = [None] * len(ctx.task.slots)
+    if ctx.gradient_task:
+        gradients[0] = call(ctx.gradient_task, [grads[0], *saved])[0]
+        return gradients
+    task, saved = ctx.task.without_hints(saved)
+    arrays, numbers = task.checked(TORCH, list(saved), list(numbers))
+    floats = [i for i, x in enumerate(arrays) if x.is_floating_point()]
+    program, smooth = task.build(_specs(arrays)), Smooth(TORCH, arrays[0].device)
+
+    def formula(*inputs: Tensor) -> list[Tensor]:
+        operands = list((dict(enumerate(arrays)) | dict(zip(floats, inputs, strict=True))).values())
+        return smooth.run(
+            program, operands, {k: smooth.number(numbers[k[0]], k[1]) for k in program.numbers}
+        )
+
+    pull_back = torch.func.vjp(formula, *(arrays[i] for i in floats))[1]
+    for i, gradient in zip(floats, pull_back(list(grads)), strict=True):
+        gradients[i] = gradient
+    return gradients
+
+
+def _specs(arrays: Sequence[Tensor]) -> list[Spec]:
+    return [Spec(dtypes.name_of(x.dtype), tuple(x.shape)) for x in arrays]
+
+
+def trace(plain: tuple[Any, ...], arrays: list[Any], numbers: list[Any]) -> list[Tensor]:
+    """The call as Dynamo sees it: one op, which Inductor cannot rewrite."""
+    if torch.is_grad_enabled():
+        _require_constant(numbers)
+    fields = tuple(operator.index(x) if type(x) is int else x for x in plain)  # Not symbolic.
+    tensors = [torch.as_tensor(x, device=arrays[0].device) for x in arrays]
+    one = torch.ones((), dtype=torch.float64, device="cpu")
+    scalars = [x if isinstance(x, Tensor) else one * x for x in numbers]
+    return _op(_text(fields), tensors, scalars)  # type: ignore[no-any-return]
+
+
+@torch.compiler.assume_constant_result
+def _text(plain: tuple[Any, ...]) -> str:
+    return repr(plain)
+
+
+def _parse(text: str) -> RowTask:
+    return make(*ast.literal_eval(text))
+
+
+@torch.library.custom_op("samebits::rows", mutates_args=())
+def _op(task: str, arrays: list[Tensor], numbers: list[Tensor]) -> list[Tensor]:
+    function = _parse(task)
+    return [x.contiguous() for x in function.run(*function.checked(TORCH, arrays, list(numbers)))]
+
+
+@_op.register_fake
+def _(task: str, arrays: list[Tensor], numbers: list[Tensor]) -> list[Tensor]:
+    specs = _parse(task).results(_specs(arrays))
+    return [arrays[0].new_empty(spec.shape, dtype=TORCH.dtype(spec.dtype)) for spec in specs]
+
+
+def _setup_op(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    task, arrays, numbers = inputs
+    ctx.number_count = len(numbers)
+    ctx.save_for_backward(*numbers, *_keep(ctx, _parse(task), arrays, output))
+
+
+def _op_backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+    kept = ctx.saved_tensors
+    numbers, saved = list(kept[: ctx.number_count]), kept[ctx.number_count :]
+    gradients = _gradients(
+        ctx, grads, saved, numbers, lambda t, x: _op(_text(t.plain()), x, numbers)
+    )
+    return None, gradients, [None] * len(numbers)
+
+
+_op.register_autograd(_op_backward, setup_context=_setup_op)

@@ -1,0 +1,199 @@
+"""What the code for rows and the code for columns share: their variants, and a tile's work."""
+
+from __future__ import annotations
+
+import abc
+import sys
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeAlias
+
+from samebits.arrays import dtypes
+from samebits.graph import rows
+from samebits.graph.kernel import Kernel, Output
+from samebits.graph.node import Level, Node
+from samebits.graph.rows import IDENTITIES, RADIX, TILE, Pass
+from samebits.graph.value import const
+from samebits.targets.llvm.ir import Operand, element_of, literal
+from samebits.targets.llvm.stages import WORKSPACE, Columns, Stage, load_carried
+from samebits.targets.llvm.tiles import Halves, Tiling
+
+LANES = TILE // 2
+Buffer: TypeAlias = Node | Output
+
+
+class Variant(NamedTuple):
+    """What code is specialised for. Lengths themselves are read when it runs."""
+
+    across: bool
+    """Whether the rows lie side by side, so that a vector holds one element of many."""
+    depth: int
+    ragged: bool
+    """Whether the last tile may be partial."""
+    keeps: bool
+    """Whether there is room to keep costly elements for a later pass."""
+
+
+class Geometry(NamedTuple):
+    """The table that a leaf's record points to. A table of strides follows for each stream."""
+
+    length: int
+    inner: int
+    batch: int
+    """How many rows, or across them how many tiles, go through each pass together."""
+
+
+def dtype_of(buffer: Buffer) -> str:
+    """The dtype of an input or an output."""
+    return buffer.dtype if isinstance(buffer, Node) else buffer.node.dtype
+
+
+def kept_bytes(kernel: Kernel) -> int:
+    """The room that one tile's kept elements take."""
+    return sum(TILE * dtypes.itemsize(n.dtype) for n in rows.worth_keeping(kernel))
+
+
+class RowWriter(abc.ABC):
+    """Writes a stage named "elements" for a kernel over rows."""
+
+    def __init__(self, kernel: Kernel, variant: Variant) -> None:
+        self.kernel, self.variant, self.passes = kernel, variant, rows.passes(kernel)
+        self.f = f = Stage("elements", kernel)
+        buffers: list[Buffer] = [*kernel.streams, *kernel.element_outputs]
+        self.pointers = {
+            b: f.pointer(f.columns.of_input(b) if isinstance(b, Node) else f.columns.of_output(b))
+            for b in buffers
+        }
+        self.tensors = [b for b in buffers if b.level is Level.ELEMENT]
+        paired = sys.byteorder == "little" and "bfloat16" in map(dtype_of, self.tensors)
+        self.tiling = Tiling(LANES, paired)
+        self.kept = rows.worth_keeping(kernel) if variant.keeps else ()
+        self.geometry = f.word(f.record, Columns.GEOMETRY, "ptr")
+        self.length, self.inner, self.batch = (f.word(self.geometry, i) for i in range(3))
+        self.tiles = f.op("udiv", f.op("add", self.length, TILE - 1), TILE)
+        room = f.word(f.addresses, WORKSPACE + 1)
+        self.workspace = f.at(f.word(f.addresses, WORKSPACE, "ptr"), f.op("mul", room, f.thread))
+        carried = load_carried(f, kernel, f.scratch())
+        self._carried = {node: f.splat(x, LANES) for node, x in carried.items()}
+
+    @abc.abstractmethod
+    def write(self) -> Stage:
+        """The function."""
+
+    def shared(self, node: Node) -> Operand:
+        """A value that all rows have in common, in every lane."""
+        if node.op == "row_length":
+            return self.f.splat(self.f.cast("trunc", self.length, "i32"), LANES)
+        return self.f.constant(node, LANES) if node.op == "const" else self._carried[node]
+
+    def identity(self, reduction: Node) -> Operand:
+        """What a reduction starts from."""
+        return self.shared(const(IDENTITIES[reduction.op], reduction.dtype).node)
+
+    def combine(self, reduction: Node, a: Operand, b: Operand) -> Operand:
+        """One step of a reduction. Only `b` may be a NaN that a maximum must pass over."""
+        if reduction.op == "row_sum":
+            return self.f.op("fadd", a, b)
+        return self.f.select(self.f.op("fcmp ogt", b, a), b, a)
+
+    def nodes_of(self, step: Pass) -> tuple[list[Node], tuple[Node, ...]]:
+        """What a pass computes or reads, and which of that it finds kept."""
+        earlier = self.passes[: self.passes.index(step)]
+        seen = rows.walk([root for other in earlier for root in other.roots])
+        found = tuple(node for node in self.kept if node in seen)
+        return rows.walk(step.roots, found), found
+
+    def tile(
+        self,
+        step: Pass,
+        given: Mapping[Node, Halves],
+        place: Callable[[Buffer], Operand],
+        number: Operand,
+        count: Operand | None,
+    ) -> list[Halves]:
+        """Do a pass's work on one tile, and return what it adds to each reduction.
+
+        Args:
+            step: The pass.
+            given: The values of the rows, and the index.
+            place: The tile's address in a buffer.
+            number: Which of the tiles in the workspace is this one's.
+            count: How many of its elements are real, if not all.
+        """
+        f, values = self.f, dict(given)
+        nodes, found = self.nodes_of(step)
+        spot = f.at(self.workspace, number, kept_bytes(self.kernel))
+        spots = {}
+        for node in self.kept:
+            spots[node], spot = spot, f.at(spot, TILE * dtypes.itemsize(node.dtype))
+        for node in nodes:
+            if node in values:
+                continue
+            if node.level <= Level.LEAF:
+                values[node] = (self.shared(node),) * 2
+            elif node in found:
+                values[node] = self.recall(spots[node], node.dtype)
+            elif node.op == "input":
+                values[node] = self.tiling.load(f, place(node), node.dtype, count)
+            else:
+                values[node] = self.compute(node, values)
+                if node in spots:
+                    self.keep(values[node], spots[node], node.dtype)
+        for output in step.outputs:
+            self.tiling.store(f, values[output.node], place(output), output.node.dtype, count)
+        return [values[reduction.args[0]] for reduction in step.reductions]
+
+    def compute(self, node: Node, values: Mapping[Node, Halves]) -> Halves:
+        """An operation on both vectors of a tile."""
+        a, b = (self.f.compute(node, [values[arg][h] for arg in node.args]) for h in (0, 1))
+        return a, b
+
+    def keep(self, halves: Halves, pointer: Operand, dtype: str) -> None:
+        """Store two vectors as they are."""
+        for i, half in enumerate(halves):
+            self.f.store_array(half, self.f.at(pointer, i * LANES * dtypes.itemsize(dtype)))
+
+    def recall(self, pointer: Operand, dtype: str) -> Halves:
+        """Load what `keep` stored."""
+        places = (self.f.at(pointer, i * LANES * dtypes.itemsize(dtype)) for i in (0, 1))
+        a, b = (self.f.load_array(place, element_of(dtype), LANES) for place in places)
+        return a, b
+
+    def in_sixteens(
+        self,
+        step: Pass,
+        begin: Callable[[int], None],
+        add_tile: Callable[[Operand], None],
+        merge: Callable[[int], None],
+    ) -> int:
+        """Visit a row's tiles in the order of its sum. Returns the level that holds the result.
+
+        Each level has partial results, which `begin` clears. `add_tile` adds to those of level 0,
+        and `merge` adds those of the level below to a level's.
+        """
+        f = self.f
+        ordered = any(reduction.op == "row_sum" for reduction in step.reductions)
+        top = self.variant.depth - 1 if ordered else 0
+
+        def visit(level: int, first: Operand, end: Operand) -> None:
+            begin(level)
+            with f.loop(first, end, RADIX**level) as tile:
+                if level == 0:
+                    add_tile(tile)
+                else:
+                    visit(
+                        level - 1, tile, f.intrinsic("smin", f.op("add", tile, RADIX**level), end)
+                    )
+                    merge(level)
+
+        visit(top, literal(0), self.tiles)
+        return top
+
+    def whole_or_partial(self, rest: Operand, body: Callable[[Operand | None], None]) -> None:
+        """Code for a tile of which `rest` elements, or more, are real."""
+        if not self.variant.ragged:
+            return body(None)
+        with self.f.either(self.f.op("icmp sge", rest, TILE)) as otherwise:
+            body(None)
+            otherwise()
+            body(rest)
+        return None
