@@ -8,6 +8,9 @@ from samebits.optim.loss_scale import LossScale
 from samebits.optim.optimizer import Optimizer
 from samebits.optim.rules.adam import adam, adamw
 from samebits.optim.state import OptimizerState
+from samebits.precision.policy import Policy
+from samebits.precision.scope import autocast
+from samebits.precision.variable import Variable
 from samebits.rowwise.functions import (
     cross_entropy,
     cross_entropy_and_grad,
@@ -31,8 +34,11 @@ __all__ = [
     "OptimizerState",
     "Plateau",
     "PlateauState",
+    "Policy",
+    "Variable",
     "adam",
     "adamw",
+    "autocast",
     "cross_entropy",
     "cross_entropy_and_grad",
     "digest",

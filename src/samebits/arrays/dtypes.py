@@ -66,9 +66,9 @@ def real(dtype: str) -> str:
     return COMPONENTS.get(dtype, dtype)
 
 
-def compute_dtype(dtype: str) -> str:
-    """The dtype in which arithmetic on values stored as `dtype` runs."""
-    return "float64" if real(dtype) == "float64" else "float32"
+def compute_dtype(*names: str) -> str:
+    """The dtype in which arithmetic on values of these dtypes runs."""
+    return "float64" if "float64" in names or "complex128" in names else "float32"
 
 
 def rounded(number: float, dtype: str) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import os
 import sys
@@ -176,7 +177,8 @@ class NumPy(HostLibrary):
         return region if isinstance(array, np.ndarray) else region._replace(writable=False)
 
     def address(self, array: Array) -> int:
-        return int(array.ctypes.data)
+        # PyArray_DATA of NumPy's C interface. `array.ctypes.data` takes ten times as long.
+        return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
     def allocator(self, shape: Shape, dtype: str) -> Callable[[], Array]:
         return functools.partial(np.empty, shape, dtypes.NUMPY[dtype])
@@ -230,4 +232,4 @@ def _standard(xp: Any) -> Library:
 def under_dynamo() -> bool:
     """Whether `torch.compile` is tracing the caller."""
     torch = sys.modules.get("torch")
-    return torch is not None and bool(torch.compiler.is_dynamo_compiling())
+    return torch is not None and torch.compiler.is_dynamo_compiling()

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
+import math
+import mmap
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +16,9 @@ import torch
 
 from samebits.arrays import dtypes
 from samebits.arrays.library import Array, HostLibrary, Region, Shape
+
+_CPU = torch.device("cpu")
+_HUGE = 1 << 22  # Bytes.
 
 
 class Torch(HostLibrary):
@@ -92,14 +98,28 @@ class Torch(HostLibrary):
         strides = tuple(step * size for step in array.stride())
         return Region(array.data_ptr(), tuple(array.shape), strides, size, writable=True)
 
-    def address(self, array: Array) -> int:
-        return int(array.data_ptr())
+    address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
 
     def allocator(self, shape: Shape, dtype: str) -> Callable[[], Array]:
-        return functools.partial(torch.empty, shape, dtype=self.dtype(dtype), device="cpu")
+        allocate = functools.partial(
+            torch.empty, *shape or [()], dtype=self.dtype(dtype), device=_CPU
+        )
+        if math.prod(shape) * dtypes.itemsize(dtype) < _HUGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+            return allocate
+        return lambda: _in_huge_pages(allocate())
 
     def mark_written(self, arrays: Sequence[Array]) -> None:
         torch.autograd.graph.increment_version(arrays)
 
+
+def _in_huge_pages(array: torch.Tensor) -> torch.Tensor:
+    """Advise Linux as NumPy does: faulting in small pages takes longer than filling them."""
+    skipped = -array.data_ptr() % mmap.PAGESIZE
+    start, size = array.data_ptr() + skipped, array.nbytes - skipped
+    _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+    return array
+
+
+_libc = functools.cache(lambda: ctypes.CDLL(None))
 
 TORCH = Torch("torch", array_api_compat.torch)

@@ -6,8 +6,8 @@ import collections
 import dataclasses
 import functools
 import sys
-from collections.abc import Iterable
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import Any, Self, TypeAlias
 
 import optree
 
@@ -15,6 +15,29 @@ from samebits.arrays.library import find_library
 
 Tree: TypeAlias = Any
 """Nested dicts, lists and tuples, or any node that JAX knows, with arrays for leaves."""
+
+
+class Box:
+    """A node that holds one array and adds nothing to its name."""
+
+    array: Any
+
+    def like(self, array: Any) -> Self:
+        """Such a box around anything else."""
+        other = object.__new__(type(self))
+        other.__dict__.update(self.__dict__, array=array)
+        return other
+
+
+def _is_box(leaf: object) -> bool:
+    return isinstance(leaf, Box)
+
+
+def _unboxed(leaves: list[Any]) -> list[Any]:
+    """The leaves without their boxes: the same list if there are none."""
+    if not any(issubclass(kind, Box) for kind in set(map(type, leaves))):
+        return leaves
+    return [leaf.array if isinstance(leaf, Box) else leaf for leaf in leaves]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,15 +48,20 @@ class Structure:
     """The tree definition of optree or of JAX, which offer the same methods."""
     names: tuple[str, ...]
     """The path of each leaf joined with dots, as in "block.0.w"; "0" for a bare array."""
+    boxes: Sequence[Any] = ()
+    """The leaves as the tree held them, if any is a `Box`."""
 
     def unflatten(self, leaves: Iterable[Any]) -> Tree:
         """A tree of this shape with the given leaves."""
+        if self.boxes:
+            pairs = zip(self.boxes, leaves, strict=True)
+            leaves = [box.like(x) if _is_box(box) and x is not None else x for box, x in pairs]
         return self.definition.unflatten(leaves)
 
     def leaves_of(self, tree: Tree, label: str, remedy: str) -> list[Any]:
         """Whatever `tree` holds at each leaf of this shape, `None` included."""
         try:
-            return list(self.definition.flatten_up_to(tree))
+            return _unboxed(list(self.definition.flatten_up_to(tree)))
         except (ValueError, TypeError) as error:
             ours, theirs = set(self.names), set(flatten(tree)[1].names)
             differences = [
@@ -50,13 +78,14 @@ class Structure:
 def flatten(tree: Tree) -> tuple[list[Any], Structure]:
     """The leaves of a tree, with the keys of dicts in sorted order, and its structure."""
     leaves, definition = optree.tree_flatten(tree)
-    jax = sys.modules.get("jax")
-    if jax is not None and not all(map(find_library, leaves)):
-        # The tree may hold nodes that are registered with JAX alone, such as Flax's.
-        pairs, definition = jax.tree_util.tree_flatten_with_path(tree)
-        paths = ([jax.tree_util.keystr([key], simple=True) for key in path] for path, _ in pairs)
-        return [leaf for _, leaf in pairs], Structure(definition, _names(paths))
-    return leaves, Structure(definition, _optree_names(definition))
+    arrays, jax = _unboxed(leaves), sys.modules.get("jax")
+    if jax is None or all(map(find_library, arrays)):
+        names = _optree_names(definition)
+    else:  # The tree may hold nodes that are registered with JAX alone, such as Flax's.
+        pairs, definition = jax.tree_util.tree_flatten_with_path(tree, is_leaf=_is_box)
+        names = _names([jax.tree_util.keystr([k], simple=True) for k in path] for path, _ in pairs)
+        arrays = _unboxed(leaves := [leaf for _, leaf in pairs])
+    return arrays, Structure(definition, names, () if arrays is leaves else leaves)
 
 
 @functools.lru_cache(maxsize=64)

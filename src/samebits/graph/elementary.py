@@ -45,9 +45,12 @@ def _terms(x: Value, float32: int, float64: int) -> int:
 
 def nearest_integer(x: Value) -> tuple[Value, Value]:
     """`x` rounded to a whole number, as a float and as an int32, for |x| < 2^22."""
-    magic = 1.5 * 2.0 ** dtypes.FORMATS[x.dtype].fraction_bits
-    shifted = x + magic  # Leaves no room for a fraction, and the integer in the low bits.
-    return shifted - magic, convert(bits_of(shifted) - bits_of(const(magic, x.dtype)), "int32")
+    layout = dtypes.FORMATS[x.dtype]
+    # The sum has no room for a fraction, and its low bits are the exponent field of 2^result.
+    low = (1 << (layout.fraction_bits - 1)) + layout.bias
+    magic = 2.0**layout.fraction_bits + low
+    bits = ((layout.bias + layout.fraction_bits) << layout.fraction_bits) + low
+    return (x + magic) - magic, convert(bits_of(x + magic) - bits, "int32")
 
 
 def power_of_two(n: Value, dtype: str) -> Value:

@@ -12,10 +12,10 @@ import math
 from typing import NamedTuple
 
 from samebits.arrays import dtypes
-from samebits.graph.node import Node, ordered
+from samebits.graph.node import COMPARISONS, ROW_REDUCTIONS, Node, ordered
 from samebits.graph.value import Value, apply, const, where
 
-_ARITHMETIC = ("add", "sub", "mul", "div", "sqrt", "row_sum", "row_max")
+_ARITHMETIC = ("add", "sub", "mul", "div", "sqrt", *COMPARISONS, *ROW_REDUCTIONS)
 _MOVES = ("where", "neg", "abs")
 
 
@@ -29,8 +29,8 @@ class _Bound(NamedTuple):
 def flush_subnormals(roots: list[Node], *, hardware: bool) -> list[Node]:
     """The graph with each flush written out, except where a bound shows it to be idle.
 
-    With `hardware`, arithmetic flushes its own operands and results, and only a value that
-    reaches a comparison or memory untouched needs a written flush: a product with 1.
+    With `hardware`, arithmetic and comparisons flush their own operands and results, and only a
+    value that reaches its bits or memory untouched needs a written flush: a product with 1.
     """
     raw: dict[Node, Node] = {}  # As the target computes it, perhaps subnormal.
     flushed: dict[Node, Node] = {}

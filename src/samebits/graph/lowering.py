@@ -7,10 +7,11 @@ import math
 from collections.abc import Collection
 
 from samebits.arrays import dtypes
+from samebits.graph import nans
 from samebits.graph.elementary import exp, log
 from samebits.graph.flush import flush_subnormals
 from samebits.graph.kernel import Kernel
-from samebits.graph.node import Level, Node, make, rewrite
+from samebits.graph.node import Level, Node, make, ordered, rewrite
 from samebits.graph.numerics import Numerics
 from samebits.graph.value import Value, where
 
@@ -31,22 +32,29 @@ def lower(
     Args:
         kernel: As traced.
         compiled: Whether the target takes the shortcuts that the kernel's `Numerics` allow.
-        hardware_flush: Whether the target's arithmetic flushes subnormals as x86's does.
+        hardware_flush: Whether the target treats subnormals and NaNs as x86 does in its flush modes.
         native: Names of the composites that the target runs by itself.
     """
-
-    def expand(node: Node) -> Node:
-        if node.op != "call" or node.attr.name in native:
-            return node
-        body = node.attr.definition(*map(Value, node.args))
-        return rewrite([body.node], expand)[0]
 
     def passes(roots: list[Node]) -> list[Node]:
         if compiled:
             roots = rewrite(roots, functools.partial(_take_shortcut, kernel.numerics))
-        return flush_subnormals(rewrite(roots, expand), hardware=hardware_flush)
+        if hardware_flush:
+            roots = _expand(roots, [*native, nans.CHECK])
+            if any(node.op == "call" and node.attr.name == nans.CHECK for node in ordered(roots)):
+                roots = nans.drop_idle_checks(roots)
+        return flush_subnormals(_expand(roots, native), hardware=hardware_flush)
 
     return kernel.transformed(passes)
+
+
+def _expand(roots: list[Node], kept: Collection[str]) -> list[Node]:
+    def expand(node: Node) -> Node:
+        if node.op != "call" or node.attr.name in kept:
+            return node
+        return _expand([node.attr.definition(*map(Value, node.args)).node], kept)[0]
+
+    return rewrite(roots, expand)
 
 
 def _take_shortcut(numerics: Numerics, node: Node) -> Node:

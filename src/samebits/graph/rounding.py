@@ -41,6 +41,7 @@ def from_upper_bits(bits: Value) -> Value:
     return bitcast(convert(bits >> 16, "int16"), "bfloat16")
 
 
+@composite(lambda library, x: library.bitcast(x, "int32"))
 def canonical_bits(x: Value) -> Value:
     """The bits of a float32, with one pattern for every NaN that no rounding can carry out of."""
     return where(is_nan(x), QUIET_NAN, bits_of(x))

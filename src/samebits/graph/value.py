@@ -186,6 +186,13 @@ def bits_of(x: Value) -> Value:
     return bitcast(x, dtypes.FORMATS[x.dtype].integer)
 
 
+def signed(x: Value) -> Value:
+    """Any integer as an int32 or int64. An unsigned one that is too large becomes negative."""
+    if dtypes.itemsize(x.dtype) < 4:
+        return convert(x, "int32")
+    return bitcast(x, x.dtype[1:]) if x.dtype.startswith("u") else x
+
+
 def at_least(x: Value, exponent: int) -> Value:
     """`x`, with a promise that spares flushes: unless it is zero, |x| >= 2^exponent."""
     return Value(make("at_least", x.dtype, (x.node,), exponent))

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 from samebits.arrays import arguments, dtypes
 from samebits.arrays.library import Array, Library
+from samebits.autodiff.function import Backward, Function, make
 from samebits.graph.kernel import Kernel, Tracer
 from samebits.graph.node import Level
 from samebits.graph.rounding import cast
 from samebits.graph.rows import row_length, row_sum
-from samebits.graph.value import Value, const, convert, where
-from samebits.rowwise import formulas, task
+from samebits.graph.value import Value, const, convert, signed, where
+from samebits.rowwise import checks, formulas
 from samebits.rowwise.formulas import Summary
-from samebits.rowwise.task import Backward, RowTask
 from samebits.targets.program import Program, Spec
 
 _NUMBERS = {
@@ -45,7 +45,7 @@ class Loss(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class CrossEntropy(RowTask):
+class CrossEntropy(Function):
     """Takes `logits` and `labels`, and returns the loss and each row's `Summary`."""
 
     ignore_index: int
@@ -72,9 +72,9 @@ class CrossEntropy(RowTask):
         self, library: Library, arrays: list[Array], numbers: list[Any]
     ) -> tuple[list[Array], list[Any]]:
         logits, labels = arrays
-        task.require_integer("labels", labels, "Pass the number of each row's class.")
+        checks.require_integer("labels", labels, "Pass the number of each row's class.")
         shape = tuple(logits.shape)
-        classes = shape[task.axis_of("logits", shape, -1)]
+        classes = shape[checks.axis_of("logits", shape, -1)]
         if tuple(labels.shape) != shape[:-1]:
             raise ValueError(
                 f"labels has shape {tuple(labels.shape)}, but logits of shape {shape} need "
@@ -103,8 +103,8 @@ class CrossEntropy(RowTask):
     def _program(self, specs: Sequence[Spec], outputs: list[str]) -> Program:
         program, slots = Program(specs), {slot: i for i, slot in enumerate(self.slots)}
         logits, labels = specs[slots["logits"]], specs[slots["labels"]]
-        task.require_float("logits", logits)
-        task.require_countable("logits", logits.shape[-1])
+        checks.require_float("logits", logits)
+        checks.require_countable("logits", logits.shape[-1])
         reduces = self.reduction != "none"
         divisor = "denominator" if self.has_denominator else "count"
         fields = self.ignore_index, self.smooths, self.has_z_loss
@@ -131,7 +131,7 @@ class CrossEntropy(RowTask):
         return program
 
     def backward(self, arrays: Sequence[Array], results: Sequence[Array]) -> Backward:
-        gradient = task.make("CrossEntropyBackward", *self.plain()[1:], True)
+        gradient = make("CrossEntropyBackward", *self.plain()[1:], True)
         return Backward(gradient, [*arrays, *results[1:]])
 
 
@@ -171,13 +171,13 @@ class CrossEntropyBackward(CrossEntropy):
     def build(self, specs: Sequence[Spec]) -> Program:
         return self._program(specs, ["gradient"])
 
-    def without_hints(self, arrays: Sequence[Array]) -> tuple[RowTask, Sequence[Array]]:
-        return task.make(*self.plain()[:-1], False), arrays[:3]
+    def without_hints(self, arrays: Sequence[Array]) -> tuple[Function, Sequence[Array]]:
+        return make(*self.plain()[:-1], False), arrays[:3]
 
 
 def _labels(t: Tracer, loss: Loss, level: Level) -> tuple[Value, Value]:
     """The label, and whether it counts."""
-    label = task.signed(t.read("labels", loss.labels, level))
+    label = signed(t.read("labels", loss.labels, level))
     return label, (label != loss.ignore_index) | (loss.ignore_index < 0 and loss.labels[0] == "u")
 
 

@@ -61,14 +61,14 @@ def logsumexp(x: Value, coldness: Value | None) -> Value:
 
 def softmax_backward(y: Value, grad: Value, coldness: Value | None) -> Value:
     """The gradient, from the probabilities. One of 0 neither reads nor gets a gradient."""
-    grad = where(y == 0, 0, grad)
-    return where(y == 0, 0, _scaled(y * (grad - row_sum(grad * y)), coldness))
+    mean = row_sum(where(y == 0, 0, grad * y))
+    return where(y == 0, 0, _scaled(y * (grad - mean), coldness))
 
 
 def log_softmax_backward(y: Value, grad: Value, coldness: Value | None) -> Value:
     """The gradient, from the logarithms. One of -inf neither reads nor gets a gradient."""
-    grad = where(y == -INF, 0, grad)
-    return where(y == -INF, 0, _scaled(minus_times_exp(grad, row_sum(grad), y), coldness))
+    total = row_sum(where(y == -INF, 0, grad))
+    return where(y == -INF, 0, _scaled(minus_times_exp(grad, total, y), coldness))
 
 
 def logsumexp_backward(x: Value, grad: Value, coldness: Value | None) -> Value:

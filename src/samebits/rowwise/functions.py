@@ -7,7 +7,7 @@ from typing import Any
 
 from samebits.arrays import dtypes
 from samebits.arrays.library import Array
-from samebits.rowwise.calling import call
+from samebits.autodiff.calling import call
 from samebits.rowwise.entropy_tasks import CrossEntropy, CrossEntropyAndGrad
 from samebits.rowwise.softmax_tasks import Softmax, SoftmaxBackward
 

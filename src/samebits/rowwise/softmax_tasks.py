@@ -12,13 +12,13 @@ import numpy as np
 
 from samebits.arrays import arguments, dtypes
 from samebits.arrays.library import Array, Library, Shape
+from samebits.autodiff.function import Backward, Function, make
 from samebits.graph.kernel import Kernel, Tracer
 from samebits.graph.node import Level
 from samebits.graph.rounding import cast
 from samebits.graph.rows import row_length
-from samebits.graph.value import Value, convert, where
-from samebits.rowwise import formulas, task
-from samebits.rowwise.task import Backward, RowTask
+from samebits.graph.value import Value, convert, signed, where
+from samebits.rowwise import checks, formulas
 from samebits.targets.program import Program, Spec
 
 TEMPERATURES = arguments.Interval(0, 1e30, "(]")
@@ -26,7 +26,7 @@ TEMPERATURES = arguments.Interval(0, 1e30, "(]")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Softmax(RowTask):
+class Softmax(Function):
     """Takes `x`, and `mask` and `length` if it has them. Its one number is the temperature."""
 
     function: str
@@ -59,7 +59,7 @@ class Softmax(RowTask):
         if self.has_mask or self.has_length:
             name, arrays = self.slots[self.subject], list(arrays)
             shape = tuple(arrays[self.subject].shape)
-            axis = task.axis_of(name, shape, self.axis)
+            axis = checks.axis_of(name, shape, self.axis)
             if self.has_mask:
                 i = self.slots.index("mask")
                 arrays[i] = _checked_mask(library, arrays[i], shape)
@@ -70,20 +70,22 @@ class Softmax(RowTask):
     def results(self, specs: Sequence[Spec]) -> list[Spec]:
         dtype, shape = specs[0]
         if self.function == "logsumexp":
-            shape = _without(shape, task.axis_of("x", shape, self.axis))
+            shape = _without(shape, checks.axis_of("x", shape, self.axis))
         return [Spec(self.dtype or dtype, shape)]
 
     def build(self, specs: Sequence[Spec]) -> Program:
         name, shape = self.slots[self.subject], specs[self.subject].shape
-        task.require_float(name, specs[self.subject])
-        axis = task.axis_of(name, shape, self.axis)
-        task.require_countable(name, shape[axis])
+        checks.require_float(name, specs[self.subject])
+        axis = checks.axis_of(name, shape, self.axis)
+        checks.require_countable(name, shape[axis])
         program, (result,) = Program(specs), self.results(specs)
         given = {slot: spec.dtype for slot, spec in zip(self.slots, specs, strict=True)}
         slots = {slot: i for i, slot in enumerate(given)}
         slots["result"] = program.result(result, like=self.subject, tag="result")
         if self.tempered:
-            slots["temperature"] = program.number(0, task.widest(result.dtype, *given.values()))
+            slots["temperature"] = program.number(
+                0, dtypes.compute_dtype(result.dtype, *given.values())
+            )
         kernel = _kernel(self.function, tuple(given.items()), result.dtype, self.tempered)
         program.launch(kernel, slots, axis=axis)
         return program
@@ -92,7 +94,7 @@ class Softmax(RowTask):
         reduces, dtype = self.function == "logsumexp", dtypes.name_of(arrays[0].dtype)
         masks = self.has_mask and reduces, self.has_length and reduces
         fields = self.compiled, f"{self.function}_backward", self.axis, dtype, self.tempered, *masks
-        return Backward(task.make("SoftmaxBackward", *fields), list(arrays if reduces else results))
+        return Backward(make("SoftmaxBackward", *fields), list(arrays if reduces else results))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -114,10 +116,10 @@ class SoftmaxBackward(Softmax):
         return [Spec(self.dtype or specs[1].dtype, specs[1].shape)]
 
     def build(self, specs: Sequence[Spec]) -> Program:
-        task.require_float("grad", specs[0])
+        checks.require_float("grad", specs[0])
         shape = specs[1].shape
         if self.slots[1] == "x":
-            shape = _without(shape, task.axis_of("x", shape, self.axis))
+            shape = _without(shape, checks.axis_of("x", shape, self.axis))
         if specs[0].shape != shape:
             raise ValueError(f"grad has shape {specs[0].shape}. Give it the result's, {shape}.")
         return super().build(specs)
@@ -148,7 +150,7 @@ def _checked_mask(library: Library, mask: Array, shape: Shape) -> Array:
 
 
 def _checked_length(library: Library, length: Array, shape: Shape, axis: int) -> Array:
-    task.require_integer("length", length)
+    checks.require_integer("length", length)
     if library.is_readable(length) and (host := library.to_numpy(length)).size:
         for extreme in (int(np.min(host)), int(np.max(host))):
             if not 0 <= extreme <= shape[axis]:
@@ -165,7 +167,7 @@ def _kernel(
     function: str, given: tuple[tuple[str, str], ...], dtype: str, tempered: bool
 ) -> Kernel:
     t, held = Tracer(), dict(given)
-    wide, coldness = task.widest(dtype, *held.values()), None
+    wide, coldness = dtypes.compute_dtype(dtype, *held.values()), None
     if tempered:
         temperature = t.read("temperature", wide, Level.SHARED)
         valid = (temperature > 0) & (temperature <= TEMPERATURES.high)
@@ -184,7 +186,7 @@ def _kernel(
     if "mask" in held:
         keeps.append(t.read("mask", "bool"))
     if "length" in held:
-        length = task.signed(t.read("length", held["length"], Level.GROUP))
+        length = signed(t.read("length", held["length"], Level.GROUP))
         valid = (length >= 0) & (length <= convert(row_length(), length.dtype))
         keeps.append(t.index() < where(valid, convert(length, "int32"), row_length()))
         x = where(valid, x, math.nan)

@@ -16,7 +16,7 @@ from samebits.arrays.library import Array, find_library, under_dynamo
 from samebits.graph.kernel import Kernel, Tracer
 from samebits.graph.node import Level
 from samebits.graph.rounding import cast
-from samebits.graph.value import Value, bitcast, const, convert, where
+from samebits.graph.value import Value, const, convert, signed, where
 from samebits.targets import dispatch
 from samebits.targets.program import Program, Spec
 from samebits.targets.target import Task
@@ -142,10 +142,6 @@ def _position(step: Value, dtype: str) -> tuple[Position, Value]:
         whole = where(counted, convert(step, "int32"), LAST_STEP)
         fraction = where(counted, step - convert(whole, step.dtype), 0)
         return Position(whole, convert(fraction, dtype)), step >= 0
-    is_unsigned = step.dtype.startswith("u")
-    if dtypes.itemsize(step.dtype) < 4:
-        step = convert(step, "int32")
-    elif is_unsigned:
-        step = bitcast(step, step.dtype[1:])
+    step, is_unsigned = signed(step), step.dtype.startswith("u")
     whole = convert(where((step < 0) | (step > LAST_STEP), LAST_STEP, step), "int32")
     return Position(whole, const(0, dtype)), (step >= 0) | is_unsigned

@@ -7,7 +7,14 @@ import sys
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from samebits.arrays.library import Array, HostLibrary, Library, library_of, under_dynamo
+from samebits.arrays.library import (
+    Array,
+    HostLibrary,
+    Library,
+    find_library,
+    library_of,
+    under_dynamo,
+)
 from samebits.targets.eager import Eager
 from samebits.targets.target import Executable, Target, Task, describe
 
@@ -27,7 +34,7 @@ def run(
     if under_dynamo():  # Not a call that has an op of its own, so it breaks the graph.
         untraced = sys.modules["torch"].compiler.disable(run)
         return untraced(task, arrays, numbers, compiled=compiled, in_place=in_place)  # type: ignore[no-any-return]
-    library = library_of(arrays[0], task.label(0))
+    library = find_library(arrays[0]) or library_of(arrays[0], task.label(0))
     target = _target(library, compiled, library.is_readable(arrays[0]))
     arguments = target.inspect(arrays, task)
     key = (task, target, in_place, arguments.layout)

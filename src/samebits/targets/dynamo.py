@@ -103,7 +103,8 @@ def _tensors_of(tree: Tree, skeleton: Skeleton) -> Iterator[torch.Tensor]:
     if skeleton[0] == "tensor":
         yield tree
     for i, child in enumerate(skeleton[3:]):
-        yield from _tensors_of(tree[skeleton[2][i] if skeleton[0] == "dict" else i], child)
+        key = i if skeleton[0] == "sequence" else skeleton[2][i]
+        yield from _tensors_of(getattr(tree, key) if skeleton[0] == "record" else tree[key], child)
 
 
 @torch.library.custom_op("samebits::update", mutates_args=("subjects",))

@@ -15,7 +15,8 @@ from samebits.graph.kernel import Kernel
 from samebits.graph.node import Level, Node
 from samebits.graph.rows import LANE_STEPS, TILE, Pass
 from samebits.targets.llvm.ir import Operand, literal
-from samebits.targets.llvm.rowwise import LANES, Buffer, RowWriter, Variant, dtype_of
+from samebits.targets.llvm.machine import Machine
+from samebits.targets.llvm.rowwise import LANES, Buffer, RowWriter, Tile, Variant, dtype_of
 from samebits.targets.llvm.stages import Stage
 from samebits.targets.llvm.tiles import Halves
 
@@ -33,8 +34,8 @@ def partial_bytes(kernel: Kernel, depth: int) -> int:
 class Across(RowWriter):
     """A piece is a range of strips."""
 
-    def __init__(self, kernel: Kernel, variant: Variant) -> None:
-        super().__init__(kernel, variant)
+    def __init__(self, kernel: Kernel, machine: Machine, variant: Variant) -> None:
+        super().__init__(kernel, machine, variant)
         self._partials = self.workspace
         self.workspace = self.f.at(self.workspace, partial_bytes(kernel, variant.depth))
         self._stored = {
@@ -136,13 +137,12 @@ class Across(RowWriter):
                     )
                     self._add(node, high, self.recall(low, node.dtype))
 
-        def add_tile(number: Operand) -> None:
-            first = f.op("mul", number, TILE)
-            end = f.intrinsic("smin", f.op("add", first, TILE), self.length)
-            with f.loop(first, end) as position, self._each_tile() as tile:
-                self._visit(step, position, f.op("sub", position, first), tile)
+        def add_tiles(first: Operand, end: Operand) -> None:
+            end = f.intrinsic("smin", f.op("mul", end, TILE), self.length)
+            with f.loop(f.op("mul", first, TILE), end) as position, self._each_tile() as tile:
+                self._visit(step, position, f.op("urem", position, TILE), tile)
 
-        top = self.in_sixteens(step, begin, add_tile, merge)
+        top = self.in_sixteens(step, begin, add_tiles, merge)
         for node in step.reductions:
             for distance in LANE_STEPS if node.op == "row_sum" else ():
                 end = f.intrinsic(
@@ -174,8 +174,16 @@ class Across(RowWriter):
         number = f.op("add", f.op("mul", position, self.batch), tile)
 
         def body(count: Operand | None) -> None:
-            terms = self.tile(step, given, lambda b: self._place(b, first, tile), number, count)
+            places = {buffer: self._place(buffer, first, tile) for buffer in self.tensors}
+            (terms,) = self.work(step, [Tile(dict(given), places, number)], count)
             for node, halves in zip(step.reductions, terms, strict=True):
                 self._add(node, self._partial(step, node, 0, lane, tile), halves)
 
-        self.whole_or_partial(f.op("sub", self._width, f.op("mul", tile, TILE)), body)
+        rest = f.op("sub", self._width, f.op("mul", tile, TILE))
+        if not self.variant.ragged:
+            body(None)
+            return
+        with f.either(f.op("icmp sge", rest, TILE)) as otherwise:
+            body(None)
+            otherwise()
+            body(rest)

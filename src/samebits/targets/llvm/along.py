@@ -10,10 +10,14 @@ from samebits.arrays import dtypes
 from samebits.graph.kernel import Output
 from samebits.graph.node import Level, Node
 from samebits.graph.rows import LANE_STEPS, TILE, Pass
-from samebits.targets.llvm.ir import Operand, Variable, element_of, literal
-from samebits.targets.llvm.rowwise import LANES, Buffer, Geometry, RowWriter, dtype_of
+from samebits.targets.llvm.ir import Operand, Variable, element_of, literal, vector
+from samebits.targets.llvm.rowwise import LANES, Buffer, Geometry, RowWriter, Tile, dtype_of
 from samebits.targets.llvm.stages import Stage
 from samebits.targets.llvm.tiles import Halves
+
+_TOGETHER = {16: (4, 2, 1), 8: (2, 1), 4: (1,)}
+"""How many tiles' instructions alternate, by the lanes of a register. An exponential is one long
+chain, too long for a CPU to look past it for other work."""
 
 
 class Along(RowWriter):
@@ -25,9 +29,8 @@ class Along(RowWriter):
         self._values: dict[Node, Operand] = {}
         with f.loop(f.begin, f.end, self.batch) as first:
             count = f.intrinsic("smin", self.batch, f.op("sub", f.end, first))
-            with f.loop(literal(0), count) as row:
-                for buffer, starts in self._starts.items():
-                    f.store(self._locate(buffer, f.op("add", first, row)), f.at(starts, row, 8))
+            for buffer, starts in self._starts.items():
+                self._locate(buffer, first, count, starts)
 
             def place(buffer: Buffer) -> Operand:
                 return f.at(self.pointers[buffer], first, dtypes.itemsize(dtype_of(buffer)))
@@ -50,45 +53,61 @@ class Along(RowWriter):
         """A value of each row of the batch."""
         return self._values[node] if node in self._values else self.shared(node)
 
-    def _locate(self, buffer: Buffer, row: Operand) -> Operand:
-        """Where a row begins. A table of strides is a count, then (length, stride), last first."""
-        f, base = self.f, self.pointers[buffer]
+    def _locate(self, buffer: Buffer, first: Operand, count: Operand, starts: Operand) -> None:
+        """Note the offset of each row of a batch. `stride_table` makes the tables."""
+        f = self.f
+        rows = f.op("add", f.splat(first, LANES), vector(range(LANES), "i64"))
         if isinstance(buffer, Output):
-            return f.at(base, f.op("mul", row, self.length), dtypes.itemsize(dtype_of(buffer)))
-        column = len(Geometry._fields) + self.kernel.streams.index(buffer)
-        table = f.word(self.geometry, column, "ptr")
-        axes, rest, offset = f.word(table, 0), f.variable(row), f.variable(literal(0))
-        with f.loop(literal(1), axes) as axis:
-            length, stride = (f.word(f.at(table, axis, 16), i) for i in (-1, 0))
-            offset.set(
-                f.op("add", offset.get(), f.op("mul", f.op("urem", rest.get(), length), stride))
-            )
-            rest.set(f.op("udiv", rest.get(), length))
-        outermost = f.op("mul", rest.get(), f.word(f.at(table, axes, 16), 0))
-        return f.at(base, f.op("add", offset.get(), outermost))
+            stride = f.op("mul", self.length, dtypes.itemsize(dtype_of(buffer)))
+            f.store(f.op("mul", rows, f.splat(stride, LANES)), starts)
+            return
+        table = f.word(
+            self.geometry, len(Geometry._fields) + self.kernel.streams.index(buffer), "ptr"
+        )
+        axes = f.word(table, 0)
+        outermost = f.word(f.at(table, axes, 16), 0)
+        with f.either(f.op("icmp eq", axes, 1)) as otherwise:
+            f.store(f.op("mul", rows, f.splat(outermost, LANES)), starts)
+            otherwise()
+            with f.loop(literal(0), count) as row:
+                rest, offset = f.variable(f.op("add", first, row)), f.variable(literal(0))
+                with f.loop(literal(1), axes) as axis:
+                    length, stride = (f.word(f.at(table, axis, 16), i) for i in (-1, 0))
+                    step = f.op("mul", f.op("urem", rest.get(), length), stride)
+                    offset.set(f.op("add", offset.get(), step))
+                    rest.set(f.op("udiv", rest.get(), length))
+                total = f.op("add", offset.get(), f.op("mul", rest.get(), outermost))
+                f.store(total, f.at(starts, row, 8))
 
     def _pass(self, step: Pass, count: Operand) -> None:
         f = self.f
-        wanted = [node for node in self.nodes_of(step)[0] if node.level is Level.GROUP]
-        lanes = {node: f.stack(8 * LANES) for node in wanted + step.reductions}
-        for node, pointer in lanes.items():
-            f.store_array(self._value(node) if node in wanted else self.identity(node), pointer)
+        wanted = {n: f.stack(8 * LANES) for n in self.nodes_of(step)[0] if n.level is Level.GROUP}
+        for node, pointer in wanted.items():
+            f.store_array(self._value(node), pointer)
+        found = {n: f.stack(LANES * LANES * dtypes.itemsize(n.dtype)) for n in step.reductions}
 
         with f.loop(literal(0), count) as row:
-            own = {n: f.at(pointer, row, dtypes.itemsize(n.dtype)) for n, pointer in lanes.items()}
-            given: dict[Node, Halves] = {
-                n: (f.splat(f.load_array(own[n], element_of(n.dtype), 0), LANES),) * 2
-                for n in wanted
-            }
+            given: dict[Node, Halves] = {}
+            for node, pointer in wanted.items():
+                own = f.at(pointer, row, dtypes.itemsize(node.dtype))
+                given[node] = (f.splat(f.load_array(own, element_of(node.dtype), 0), LANES),) * 2
             for node, halves in zip(step.reductions, self._row(step, row, given), strict=True):
-                f.store(self._fold(node, halves), own[node])
-        for node in step.reductions:
-            self._values[node] = f.load(lanes[node], element_of(node.dtype), LANES)
+                if not self.tiling.paired and node.op == "row_sum":
+                    halves = (
+                        f.shuffle(*halves, range(0, TILE, 2)),
+                        f.shuffle(*halves, range(1, TILE, 2)),
+                    )
+                place = f.at(found[node], row, LANES * dtypes.itemsize(node.dtype))
+                f.store(self.combine(node, *halves), place)
+        for node, pointer in found.items():
+            self._values[node] = self._fold(node, pointer)
 
     def _row(self, step: Pass, row: Operand, given: dict[Node, Halves]) -> list[Halves]:
         """Walk along a row, and return each reduction's last tile."""
         f = self.f
-        starts = {buffer: f.word(table, row, "ptr") for buffer, table in self._starts.items()}
+        starts = {
+            b: f.at(self.pointers[b], f.word(table, row)) for b, table in self._starts.items()
+        }
         partials: dict[int, list[list[Variable]]] = {}
 
         def begin(level: int) -> None:
@@ -106,26 +125,44 @@ class Along(RowWriter):
                 for variable, half in zip(variables, halves, strict=True):
                     variable.set(self.combine(node, variable.get(), half))
 
-        def add_tile(tile: Operand) -> None:
-            places = {
-                b: f.at(p, tile, TILE * dtypes.itemsize(dtype_of(b))) for b, p in starts.items()
-            }
-            index = self.tiling.index(f, tile, 0), self.tiling.index(f, tile, 1)
-            known = given | {n: index for n in self.kernel.element_nodes if n.op == "index"}
-            number = f.op("add", f.op("mul", row, self.tiles), tile)
-            self._prefetch(step, places)
-
-            def body(count: Operand | None) -> None:
-                terms = self.tile(step, known, places.__getitem__, number, count)
+        def add_together(tiles: list[Operand], count: Operand | None = None) -> None:
+            work = [self._tile(step, row, tile, starts, given) for tile in tiles]
+            for terms in self.work(step, work, count):
                 if count is not None:
                     terms = [
-                        self._real(n, x, count) for n, x in zip(step.reductions, terms, strict=True)
+                        self._real(*x, count) for x in zip(step.reductions, terms, strict=True)
                     ]
                 add(0, terms)
 
-            self.whole_or_partial(f.op("sub", self.length, f.op("mul", tile, TILE)), body)
+        def add_tiles(first: Operand, end: Operand) -> None:
+            whole = f.intrinsic("smin", end, f.op("udiv", self.length, TILE))
+            for together in (
+                _TOGETHER[self.machine.lanes] if len(self.nodes_of(step)[0]) > 24 else [1]
+            ):
+                rest = f.op("urem", f.op("sub", whole, first), together)
+                with f.loop(first, last := f.op("sub", whole, rest), together) as tile:
+                    add_together([f.op("add", tile, i) for i in range(together)])
+                first = last
+            if self.variant.ragged:
+                with f.when(f.op("icmp slt", whole, end)):
+                    add_together([whole], f.op("urem", self.length, TILE))
 
-        return result(self.in_sixteens(step, begin, add_tile, lambda i: add(i, result(i - 1))))
+        return result(self.in_sixteens(step, begin, add_tiles, lambda i: add(i, result(i - 1))))
+
+    def _tile(
+        self,
+        step: Pass,
+        row: Operand,
+        tile: Operand,
+        starts: dict[Buffer, Operand],
+        given: dict[Node, Halves],
+    ) -> Tile:
+        f = self.f
+        places = {b: f.at(p, tile, TILE * dtypes.itemsize(dtype_of(b))) for b, p in starts.items()}
+        index = self.tiling.index(f, tile, 0), self.tiling.index(f, tile, 1)
+        self._prefetch(step, places)
+        known = given | {node: index for node in self.kernel.element_nodes if node.op == "index"}
+        return Tile(known, places, f.op("add", f.op("mul", row, self.tiles), tile))
 
     def _real(self, reduction: Node, halves: Halves, count: Operand) -> Halves:
         """A partial tile, padded with what leaves the reduction as it is."""
@@ -146,14 +183,17 @@ class Along(RowWriter):
                 batch = f.op("mul", f.op("mul", self.batch, self.length), int(first < number))
                 self.tiling.prefetch(f, f.at(place, batch, dtypes.itemsize(dtype)), dtype, far=True)
 
-    def _fold(self, reduction: Node, halves: Halves) -> Operand:
-        """Reduce the lanes of a tile."""
-        f = self.f
-        if not self.tiling.paired and reduction.op == "row_sum":
-            halves = f.shuffle(*halves, range(0, TILE, 2)), f.shuffle(*halves, range(1, TILE, 2))
-        x = self.combine(reduction, *halves)
+    def _fold(self, reduction: Node, vectors: Operand) -> Operand:
+        """Reduce a vector of each row to a lane of each. Every round halves the lanes of a row."""
+        f, size = self.f, LANES * dtypes.itemsize(reduction.dtype)
+        loaded = (
+            f.load(f.at(vectors, i * size), element_of(reduction.dtype), LANES)
+            for i in range(LANES)
+        )
+        rest = [f.let(x.element, LANES, f"freeze {x}") for x in loaded]  # Some may be of no row.
         for distance in LANE_STEPS[1:]:
-            width = distance // 2
-            low, high = (f.shuffle(x, x, range(i, i + width)) for i in (0, width))
-            x = self.combine(reduction, low, high)
-        return f.let(x.element, 0, f"extractelement {x}, i32 0")
+            near = [i for i in range(TILE) if i % distance < distance // 2]
+            far = [i + distance // 2 for i in near]
+            pairs = zip(rest[::2], rest[1::2], strict=True)
+            rest = [self.combine(reduction, f.shuffle(*p, near), f.shuffle(*p, far)) for p in pairs]
+        return rest[0]

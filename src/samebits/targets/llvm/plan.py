@@ -40,12 +40,11 @@ def lowered(kernel: Kernel, machine: Machine) -> Kernel:
 
 def kernel_source(kernel: Kernel, machine: Machine, variant: Variant | None = None) -> str:
     """The module for a lowered kernel. One over rows needs a variant."""
+    elements: list[ir.Function] = []
     if variant:
-        elements: list[ir.Function] = [
-            (Across if variant.across else Along)(kernel, variant).write()
-        ]
-    else:
-        elements = element_stage(kernel, machine) if kernel.element_outputs else []
+        elements = [(Across if variant.across else Along)(kernel, machine, variant).write()]
+    elif kernel.element_outputs:
+        elements = element_stage(kernel, machine)
     return ir.module(scalar_stage(kernel), *elements)
 
 
@@ -101,8 +100,10 @@ class Plan:
             ]
         )
 
-    def pack(self, numbers: Sequence[Any]) -> list[bytes]:
+    def pack(self, numbers: Sequence[Any]) -> Sequence[bytes]:
         """A call's numbers as the two arrays that the runtime takes."""
+        if not numbers:
+            return b"", b""
         return [
             struct.pack(f"{len(picks)}{code}", *[numbers[i] for i in picks])
             for code, picks in zip("fd", self._program.picks.values(), strict=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import itertools
 import sys
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
@@ -14,6 +15,7 @@ from samebits.graph.node import Level, Node
 from samebits.graph.rows import IDENTITIES, RADIX, TILE, Pass
 from samebits.graph.value import const
 from samebits.targets.llvm.ir import Operand, element_of, literal
+from samebits.targets.llvm.machine import Machine
 from samebits.targets.llvm.stages import WORKSPACE, Columns, Stage, load_carried
 from samebits.targets.llvm.tiles import Halves, Tiling
 
@@ -42,6 +44,16 @@ class Geometry(NamedTuple):
     """How many rows, or across them how many tiles, go through each pass together."""
 
 
+class Tile(NamedTuple):
+    """A tile that is about to be worked on."""
+
+    values: dict[Node, Halves]
+    """At first the values of its rows, and the index."""
+    places: dict[Buffer, Operand]
+    number: Operand
+    """Which of the tiles in the workspace is its own."""
+
+
 def dtype_of(buffer: Buffer) -> str:
     """The dtype of an input or an output."""
     return buffer.dtype if isinstance(buffer, Node) else buffer.node.dtype
@@ -55,7 +67,8 @@ def kept_bytes(kernel: Kernel) -> int:
 class RowWriter(abc.ABC):
     """Writes a stage named "elements" for a kernel over rows."""
 
-    def __init__(self, kernel: Kernel, variant: Variant) -> None:
+    def __init__(self, kernel: Kernel, machine: Machine, variant: Variant) -> None:
+        self.machine = machine
         self.kernel, self.variant, self.passes = kernel, variant, rows.passes(kernel)
         self.f = f = Stage("elements", kernel)
         buffers: list[Buffer] = [*kernel.streams, *kernel.element_outputs]
@@ -102,45 +115,35 @@ class RowWriter(abc.ABC):
         found = tuple(node for node in self.kept if node in seen)
         return rows.walk(step.roots, found), found
 
-    def tile(
-        self,
-        step: Pass,
-        given: Mapping[Node, Halves],
-        place: Callable[[Buffer], Operand],
-        number: Operand,
-        count: Operand | None,
-    ) -> list[Halves]:
-        """Do a pass's work on one tile, and return what it adds to each reduction.
+    def work(self, step: Pass, tiles: list[Tile], count: Operand | None) -> list[list[Halves]]:
+        """Do a pass's work on some tiles, and return what each adds to each reduction.
 
-        Args:
-            step: The pass.
-            given: The values of the rows, and the index.
-            place: The tile's address in a buffer.
-            number: Which of the tiles in the workspace is this one's.
-            count: How many of its elements are real, if not all.
+        `count` is how many elements of a tile are real, if not all.
         """
-        f, values = self.f, dict(given)
-        nodes, found = self.nodes_of(step)
-        spot = f.at(self.workspace, number, kept_bytes(self.kernel))
-        spots = {}
-        for node in self.kept:
-            spots[node], spot = spot, f.at(spot, TILE * dtypes.itemsize(node.dtype))
-        for node in nodes:
+        f, (nodes, found) = self.f, self.nodes_of(step)
+        offsets = itertools.accumulate(
+            (TILE * dtypes.itemsize(n.dtype) for n in self.kept), initial=0
+        )
+        kept = dict(zip(self.kept, offsets, strict=False))
+        for node, (values, places, number) in itertools.product(nodes, tiles):
             if node in values:
                 continue
             if node.level <= Level.LEAF:
                 values[node] = (self.shared(node),) * 2
-            elif node in found:
-                values[node] = self.recall(spots[node], node.dtype)
             elif node.op == "input":
-                values[node] = self.tiling.load(f, place(node), node.dtype, count)
-            else:
+                values[node] = self.tiling.load(f, places[node], node.dtype, count)
+            elif node not in kept:
                 values[node] = self.compute(node, values)
-                if node in spots:
-                    self.keep(values[node], spots[node], node.dtype)
-        for output in step.outputs:
-            self.tiling.store(f, values[output.node], place(output), output.node.dtype, count)
-        return [values[reduction.args[0]] for reduction in step.reductions]
+            else:
+                spot = f.at(f.at(self.workspace, number, kept_bytes(self.kernel)), kept[node])
+                if node in found:
+                    values[node] = self.recall(spot, node.dtype)
+                else:
+                    values[node] = self.compute(node, values)
+                    self.keep(values[node], spot, node.dtype)
+        for output, (values, places, _) in itertools.product(step.outputs, tiles):
+            self.tiling.store(f, values[output.node], places[output], output.node.dtype, count)
+        return [[tile.values[node.args[0]] for node in step.reductions] for tile in tiles]
 
     def compute(self, node: Node, values: Mapping[Node, Halves]) -> Halves:
         """An operation on both vectors of a tile."""
@@ -162,13 +165,13 @@ class RowWriter(abc.ABC):
         self,
         step: Pass,
         begin: Callable[[int], None],
-        add_tile: Callable[[Operand], None],
+        add_tiles: Callable[[Operand, Operand], None],
         merge: Callable[[int], None],
     ) -> int:
         """Visit a row's tiles in the order of its sum. Returns the level that holds the result.
 
-        Each level has partial results, which `begin` clears. `add_tile` adds to those of level 0,
-        and `merge` adds those of the level below to a level's.
+        Each level has partial results, which `begin` clears. `add_tiles` adds a range to those of
+        level 0, and `merge` adds those of the level below to a level's.
         """
         f = self.f
         ordered = any(reduction.op == "row_sum" for reduction in step.reductions)
@@ -176,24 +179,12 @@ class RowWriter(abc.ABC):
 
         def visit(level: int, first: Operand, end: Operand) -> None:
             begin(level)
+            if level == 0:
+                add_tiles(first, end)
+                return
             with f.loop(first, end, RADIX**level) as tile:
-                if level == 0:
-                    add_tile(tile)
-                else:
-                    visit(
-                        level - 1, tile, f.intrinsic("smin", f.op("add", tile, RADIX**level), end)
-                    )
-                    merge(level)
+                visit(level - 1, tile, f.intrinsic("smin", f.op("add", tile, RADIX**level), end))
+                merge(level)
 
         visit(top, literal(0), self.tiles)
         return top
-
-    def whole_or_partial(self, rest: Operand, body: Callable[[Operand | None], None]) -> None:
-        """Code for a tile of which `rest` elements, or more, are real."""
-        if not self.variant.ragged:
-            return body(None)
-        with self.f.either(self.f.op("icmp sge", rest, TILE)) as otherwise:
-            body(None)
-            otherwise()
-            body(rest)
-        return None

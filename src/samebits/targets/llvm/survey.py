@@ -42,7 +42,7 @@ def _survey_numpy(arrays: list[Array]) -> Arguments | None:
     if set(map(type, arrays)) != {np.ndarray}:
         return None
     layout = tuple([(a.dtype, a.shape, a.strides, a.flags.writeable) for a in arrays])
-    return Arguments(arrays, layout, pack_addresses([a.ctypes.data for a in arrays]))
+    return Arguments(arrays, layout, pack_addresses(list(map(NUMPY.address, arrays))))
 
 
 class _Layouts(bytes):
@@ -77,9 +77,9 @@ class _DLPackSurvey:
         self._survey = signature(self._code.address("survey"))
 
     def __call__(self, arrays: list[Array]) -> Arguments | None:
-        if not self._export:
-            return None
         count = len(arrays)
+        if count <= 4 or not self._export:
+            return self._in_python(arrays)
         room = 12 * count + 16  # Five dimensions each, on average.
         buffer = np.empty(count + room, np.uint64)
         start = ctypes.addressof(ctypes.c_char.from_buffer(buffer.data))
@@ -90,3 +90,15 @@ class _DLPackSurvey:
             return None
         layout: Hashable = _Layouts(buffer[count : count + used].data)
         return Arguments(arrays, layout, buffer[:count].tobytes())
+
+    def _in_python(self, arrays: list[Array]) -> Arguments | None:
+        layout, addresses = [], []
+        try:
+            for x in arrays:
+                if type(x) not in self._types:
+                    return None
+                layout.append((x.dtype, x.shape, x.stride(), x.is_cpu))
+                addresses.append(x.data_ptr())
+        except RuntimeError:  # It is sparse, or in some other way has no plain memory.
+            return None
+        return Arguments(arrays, tuple(layout), pack_addresses(addresses))

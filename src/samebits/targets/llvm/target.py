@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+import struct
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from samebits.arrays.library import Array, HostLibrary, Region, Shape
 from samebits.targets.llvm.machine import Machine, host
 from samebits.targets.llvm.plan import Plan
 from samebits.targets.llvm.runtime import runtime_for
-from samebits.targets.llvm.survey import pack_addresses, surveyor
+from samebits.targets.llvm.survey import surveyor
 from samebits.targets.program import Program
 from samebits.targets.target import Arguments, Executable, Target, Task, assign_all
 
@@ -26,10 +26,7 @@ class Llvm(Target):
     def __init__(self, library: HostLibrary, machine: Machine | None = None) -> None:
         super().__init__(library)
         self.machine = machine or host()
-        self._survey = surveyor(library)
-
-    def inspect(self, arrays: list[Array], task: Task) -> Arguments:
-        return self._survey(arrays, task)
+        self.inspect = surveyor(library)  # type: ignore[method-assign, assignment]
 
     def prepare(
         self, program: Program, arguments: Arguments, task: Task, *, in_place: bool
@@ -65,6 +62,7 @@ class _Call:
             for i, spec in enumerate(program.specs[: program.arity])
             if spec.dtype in dtypes.COMPONENTS or (spec.size == 1 and i in tensors)
         ]
+        self._pack_results = struct.Struct(f"{len(self._plan.fresh)}Q").pack
         self._allocators = [
             self._allocator(register, program.results[register] if register in permuted else None)
             for register in self._plan.fresh
@@ -83,10 +81,8 @@ class _Call:
         if addresses != self._checked:
             self._check(arrays, addresses)
         fresh = [allocate(arrays) for allocate in self._allocators]
-        copies = {
-            i: self._row_major_copy(arrays, i)
-            for i in self._strided + [i for i in self._maybe_lazy if library.is_lazy(arrays[i])]
-        }
+        results = self._pack_results(*map(library.address, fresh))
+        copies = self._copies(arrays) if self._strided or self._maybe_lazy else None
         if copies:
             table = np.frombuffer(addresses, np.uint64).copy()
             table[list(copies)] = [library.address(copy) for copy in copies.values()]
@@ -94,10 +90,11 @@ class _Call:
         if self._watched:
             library.mark_written(list(map(arrays.__getitem__, self._watched)))
         threads = runtime.reserve(min(plan.chunks, library.threads())) if plan.chunks > 1 else 1
-        results = pack_addresses([library.address(array) for array in fresh])
-        call = functools.partial(runtime.run, plan.address, addresses, results, *plan.pack(numbers))
+        singles, doubles = plan.pack(numbers)
         try:
-            if not call(threads, runtime.pool):
+            if not runtime.run(
+                plan.address, addresses, results, singles, doubles, threads, runtime.pool
+            ):
                 raise MemoryError("There is no memory left for the kernels' working space.")
         finally:
             if copies:
@@ -106,19 +103,28 @@ class _Call:
 
     def _check(self, arrays: list[Array], addresses: bytes) -> None:
         """Repeat the checks that depend on where the arrays are, for those that have moved."""
-        now = np.frombuffer(addresses, np.int64)
         if self._library.can_lose_memory:
-            for i in np.flatnonzero(now != np.frombuffer(self._checked, np.int64)).tolist():
+            for i in _differing(addresses, self._checked):
                 if flaw := self._library.memory_flaw(arrays[i]):
                     raise TypeError(f"{self._task.label(i)} {flaw}.")
         if self._guard is not None:
-            self._guard.check(now)
+            self._guard.check(np.frombuffer(addresses, np.int64))
         self._checked = addresses
 
-    def _row_major_copy(self, arrays: list[Array], i: int) -> Array:
-        copy = self._library.allocator(self._specs[i].shape, self._specs[i].dtype)()
-        self._library.assign(copy, arrays[i])
-        return copy
+    def _copies(self, arrays: list[Array]) -> dict[int, Array]:
+        """Row-major copies of the arrays that the kernels cannot take as they are."""
+        library, copies = self._library, {}
+        for i in self._strided + [i for i in self._maybe_lazy if library.is_lazy(arrays[i])]:
+            copies[i] = library.allocator(self._specs[i].shape, self._specs[i].dtype)()
+            library.assign(copies[i], arrays[i])
+        return copies
+
+
+def _differing(a: bytes, b: bytes) -> Iterable[int]:
+    """The positions at which two lists of addresses may differ."""
+    if len(a) <= 32:
+        return range(len(a) // 8)
+    return np.flatnonzero(np.frombuffer(a, np.int64) != np.frombuffer(b, np.int64)).tolist()  # type: ignore[no-any-return]
 
 
 def _with_rows_apart(program: Program, regions: list[Region]) -> dict[int, Shape]:

@@ -1,4 +1,4 @@
-"""Runs a function of rows so that its library can differentiate and compile it."""
+"""Runs a function so that its library can differentiate and compile it."""
 
 from __future__ import annotations
 
@@ -10,18 +10,17 @@ from typing import Any
 import numpy as np
 
 from samebits.arrays.library import NUMPY, Array, Library, find_library, library_of, under_dynamo
-from samebits.rowwise import task
-from samebits.rowwise.task import RowTask
+from samebits.autodiff.function import Function, make
 
 
 def call(plain: tuple[Any, ...], arrays: list[Any], numbers: list[Any]) -> Sequence[Array]:
-    """The results of the task that `task.make(*plain)` gives."""
+    """The results of the task that `make(*plain)` gives."""
     if under_dynamo():
-        from samebits.rowwise import torch
+        from samebits.autodiff import torch
 
         return torch.trace(plain, arrays, numbers)
-    function = task.make(*plain)
-    library = library_of(arrays[0], function.slots[0])
+    function = make(*plain)
+    library = find_library(arrays[0]) or library_of(arrays[0], function.slots[0])
     for i in range(1, len(arrays)):
         if find_library(arrays[i]) is not library:
             arrays[i] = _adopt(library, arrays[0], arrays[i], function.slots[i])
@@ -50,5 +49,5 @@ def _runner(library: Library) -> Callable[..., Sequence[Array]]:
     return _run
 
 
-def _run(library: Library, function: RowTask, arrays: list[Array], numbers: list[Any]) -> Any:
+def _run(library: Library, function: Function, arrays: list[Array], numbers: list[Any]) -> Any:
     return function.run(*function.checked(library, arrays, numbers))

@@ -1,4 +1,4 @@
-"""What a function of rows tells the code that runs and differentiates it, and shared checks."""
+"""What a differentiable task tells the code that runs it."""
 
 from __future__ import annotations
 
@@ -8,9 +8,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from samebits.arrays import dtypes
-from samebits.arrays.library import Array, Library, Shape
-from samebits.graph.value import Value, bitcast, convert
+from samebits.arrays.library import Array, Library
 from samebits.targets import dispatch
 from samebits.targets.program import Spec
 from samebits.targets.target import Task
@@ -24,19 +22,21 @@ CONSTANT_NUMBERS = (
 class Backward(NamedTuple):
     """A task that takes the first result's gradient and some saved arrays to the first array's."""
 
-    task: RowTask
+    task: Function
     saved: list[Array]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class RowTask(Task):
-    """A function of rows. Its fields are plain constants, so that a compiled graph can hold them."""
+class Function(Task):
+    """A task with a gradient. Its fields are plain constants, which a compiled graph can hold."""
 
     compiled: bool
 
-    kinds: ClassVar[dict[str, type[RowTask]]] = {}
+    kinds: ClassVar[dict[str, type[Function]]] = {}
     has_backward: ClassVar[bool] = True
     """Whether a task of ours gives the gradient. If not, autodiff follows the formula."""
+    is_linear: ClassVar[bool] = False
+    """If so, JAX follows the formula in any case, which serves its forward mode too."""
 
     def __init_subclass__(cls) -> None:
         cls.kinds[cls.__name__] = cls
@@ -63,7 +63,7 @@ class RowTask(Task):
     def backward(self, arrays: Sequence[Array], results: Sequence[Array]) -> Backward:
         """The task for the gradient, if it `has_backward`."""
 
-    def without_hints(self, arrays: Sequence[Array]) -> tuple[RowTask, Sequence[Array]]:
+    def without_hints(self, arrays: Sequence[Array]) -> tuple[Function, Sequence[Array]]:
         """The same function, without any array that only saves work and follows from the others."""
         return self, arrays
 
@@ -77,44 +77,6 @@ class RowTask(Task):
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
-def make(kind: str, *fields: Any) -> RowTask:
+def make(kind: str, *fields: Any) -> Function:
     """The one task with these fields."""
-    return RowTask.kinds[kind](*fields)
-
-
-def require_float(name: str, spec: Spec) -> None:
-    """Raise TypeError unless an array holds real floating-point numbers."""
-    if spec.dtype not in dtypes.FLOATS:
-        raise TypeError(f"{name} has dtype {spec.dtype}. Convert it to {', '.join(dtypes.FLOATS)}.")
-
-
-def require_integer(name: str, array: Array, remedy: str = "Pass integers.") -> None:
-    """Raise TypeError unless an array holds integers."""
-    if (dtype := dtypes.name_of(array.dtype)) not in dtypes.INTEGERS:
-        raise TypeError(f"{name} has dtype {dtype}. {remedy}")
-
-
-def axis_of(name: str, shape: Shape, axis: int) -> int:
-    """An axis counted from the front."""
-    if not -len(shape) <= axis < len(shape):
-        remedy = f"from {-len(shape)} to {len(shape) - 1}" if shape else "after giving it an axis"
-        raise ValueError(f"{name} has shape {shape}, and so no axis {axis}. Choose one {remedy}.")
-    return axis % len(shape)
-
-
-def require_countable(name: str, length: int) -> None:
-    """Raise ValueError for a row whose positions an int32 cannot hold."""
-    if length > 2**31 - 64:
-        raise ValueError(f"{name} has rows of {length} elements. Split them to stay below 2^31.")
-
-
-def widest(*names: str) -> str:
-    """The compute dtype for values of these dtypes."""
-    return "float64" if "float64" in names else "float32"
-
-
-def signed(x: Value) -> Value:
-    """Any integer as an int32 or int64. An unsigned one that is too large becomes negative."""
-    if dtypes.itemsize(x.dtype) < 4:
-        return convert(x, "int32")
-    return bitcast(x, x.dtype[1:]) if x.dtype.startswith("u") else x
+    return Function.kinds[kind](*fields)

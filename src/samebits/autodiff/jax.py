@@ -1,4 +1,4 @@
-"""Functions of rows under JAX's transformations."""
+"""Our functions under JAX's transformations."""
 
 from __future__ import annotations
 
@@ -10,25 +10,26 @@ import jax
 from jax.custom_derivatives import custom_vjp_primal_tree_values
 
 from samebits.arrays.library import Array, Library
-from samebits.rowwise.task import CONSTANT_NUMBERS, RowTask
+from samebits.autodiff.function import CONSTANT_NUMBERS, Function
 
 
 def run(
-    library: Library, task: RowTask, arrays: list[Array], numbers: list[Any]
+    library: Library, task: Function, arrays: list[Array], numbers: list[Any]
 ) -> Sequence[Array]:
     """The task's results. Its gradient is its backward task, which JAX can differentiate again."""
     arrays, numbers = task.checked(library, arrays, numbers)
-    if task.has_backward and any(isinstance(x, jax.core.Tracer) for x in arrays + numbers):
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in arrays + numbers)
+    if is_traced and task.has_backward and not task.is_linear:
         return _with_backward(task, arrays, numbers)  # type: ignore[no-any-return]
     return task.run(arrays, numbers)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _with_backward(task: RowTask, arrays: list[Array], numbers: list[Any]) -> list[Array]:
+def _with_backward(task: Function, arrays: list[Array], numbers: list[Any]) -> list[Array]:
     return list(task.run(arrays, numbers)[:1])
 
 
-def _forward(task: RowTask, arrays: list[Any], numbers: list[Any]) -> Any:
+def _forward(task: Function, arrays: list[Any], numbers: list[Any]) -> Any:
     if any(number.perturbed for number in numbers):
         raise TypeError(f"{CONSTANT_NUMBERS} Or pass it through jax.lax.stop_gradient.")
     arrays, numbers = custom_vjp_primal_tree_values((arrays, numbers))
@@ -37,7 +38,7 @@ def _forward(task: RowTask, arrays: list[Any], numbers: list[Any]) -> Any:
     return list(results[:1]), (jax.tree_util.Partial(backward.run), saved, numbers)
 
 
-def _backward(task: RowTask, kept: Any, grads: list[Array]) -> Any:
+def _backward(task: Function, kept: Any, grads: list[Array]) -> Any:
     run, saved, numbers = kept
     gradients = [None] * len(task.slots)
     if not isinstance(grads[0], jax.custom_derivatives.SymbolicZero):

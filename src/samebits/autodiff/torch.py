@@ -1,4 +1,4 @@
-"""Functions of rows under torch's autograd, `torch.func` and `torch.compile`."""
+"""Our functions under torch's autograd, `torch.func` and `torch.compile`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from samebits.arrays import dtypes
 from samebits.arrays.library import Library
 from samebits.arrays.torch import TORCH
-from samebits.rowwise.task import CONSTANT_NUMBERS, RowTask, make
+from samebits.autodiff.function import CONSTANT_NUMBERS, Function, make
 from samebits.targets.eager import Smooth
 from samebits.targets.program import Spec
 
@@ -21,11 +21,12 @@ _is_transformed = torch._C._are_functorch_transforms_active
 
 
 def run(
-    library: Library, task: RowTask, arrays: list[Tensor], numbers: list[Any]
+    library: Library, task: Function, arrays: list[Tensor], numbers: list[Any]
 ) -> Sequence[Tensor]:
     """The task's results, with a place in autograd's graph if they need one."""
     if torch.is_grad_enabled():
-        _require_constant(numbers)
+        if numbers:
+            _require_constant(numbers)
         if arrays[0].requires_grad or (len(arrays) > 1 and arrays[1].requires_grad):
             return _Function.apply(task, numbers, *arrays)  # type: ignore[no-any-return]
     if _is_transformed():
@@ -41,7 +42,7 @@ def _require_constant(numbers: list[Any]) -> None:
 
 class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(task: RowTask, numbers: list[Any], *arrays: Tensor) -> tuple[Tensor, ...]:
+    def forward(task: Function, numbers: list[Any], *arrays: Tensor) -> tuple[Tensor, ...]:
         return tuple(task.run(*task.checked(TORCH, list(arrays), numbers)))
 
     @staticmethod
@@ -58,7 +59,7 @@ class _Function(torch.autograd.Function):
         return None, None, *gradients
 
     @staticmethod
-    def vmap(info: Any, axes: Any, task: RowTask, numbers: list[Any], *arrays: Tensor) -> Any:
+    def vmap(info: Any, axes: Any, task: Function, numbers: list[Any], *arrays: Tensor) -> Any:
         def item(values: Sequence[Any], axes: Sequence[int | None], i: int) -> list[Any]:
             return [x if a is None else x.select(a, i) for x, a in zip(values, axes, strict=True)]
 
@@ -71,7 +72,7 @@ class _Function(torch.autograd.Function):
 
 
 def _keep(
-    ctx: Any, task: RowTask, arrays: Sequence[Tensor], results: Sequence[Tensor]
+    ctx: Any, task: Function, arrays: Sequence[Tensor], results: Sequence[Tensor]
 ) -> list[Tensor]:
     """Note what the backward pass will run, and return what it needs."""
     ctx.task, ctx.gradient_task = task, None
@@ -87,7 +88,7 @@ def _gradients(
     grads: Sequence[Tensor],
     saved: Sequence[Tensor],
     numbers: Sequence[Any],
-    call: Callable[[RowTask, list[Tensor]], Sequence[Tensor]],
+    call: Callable[[Function, list[Tensor]], Sequence[Tensor]],
 ) -> list[Tensor | None]:
     """The gradient of each array: from a kernel of ours, or else by following the formula."""
     gradients: list[Tensor | None] = [None] * len(ctx.task.slots)
@@ -131,11 +132,11 @@ def _text(plain: tuple[Any, ...]) -> str:
     return repr(plain)
 
 
-def _parse(text: str) -> RowTask:
+def _parse(text: str) -> Function:
     return make(*ast.literal_eval(text))
 
 
-@torch.library.custom_op("samebits::rows", mutates_args=())
+@torch.library.custom_op("samebits::function", mutates_args=())
 def _op(task: str, arrays: list[Tensor], numbers: list[Tensor]) -> list[Tensor]:
     function = _parse(task)
     return [x.contiguous() for x in function.run(*function.checked(TORCH, arrays, list(numbers)))]

@@ -1,0 +1,1 @@
+"""Tasks that torch and JAX can differentiate and compile."""

@@ -1,0 +1,1 @@
+"""Precision policies, and variables that read in the dtype of a scope."""

@@ -1,0 +1,114 @@
+"""Casts that give the same bits in every library, and have a gradient."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import optree
+
+from samebits.arrays import dtypes
+from samebits.arrays.library import Array, find_library, under_dynamo
+from samebits.arrays.trees import Box, Tree
+from samebits.autodiff.calling import call
+from samebits.autodiff.function import Backward, Function, make
+from samebits.graph import rounding
+from samebits.graph.kernel import Kernel, Tracer
+from samebits.targets.program import Program, Spec
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Cast(Function):
+    """Takes an array, and returns it in another floating dtype."""
+
+    dtype: str
+
+    is_linear = True
+
+    @property
+    def slots(self) -> list[str]:
+        return ["The array"]
+
+    def results(self, specs: Sequence[Spec]) -> list[Spec]:
+        return [Spec(self.dtype, specs[0].shape)]
+
+    def build(self, specs: Sequence[Spec]) -> Program:
+        program = Program(specs)
+        result = program.result(self.results(specs)[0], like=0, tag="result")
+        kernel = _kernel(tuple(spec.dtype for spec in specs), self.dtype)
+        program.launch(kernel, {"0": 0, "1": 1, "result": result})
+        return program
+
+    def backward(self, arrays: Sequence[Array], results: Sequence[Array]) -> Backward:
+        return Backward(make("Cast", self.compiled, dtypes.name_of(arrays[0].dtype)), [])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CastSum(Cast):
+    """Takes two arrays of one shape, and returns their sum, rounded once."""
+
+    has_backward = False
+
+    @property
+    def slots(self) -> list[str]:
+        return ["The variable", "The value"]
+
+
+@functools.cache
+def _kernel(sources: tuple[str, ...], dtype: str) -> Kernel:
+    t, wide = Tracer(), dtypes.compute_dtype(*sources)
+    first, *rest = (rounding.cast(t.read(str(i), source), wide) for i, source in enumerate(sources))
+    t.write("result", rounding.cast(sum(rest, first), dtype))
+    return t.kernel()
+
+
+def is_array(x: object) -> bool:
+    """Whether `x` is an array of any library."""
+    if under_dynamo():
+        return isinstance(x, sys.modules["torch"].Tensor)
+    return find_library(x) is not None
+
+
+def cast(x: Array, dtype: str) -> Array:
+    """A floating array in a floating dtype. If either is not floating, the array itself."""
+    source = dtypes.name_of(x.dtype)
+    if source == dtype or source not in dtypes.FLOATS or dtype not in dtypes.FLOATS:
+        return x
+    return call(("Cast", True, dtype), [x], [])[0]
+
+
+def cast_tree(tree: Tree, dtype: str, *, variables: bool) -> Tree:
+    """`cast` on each array of a tree, and if asked on what its variables store."""
+    if is_array(tree):
+        return cast(tree, dtype)
+    if isinstance(tree, Box):
+        return tree.like(cast(tree.array, dtype)) if variables else tree
+    old, rebuild = _children(tree)
+    new = [cast_tree(child, dtype, variables=variables) for child in old]
+    # A container in which nothing changes stays the caller's own, who may expect writes to it.
+    return tree if all(a is b for a, b in zip(old, new, strict=True)) else rebuild(new)
+
+
+def _children(tree: Tree) -> tuple[list[Any], Callable[[list[Any]], Tree]]:
+    """One level of a tree, in a way that Dynamo can trace. Anything unknown has no children."""
+    kind = type(tree)
+    if kind is list or kind is tuple:
+        return list(tree), kind
+    if kind is dict:
+        return list(tree.values()), lambda new: dict(zip(tree, new, strict=True))
+    if tree is None or isinstance(tree, int | float | str):
+        return [], kind
+    if "torch" in sys.modules:  # It knows the outputs of Hugging Face's models, for one.
+        pytree = sys.modules["torch"].utils._pytree
+        if not pytree.tree_is_leaf(tree):
+            leaves, spec = pytree.tree_flatten(tree)
+            return leaves, spec.unflatten
+    if under_dynamo():
+        return [], kind
+    leaves, structure = (
+        sys.modules["jax"].tree if "jax" in sys.modules else optree.pytree
+    ).flatten(tree, is_leaf=lambda node: node is not tree)
+    return ([], kind) if len(leaves) == 1 and leaves[0] is tree else (leaves, structure.unflatten)

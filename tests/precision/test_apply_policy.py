@@ -1,0 +1,137 @@
+"""apply_policy gives an existing module the rules of a layer."""
+
+import copy
+import inspect
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import samebits as sb
+from samebits.torch import apply_policy
+
+from support import assert_same_bits
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.norm = nn.Embedding(10, 8), nn.LayerNorm(8)
+        self.attend = nn.MultiheadAttention(8, 2)  # It reads the weights of a child itself.
+        self.block = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8))
+        self.head = nn.Linear(8, 10, bias=False)
+        self.head.weight = self.embed.weight
+        self.register_buffer("offset", torch.tensor(1))
+
+    def forward(self, tokens, scale=1.0):
+        x = self.norm(self.embed(tokens + self.offset))
+        return {"logits": scale * self.head(self.block(self.attend(x, x, x)[0])), "tokens": tokens}
+
+
+TOKENS = torch.arange(6)
+
+
+def output_dtypes(model):
+    seen = {}
+    for name in ("embed", "norm", "block.0", "block.1", "head"):
+        note = lambda _, __, y, name=name: seen.update({name: y.dtype})  # noqa: E731
+        model.get_submodule(name).register_forward_hook(note)
+    return seen, model(TOKENS)
+
+
+def test_a_mixed_model_computes_in_half_and_keeps_what_it_stores():
+    model, plain = Model(), Model()
+    parameters = list(model.parameters())
+    apply_policy(model, sb.Policy("float32", "bfloat16", "float32"), {nn.LayerNorm: "float32"})
+    assert_same_bits(dict(model.state_dict()), dict(plain.state_dict()))
+    assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
+    assert list(inspect.signature(model.forward).parameters) == ["tokens", "scale"]
+
+    seen, output = output_dtypes(model)
+    assert seen == dict.fromkeys(seen, torch.bfloat16) | {"norm": torch.float32}
+    assert (output["logits"].dtype, output["tokens"].dtype) == (torch.float32, torch.int64)
+    for result in (output, plain(TOKENS)):
+        result["logits"].square().mean().backward()
+    assert all(p.grad.dtype == torch.float32 for p in parameters)
+    assert (
+        torch.cosine_similarity(model.head.weight.grad.ravel(), plain.head.weight.grad.ravel(), 0)
+        > 0.99
+    )
+    assert torch.allclose(model.block[1].running_mean, plain.block[1].running_mean, atol=1e-2)
+    assert model.block[1].running_mean.any()
+    assert model.block[:1](torch.ones(8)).dtype == torch.bfloat16
+
+
+def test_half_storage_with_overrides_by_name():
+    model = apply_policy(Model(), "p=bf16,c=f32", {"no*": "float32", "block": "mixed_float16"})
+    stored = {name: x.dtype for name, x in model.state_dict().items()}
+    assert model.head.weight is model.embed.weight
+    assert [stored[name] for name in ("head.weight", "norm.bias", "block.0.bias", "offset")] == [
+        torch.bfloat16,
+        torch.float32,
+        torch.float32,
+        torch.int64,
+    ]
+    seen, _ = output_dtypes(model)
+    assert list(seen.values()) == [torch.float32] * 2 + [torch.float16] * 2 + [torch.float32]
+
+
+def test_an_integer_submodule_reads_its_weights_wide_and_none_is_stale():
+    model = apply_policy(Model(), "mixed_bfloat16", {"embed": "int32"})
+    seen, first = output_dtypes(model)
+    assert (seen["embed"], seen["head"]) == (torch.float32, torch.bfloat16)
+    with sb.autocast("float16"):
+        assert model.head.weight.dtype == torch.float16
+        model.get_submodule("head")._parameters["weight"].detach().fill_(2)
+        assert (model.head.weight == 2).all()
+    assert not torch.equal(model(TOKENS)["logits"], first["logits"])
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        lambda model: torch.compile(model, fullgraph=True, backend="aot_eager"),
+        lambda model: lambda x: checkpoint(model, x, use_reentrant=False),
+    ],
+    ids=["compiled", "recomputed"],
+)
+def test_the_same_gradients_another_way(way):
+    results = []
+    for wrap in (way, lambda model: model):
+        model = apply_policy(Model(), "mixed_bfloat16", {nn.LayerNorm: "float32"})
+        logits = wrap(model)(TOKENS)["logits"]
+        sb.cross_entropy(logits, TOKENS).backward()
+        results.append([logits, *(p.grad for p in model.parameters())])
+    assert_same_bits(*results)
+
+
+def test_copies_keep_the_policy():
+    model = apply_policy(Model().eval(), "mixed_float16")
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert other.head.weight is other.embed.weight
+        assert_same_bits(other(TOKENS), model(TOKENS))
+    assert apply_policy(model, "float32")(TOKENS)["logits"].dtype == torch.float32
+
+
+@pytest.mark.parametrize(
+    ("overrides", "error", "message"),
+    [
+        ({"nrom": "float32"}, ValueError, "Did you mean 'norm'"),
+        ({"head": "float32"}, ValueError, "'embed.weight' and 'head.weight' are tied"),
+        ({3: "float32"}, TypeError, "name or type"),
+        ({"norm": "flaot32"}, ValueError, "no policy"),
+    ],
+)
+def test_bad_overrides_change_nothing(overrides, error, message):
+    model = Model()
+    with pytest.raises(error, match=message):
+        apply_policy(model, "bfloat16", overrides)
+    assert (type(model), model.embed.weight.dtype) == (Model, torch.float32)
+
+
+def test_a_compiled_module_is_refused():
+    with pytest.raises(TypeError, match="Apply the policy before"):
+        apply_policy(torch.compile(Model()), "bfloat16")
