@@ -4,48 +4,36 @@ from __future__ import annotations
 
 import hashlib
 import json
-from typing import Any
 
 import numpy as np
 
-from samebits.arrays import dtypes, trees
-from samebits.arrays.library import library_of
+from samebits.arrays import dtypes
 from samebits.arrays.trees import Tree
+from samebits.checkpoint import elements
+from samebits.checkpoint.elements import Host
+from samebits.checkpoint.leaves import readable_leaves
 
 
 def digest(tree: Tree) -> str:
-    """A SHA-256, in hex, of the names, dtypes, shapes and bits of a tree's arrays.
+    """A SHA-256, in hex, of the names, dtypes, shapes and bits of any tree that `save` takes.
 
     It does not depend on the library, the device, the memory layout or the kind of container.
     All NaNs count as one; 0.0 and -0.0 differ.
     """
-    leaves, structure = trees.flatten(tree)
-    trees.require_distinct(structure.names)
-    named = dict(zip(structure.names, leaves, strict=True))
+    leaves = readable_leaves(tree)
     hasher = hashlib.sha256()
-    for name in sorted(named):
-        host = to_host(named[name], f"The leaf {name!r}")
-        hasher.update(json.dumps([name, dtypes.name_of(host.dtype), host.shape]).encode())
-        hasher.update(canonical_bits(host).data)
+    for name in sorted(leaves):
+        hasher.update(json.dumps([name, *leaves[name].form]).encode())
+        hasher.update(canonical_bits(leaves[name].to_host()).data)
     return hasher.hexdigest()
 
 
-def to_host(leaf: Any, label: str) -> np.ndarray[Any, Any]:
-    """A leaf as a NumPy array of a dtype that we know."""
-    library = library_of(leaf, label)
-    if flaw := library.flaw(leaf):
-        raise TypeError(f"{label} {flaw}.")
-    if dtypes.name_of(leaf.dtype) not in dtypes.NUMPY:
-        raise TypeError(f"{label} has dtype {leaf.dtype}. Convert it to a plain numeric dtype.")
-    return library.to_numpy(leaf)
-
-
-def canonical_bits(host: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+def canonical_bits(host: Host) -> Host:
     """The elements in row-major order as little-endian integers, every NaN as all ones."""
     dtype = dtypes.real(dtypes.name_of(host.dtype))
-    size = dtypes.itemsize(dtype)
-    bits = np.ascontiguousarray(host).reshape(-1).view(f"i{size}")
-    if dtype in dtypes.FLOATS:
-        infinity = np.array(np.inf, dtypes.NUMPY[dtype]).view(bits.dtype)
-        bits = np.where(bits & np.iinfo(bits.dtype).max > infinity, -1, bits)
-    return bits.astype(f"<i{size}", copy=False)
+    parts = np.ascontiguousarray(host).reshape(-1).view(elements.NUMPY[dtype])
+    bits = parts.view(f"i{parts.itemsize}")
+    if elements.is_float(dtype):
+        # Where there is no -0, its pattern is the only NaN, and all ones is a number.
+        bits = bits if dtype.endswith("fnuz") else np.where(elements.is_nan(parts), -1, bits)
+    return bits.astype(f"<i{parts.itemsize}", copy=False)

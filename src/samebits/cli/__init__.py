@@ -5,10 +5,12 @@ from typing import Annotated
 import typer
 
 import samebits
+from samebits.cli.diff import diff
 from samebits.cli.train import train
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(train)
+app.command()(diff)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,0 +1,127 @@
+"""The leaves that a checkpoint can hold, on their way to NumPy and back."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from samebits.arrays import dtypes, trees
+from samebits.arrays.library import Library, find_library
+from samebits.arrays.trees import Structure, Tree
+from samebits.checkpoint import elements
+from samebits.checkpoint.elements import Form, Host
+
+_NUMBERS = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
+
+
+class Leaf:
+    """A leaf of a tree, as a source of data or as the model for a loaded one."""
+
+    form: Form
+
+    def flaw(self) -> str | None:
+        """Why its values cannot be read, and the remedy; None if they can."""
+        return None
+
+    def to_host(self) -> Host:
+        """Its bits in NumPy."""
+        raise NotImplementedError
+
+    def accepts(self, form: Form) -> bool:
+        """Whether a tensor of this form can take its place."""
+        return form == self.form
+
+    def like(self, host: Host) -> Any:
+        """Such a leaf, in the same place, with the bits of `host`. It may keep `host`."""
+        raise NotImplementedError
+
+
+class _Number(Leaf):
+    def __init__(self, number: complex) -> None:
+        self._number, self.form = number, Form(_NUMBERS[type(number)], ())
+
+    def flaw(self) -> str | None:
+        if type(self._number) is int and not -(2**63) <= self._number < 2**63:
+            return "does not fit in int64; split it into an array of words"
+        return None
+
+    def to_host(self) -> Host:
+        return np.array(self._number, self.form.dtype)
+
+    def accepts(self, form: Form) -> bool:
+        # A count that starts as 0, as in Flax's TrainState, is an int32 after one jitted step.
+        return not form.shape and _python_type(form.dtype) is type(self._number)
+
+    def like(self, host: Host) -> Any:
+        return host.item()
+
+
+def _python_type(dtype: str) -> type:
+    return type(np.zeros((), elements.NUMPY[dtype]).item())
+
+
+class _Array(Leaf):
+    def __init__(self, array: Any, library: Library) -> None:
+        self._array, self._library = array, library
+        self.form = Form(dtypes.name_of(array.dtype), tuple(array.shape))
+
+    def to_host(self) -> Host:
+        if self.form.dtype in elements.EIGHT_BITS:  # torch hands NumPy no float8.
+            data = self._library.to_numpy(self._library.bitcast(self._array, "uint8"))
+            return data.view(elements.NUMPY[self.form.dtype])
+        return self._library.to_numpy(self._array)
+
+    def like(self, host: Host) -> Any:
+        if isinstance(self._array, np.ndarray | np.generic):
+            return host if isinstance(self._array, np.ndarray) else host[()]
+        device = self._library.device(self._array)
+        if self.form.dtype in elements.EIGHT_BITS:
+            return self._library.from_numpy(host.view(np.uint8), device).view(self._array.dtype)
+        return self._library.from_numpy(host, device)
+
+
+def named_leaves(tree: Tree) -> tuple[dict[str, Leaf], Structure]:
+    """The leaves of a tree by name, in its order. Raises if one is of no kind that a file holds."""
+    values, structure = trees.flatten(tree)
+    trees.require_distinct(structure.names)
+    pairs = zip(structure.names, values, strict=True)
+    return {name: _leaf(value, f"The leaf {name!r}") for name, value in pairs}, structure
+
+
+def readable_leaves(tree: Tree) -> dict[str, Leaf]:
+    """As `named_leaves`, for a tree whose values are wanted."""
+    leaves = named_leaves(tree)[0]
+    for name, leaf in leaves.items():
+        if flaw := leaf.flaw():
+            raise ValueError(f"The leaf {name!r} {flaw}.")
+    return leaves
+
+
+def _leaf(value: Any, label: str) -> Leaf:
+    jax, distributed = sys.modules.get("jax"), sys.modules.get("torch.distributed.tensor")
+    leaf: Leaf
+    if type(value) in _NUMBERS:
+        leaf = _Number(value)
+    elif jax and isinstance(value, jax.Array | jax.ShapeDtypeStruct):
+        from samebits.checkpoint.jax import JaxLeaf
+
+        leaf = JaxLeaf(value, label)
+    elif distributed and isinstance(value, distributed.DTensor):
+        raise TypeError(
+            f"{label} is a DTensor, of which this process holds only a part. Gather it with "
+            "full_tensor(), or use torch.distributed.checkpoint."
+        )
+    elif library := find_library(value):
+        if flaw := library.flaw(value):
+            raise TypeError(f"{label} {flaw}.")
+        leaf = _Array(value, library)
+    else:
+        raise TypeError(
+            f"{label} is a {type(value).__name__}, not an array or a number. Leave it out of the "
+            "tree; for the state of a torch optimizer, see samebits.torch.to_functional."
+        )
+    if leaf.form.dtype not in elements.NUMPY or leaf.form.dtype in elements.PACKED:
+        raise TypeError(f"{label} has dtype {value.dtype}. Convert it to a plain numeric dtype.")
+    return leaf

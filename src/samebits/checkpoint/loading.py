@@ -1,0 +1,64 @@
+"""Reads a tree from a file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from samebits.arrays.trees import Tree
+from samebits.checkpoint import elements
+from samebits.checkpoint.elements import Form
+from samebits.checkpoint.files import PathLike
+from samebits.checkpoint.leaves import Leaf, named_leaves
+from samebits.checkpoint.reader import reading
+
+_SHOWN = 5
+
+
+def load(path: PathLike, like: Tree = None) -> Tree:
+    """Read a file of `save`, or any other safetensors file, bit for bit. Nothing is converted.
+
+    Args:
+        path: The file.
+        like: A tree with the names, dtypes and shapes of the file. The result has its structure,
+            and each leaf the library, device and sharding of its counterpart, whose values are
+            neither read nor changed. A `jax.ShapeDtypeStruct` will do for a leaf. Without `like`,
+            the result is a flat dict of NumPy arrays by name.
+
+    Raises:
+        ValueError: The file is truncated or corrupted, has a newer format, or does not fit `like`.
+    """
+    leaves, structure = named_leaves(like)
+    with reading(path) as file:
+        for name, form in file.forms.items():
+            if form.dtype in elements.PACKED:
+                raise ValueError(
+                    f"{path} holds {name!r} as {form.dtype}, whose elements share bytes. Read it "
+                    "with the library that wrote it."
+                )
+        if like is None:
+            return dict(sorted((name, file.tensor(name)) for name in file.forms))
+        if misfits := _misfits(file.forms, leaves):
+            raise ValueError(
+                f"{path} does not fit `like`: {'; '.join(misfits)}. Build the model and the "
+                "optimizer as they were when it was saved, or load it without `like`."
+            )
+        loaded = {name: leaves[name].like(file.tensor(name)) for name in file.forms}
+    return structure.unflatten([loaded[name] for name in leaves])
+
+
+def _misfits(forms: Mapping[str, Form], leaves: Mapping[str, Leaf]) -> list[str]:
+    kinds = {
+        "the file lacks ": [repr(name) for name in leaves if name not in forms],
+        "`like` lacks ": [repr(name) for name in sorted(forms) if name not in leaves],
+        "the file has ": [
+            f"{name!r} as {forms[name]} instead of {leaf.form}"
+            for name, leaf in leaves.items()
+            if name in forms and not leaf.accepts(forms[name])
+        ],
+    }
+    return [lead + _some(items) for lead, items in kinds.items() if items]
+
+
+def _some(items: list[str]) -> str:
+    more = f" and {len(items) - _SHOWN} more" if len(items) > _SHOWN else ""
+    return ", ".join(items[:_SHOWN]) + more

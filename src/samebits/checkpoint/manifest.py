@@ -1,0 +1,80 @@
+"""What our format adds to safetensors, in its metadata: a version, checksums and complex128."""
+
+from __future__ import annotations
+
+import re
+import reprlib
+import zlib
+from collections.abc import Mapping
+
+from samebits.checkpoint import container
+from samebits.checkpoint.container import Entry, FileFlaw, corrupted
+from samebits.checkpoint.elements import Form
+
+VERSION = 1
+_FORMAT, _CHECKSUMS, _COMPLEX = _KEYS = "samebits.format", "samebits.crc32", "samebits.complex128"
+
+
+def initial_checksum(name: str, form: Form) -> int:
+    """The CRC-32 of a tensor's description, which that of its data continues."""
+    return zlib.crc32(f"{name}\0{form.dtype}\0{','.join(map(str, form.shape))}\0".encode())
+
+
+def encode_header(forms: Mapping[str, Form], checksums: Mapping[str, int]) -> bytes:
+    """The header of one of our files. Its length does not depend on the checksums."""
+    pairs = {
+        name: Form("float64", (*form.shape, 2))
+        for name, form in forms.items()
+        if form.dtype == "complex128"
+    }
+    metadata = {
+        _FORMAT: str(VERSION),
+        _CHECKSUMS: container.to_json({name: f"{checksums[name]:08x}" for name in forms}),
+        _COMPLEX: container.to_json(list(pairs)),
+    }
+    return container.encode_header({**forms, **pairs}, metadata)
+
+
+def interpret(
+    entries: Mapping[str, Entry], metadata: Mapping[str, str]
+) -> tuple[dict[str, Entry], dict[str, int]]:
+    """The tensors as they were saved, and their checksums: none if the file is not ours."""
+    if metadata.keys().isdisjoint(_KEYS):
+        return dict(entries), {}
+    if _FORMAT in metadata:
+        _check_version(metadata[_FORMAT])
+    for key in _KEYS:
+        if key not in metadata:
+            raise corrupted(f"its metadata lacks {key}")
+    return _with_complex(entries, metadata[_COMPLEX]), _checksums(entries, metadata[_CHECKSUMS])
+
+
+def _check_version(version: str) -> None:
+    if not re.fullmatch("[1-9][0-9]{0,8}", version):
+        raise corrupted(f"its format version is {reprlib.repr(version)}")
+    if int(version) > VERSION:
+        raise FileFlaw(
+            f"has format {version}, but this samebits reads up to {VERSION}. Upgrade samebits."
+        )
+
+
+def _checksums(entries: Mapping[str, Entry], text: str) -> dict[str, int]:
+    listed = container.from_json(text, _CHECKSUMS)
+    if not isinstance(listed, dict) or not all(
+        isinstance(x, str) and re.fullmatch("[0-9a-f]{8}", x) for x in listed.values()
+    ):
+        raise corrupted(f"{_CHECKSUMS} does not hold checksums")
+    if odd := listed.keys() ^ entries.keys():
+        raise corrupted(f"its tensors and its checksums disagree on whether it holds {min(odd)!r}")
+    return {name: int(x, 16) for name, x in listed.items()}
+
+
+def _with_complex(entries: Mapping[str, Entry], text: str) -> dict[str, Entry]:
+    names, result = container.from_json(text, _COMPLEX), dict(entries)
+    for name in names if isinstance(names, list) else [None]:
+        match result.get(name) if isinstance(name, str) else None:
+            case Entry(Form("float64", (*shape, 2)), start):
+                result[name] = Entry(Form("complex128", tuple(shape)), start)
+            case _:
+                raise corrupted(f"{_COMPLEX} does not list pairs of float64")
+    return result
