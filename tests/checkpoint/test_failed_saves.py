@@ -125,7 +125,7 @@ def test_bad_paths(tmp_path):
             sb.save(path, NEW)
     with pytest.raises(FileNotFoundError, match=r"nothing was saved: '.*nowhere/run'"):
         sb.save(tmp_path / "nowhere" / "run", NEW)
-    with pytest.raises(TypeError, match="got a list. It is the first argument"):
+    with pytest.raises(TypeError, match=r"got a list\. It is the first argument"):
         sb.save(NEW, tmp_path / "run")  # The order of torch.save.
     assert os.listdir(tmp_path) == ["pipe"]
 

@@ -13,7 +13,7 @@ from samebits.checkpoint.files import PathLike
 from samebits.checkpoint.reader import Reader, reading
 
 PIECE = 3 << 16
-"""Bytes compared at a time: a whole number of elements of any dtype, and few enough for the cache."""
+"""Bytes compared at a time: whole elements of any dtype, and few enough for the cache."""
 
 
 @dataclasses.dataclass

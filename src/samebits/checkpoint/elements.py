@@ -1,4 +1,4 @@
-"""The element types of safetensors: all of ours but complex128, and the floats of 8 bits or less."""
+"""The element types of safetensors: ours except complex128, and floats of 8 bits or fewer."""
 
 from __future__ import annotations
 

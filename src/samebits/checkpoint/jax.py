@@ -30,9 +30,7 @@ class JaxLeaf(Leaf):
         if self._array.is_deleted():
             return "has been donated or deleted; pass what the last step returned"
         if not (self._array.is_fully_addressable or self._array.is_fully_replicated):
-            return (
-                "is spread over several processes; gather it with process_allgather, or use Orbax"
-            )
+            return "spans several processes; gather it with process_allgather, or use Orbax"
         return None
 
     def to_host(self) -> Host:
