@@ -32,6 +32,22 @@ if HOST.has("avx2"):
     MACHINES["avx2"] = machine.Machine(HOST.triple, "x86-64-v3", "+avx,+avx2,+f16c", True)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run the wide sweeps too, at full length")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("full")])
+        items[:] = [x for x in items if not x.get_closest_marker("full")]
+
+
+@pytest.fixture
+def full(request):
+    """Whether a test is to run at full length."""
+    return request.config.getoption("--full")
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

@@ -11,6 +11,7 @@ import numpy as np
 import optree
 import torch
 
+import samebits as sb
 from samebits.arrays import dtypes, trees
 from samebits.arrays.library import library_of
 from samebits.checkpoint.hashing import canonical_bits
@@ -217,3 +218,20 @@ SWITCHES = [
 
 def label(options):
     return "-".join(map(str, options.values()))
+
+
+SEVEN_BYTES = {"weights": "master24", "moments": "int8"}
+RULES = {
+    name: getattr(sb, name)
+    for name in sb.__all__
+    if getattr(getattr(sb, name), "__module__", "").startswith("samebits.optim.rules")
+}
+"""Every built-in optimizer."""
+EVERY_MOMENT = {
+    "adam": {"amsgrad": True, "weight_decay": 0.1},
+    "sgd": {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1},
+    "rmsprop": {"momentum": 0.9, "centered": True, "maximize": True},
+    "adagrad": {"lr_decay": 0.1, "initial_accumulator_value": 0.1},
+    "lion": {"weight_decay": 0.1},
+}
+"""Arguments with which a rule uses all that it has."""

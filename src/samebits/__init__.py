@@ -1,12 +1,16 @@
 """Mixed-precision training that gives the same bits on NumPy, PyTorch and JAX."""
 
 from samebits import ops, schedules
-from samebits.checkpoint import digest
+from samebits.checkpoint import digest, load, save
 from samebits.graph.numerics import Numerics
 from samebits.optim.factory import rule
 from samebits.optim.loss_scale import LossScale
 from samebits.optim.optimizer import Optimizer
+from samebits.optim.rules.adagrad import adagrad
 from samebits.optim.rules.adam import adam, adamw
+from samebits.optim.rules.lion import lion
+from samebits.optim.rules.rmsprop import rmsprop
+from samebits.optim.rules.sgd import sgd
 from samebits.optim.state import OptimizerState
 from samebits.precision.policy import Policy
 from samebits.precision.scope import autocast
@@ -36,20 +40,26 @@ __all__ = [
     "PlateauState",
     "Policy",
     "Variable",
+    "adagrad",
     "adam",
     "adamw",
     "autocast",
     "cross_entropy",
     "cross_entropy_and_grad",
     "digest",
+    "lion",
+    "load",
     "log_softmax",
     "log_softmax_backward",
     "logsumexp",
     "logsumexp_backward",
     "ops",
     "plateau",
+    "rmsprop",
     "rule",
+    "save",
     "schedules",
+    "sgd",
     "softmax",
     "softmax_backward",
     "softmin",

@@ -83,9 +83,20 @@ def flatten(tree: Tree) -> tuple[list[Any], Structure]:
         names = _optree_names(definition)
     else:  # The tree may hold nodes that are registered with JAX alone, such as Flax's.
         pairs, definition = jax.tree_util.tree_flatten_with_path(tree, is_leaf=_is_box)
-        names = _names([jax.tree_util.keystr([k], simple=True) for k in path] for path, _ in pairs)
+        paths = _without_variables(jax, tree, [path for path, _ in pairs])
+        names = _names([jax.tree_util.keystr([k], simple=True) for k in path] for path in paths)
         arrays = _unboxed(leaves := [leaf for _, leaf in pairs])
     return arrays, Structure(definition, names, () if arrays is leaves else leaves)
+
+
+def _without_variables(jax: Any, tree: Tree, paths: list[Any]) -> list[Any]:
+    """The paths without the step into a variable of Flax, which shows it to `init` alone."""
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is None:
+        return paths
+    nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    held = {path for path, node in nodes if isinstance(node, nnx.Variable)}
+    return [[key for i, key in enumerate(path) if path[:i] not in held] for path in paths]
 
 
 @functools.lru_cache(maxsize=64)
@@ -105,3 +116,10 @@ def require_distinct(names: Iterable[str]) -> None:
     for name, count in collections.Counter(names).items():
         if count > 1:
             raise ValueError(f"{count} leaves are named {name!r}. Give each leaf its own name.")
+
+
+def by_name(tree: Tree) -> dict[str, Any]:
+    """The leaves of a tree by their names."""
+    leaves, structure = flatten(tree)
+    require_distinct(structure.names)
+    return dict(zip(structure.names, leaves, strict=True))

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+import samebits as sb
 from samebits.arrays import dtypes
 
 Tensor: TypeAlias = np.ndarray[Any, Any]
@@ -33,8 +34,10 @@ def windows(text: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
     return text[starts[:, None] + np.arange(CONTEXT)], text[starts + CONTEXT]
 
 
-def loss_and_grads(params: Params, contexts: Tensor, labels: Tensor) -> tuple[float, Params]:
-    """The mean loss in nats a byte, and its gradients in the dtype of the weights.
+def loss_and_grads(
+    params: Params, contexts: Tensor, labels: Tensor, scale: float = 1.0
+) -> tuple[float, Params]:
+    """The mean loss in nats a byte, and its gradients times `scale` in the dtype of the weights.
 
     Matrix products run in float32 on the stored weights, as they do in mixed-precision hardware.
     """
@@ -43,11 +46,8 @@ def loss_and_grads(params: Params, contexts: Tensor, labels: Tensor) -> tuple[fl
     hidden = np.maximum(inputs @ w["hidden.weight"] + w["hidden.bias"], 0)
     logits = hidden @ w["output.weight"] + w["output.bias"]
 
-    odds = np.exp(logits - logits.max(axis=1, keepdims=True))
-    d_logits = odds / odds.sum(axis=1, keepdims=True)
-    loss = -np.log(d_logits[np.arange(len(labels)), labels]).mean()
-    d_logits[np.arange(len(labels)), labels] -= 1
-    d_logits /= len(labels)
+    loss, d_logits = sb.cross_entropy_and_grad(logits, labels)
+    d_logits *= scale
 
     d_hidden = (d_logits @ w["output.weight"].T) * (hidden > 0)
     d_inputs = d_hidden @ w["hidden.weight"].T

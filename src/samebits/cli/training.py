@@ -20,7 +20,10 @@ MIN_BYTES = 20 * (model.CONTEXT + 1)
 RECIPES: dict[str, tuple[str, Options]] = {
     "float32": ("float32", {}),
     "master": ("bfloat16", {"weights": "master"}),
+    "kahan": ("bfloat16", {"weights": "kahan", "moments": "bfloat16"}),
     "stochastic": ("bfloat16", {"weights": "stochastic", "moments": "bfloat16"}),
+    "master24": ("bfloat16", {"weights": "master24", "moments": "int8"}),
+    "float16": ("float16", {"weights": "master", "loss_scale": sb.LossScale()}),
     "nearest": ("bfloat16", {"weights": "nearest"}),
 }
 """The dtype of the weights and the optimizer's options. "nearest" is plain bfloat16 training."""
@@ -66,7 +69,9 @@ def run(text: bytes, recipe: str, steps: int, seed: int, advance: Callable[[], o
     curve, first_grads = {}, []
     for step in range(1, steps + 1):
         starts: Tensor = rng.integers(len(seen) - model.CONTEXT, size=BATCH)
-        _, grads = model.loss_and_grads(params, *model.windows(seen, starts))
+        _, grads = model.loss_and_grads(
+            params, *model.windows(seen, starts), float(state.loss_scale)
+        )
         params, state = opt.step(params, grads, state, donate=True)
         if step <= REPLAYED_STEPS:
             first_grads.append(grads)

@@ -22,7 +22,7 @@ from samebits.graph.value import (
 
 QUIET_NAN = 0x7FC00000
 _MAGNITUDE = 0x7FFFFFFF
-_FLOAT16_INF = 0x7C00
+FLOAT16_INF = 0x7C00
 _FLOAT16_REBIAS = (127 - 15) << 23
 _FLOAT16_TINY = 2.0**-14
 
@@ -70,11 +70,14 @@ def to_bfloat16_stochastic(x: Value, noise: Value) -> Value:
 def from_float16(x: Value) -> Value:
     """Exact: a subnormal float16 is a normal float32."""
     bits = convert(bits_of(x), "int32")
-    magnitude = bits & 0x7FFF
-    rebias = where(magnitude >= _FLOAT16_INF, 2 * _FLOAT16_REBIAS, _FLOAT16_REBIAS)
-    subnormal = bits_of(convert(magnitude, "float32") * 2.0**-24)
-    wide = where(magnitude < 0x400, subnormal, (magnitude << 13) + rebias)
-    return bitcast(wide | (bits & ~_MAGNITUDE), "float32")
+    return bitcast(widen_float16(bits & 0x7FFF) | (bits & ~_MAGNITUDE), "float32")
+
+
+def widen_float16(magnitude: Value, extra: int = 0) -> Value:
+    """The bits of a float32, from those of a float16 without a sign and with `extra` digits."""
+    rebias = where(magnitude >= FLOAT16_INF << extra, 2 * _FLOAT16_REBIAS, _FLOAT16_REBIAS)
+    subnormal = bits_of(convert(magnitude, "float32") * 2.0 ** (-24 - extra))
+    return where(magnitude < 0x400 << extra, subnormal, (magnitude << (13 - extra)) + rebias)
 
 
 @_conversion("float16")
@@ -83,19 +86,29 @@ def to_float16(x: Value) -> Value:
     magnitude = bits_of(x) & _MAGNITUDE
     # The last place of 0.5 is worth 2^-24, as that of a subnormal float16 is.
     subnormal = bits_of(abs(x) + 0.5) & 0xFFFF
-    return _assemble_float16(x, 0xFFF + ((magnitude >> 13) & 1), subnormal)
+    return sign_float16(x, _narrow(x, 0xFFF + ((magnitude >> 13) & 1), subnormal, 0))
 
 
 @_conversion("float16")
 def to_float16_stochastic(x: Value, noise: Value) -> Value:
     """Away from zero with the probability that makes the mean exact."""
-    subnormal = (convert(abs(x) * 2.0**40, "int32") + noise) >> 16
-    return _assemble_float16(x, noise >> 3, subnormal)
+    return sign_float16(x, narrow_float16(x, noise))
 
 
-def _assemble_float16(x: Value, increment: Value, subnormal: Value) -> Value:
-    normal = ((bits_of(x) & _MAGNITUDE) - _FLOAT16_REBIAS + increment) >> 13
-    magnitude = where(abs(x) < _FLOAT16_TINY, subnormal, minimum(normal, _FLOAT16_INF))
+def narrow_float16(x: Value, noise: Value, extra: int = 0) -> Value:
+    """The inverse of `widen_float16`, which rounds stochastically."""
+    noise = noise >> extra if extra else noise
+    subnormal = (convert(abs(x) * 2.0**40, "int32") + noise) >> (16 - extra)
+    return _narrow(x, noise >> 3, subnormal, extra)
+
+
+def _narrow(x: Value, increment: Value, subnormal: Value, extra: int) -> Value:
+    normal = ((bits_of(x) & _MAGNITUDE) - _FLOAT16_REBIAS + increment) >> (13 - extra)
+    return where(abs(x) < _FLOAT16_TINY, subnormal, minimum(normal, FLOAT16_INF << extra))
+
+
+def sign_float16(x: Value, magnitude: Value) -> Value:
+    """The float16 with these bits and the sign of the float32 `x`, or NaN if that is."""
     bits = where(is_nan(x), 0x7E00, magnitude | (apply("sar", bits_of(x), 16) & 0x8000))
     return bitcast(convert(bits, "int16"), "float16")
 

@@ -9,7 +9,12 @@ import optax
 
 from samebits.arrays import dtypes
 from samebits.optax.transform import transformation
+from samebits.optim.factory import Factory
+from samebits.optim.rules.adagrad import ADAGRAD
 from samebits.optim.rules.adam import ADAM
+from samebits.optim.rules.lion import LION
+from samebits.optim.rules.rmsprop import RMSPROP
+from samebits.optim.rules.sgd import SGD
 from samebits.optim.settings import Options
 from samebits.schedules._plateau import Plateau
 
@@ -20,10 +25,14 @@ class OptaxOptions(Options, total=False):
     plateau: Plateau | None
 
 
+def _flat(options: Mapping[str, Any]) -> dict[str, Any]:
+    """optax.inject_hyperparams hands `**options` back as one argument of that name."""
+    return {**options.get("options", {}), **{k: x for k, x in options.items() if k != "options"}}
+
+
 def _with_dtype(name: str, dtype: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     """The options, with optax's argument for the dtype of a moment as `moments`."""
-    options = {**options.get("options", {}), **options}
-    options.pop("options", None)  # optax.inject_hyperparams hands `**options` back by that name.
+    options = _flat(options)
     if dtype is None:
         return options
     moments = dtypes.name_of(dtype)
@@ -73,9 +82,88 @@ def adamw(
         "lr": learning_rate,
         "betas": (b1, b2),
         "eps": eps,
-        "eps_root": None if isinstance(eps_root, int | float) and eps_root == 0 else eps_root,
+        "eps_root": eps_root,
         "weight_decay": weight_decay,
         "decoupled_weight_decay": True,
         "nesterov": nesterov,
     }
     return transformation(ADAM, hyper | _with_dtype("mu_dtype", mu_dtype, options), mask)
+
+
+def sgd(
+    learning_rate: Any,
+    momentum: Any = None,
+    nesterov: bool = False,
+    accumulator_dtype: Any = None,
+    **options: Unpack[OptaxOptions],
+) -> optax.GradientTransformationExtraArgs:
+    """Replaces `optax.sgd`. `samebits.sgd` gives the maths; `accumulator_dtype` sets `moments`."""
+    hyper = {"lr": learning_rate, "momentum": momentum, "nesterov": nesterov}
+    return transformation(SGD, hyper | _with_dtype("accumulator_dtype", accumulator_dtype, options))
+
+
+def rmsprop(
+    learning_rate: Any,
+    decay: Any = 0.9,
+    eps: Any = 1e-8,
+    initial_scale: Any = 0.0,
+    eps_in_sqrt: bool = True,
+    centered: bool = False,
+    momentum: Any = None,
+    nesterov: bool = False,
+    bias_correction: bool = False,
+    **options: Unpack[OptaxOptions],
+) -> optax.GradientTransformationExtraArgs:
+    """Replaces `optax.rmsprop`. Unlike in `samebits.rmsprop`, momentum comes after the rate."""
+    hyper = {
+        "lr": learning_rate,
+        "alpha": decay,
+        "eps": eps,
+        "initial_scale": initial_scale,
+        "eps_in_sqrt": eps_in_sqrt,
+        "centered": centered,
+        "momentum": momentum,
+        "nesterov": nesterov,
+        "bias_correction": bias_correction,
+        "momentum_after_lr": True,
+    }
+    return transformation(RMSPROP, hyper | _flat(options))
+
+
+def adagrad(
+    learning_rate: Any,
+    initial_accumulator_value: Any = 0.1,
+    eps: Any = 1e-7,
+    **options: Unpack[OptaxOptions],
+) -> optax.GradientTransformationExtraArgs:
+    """Replaces `optax.adagrad`. Unlike in `samebits.adagrad`, `eps` is under the root."""
+    hyper = {"lr": learning_rate, "initial_accumulator_value": initial_accumulator_value}
+    return transformation(ADAGRAD, hyper | {"eps": eps, "eps_in_sqrt": True} | _flat(options))
+
+
+def lion(
+    learning_rate: Any,
+    b1: Any = 0.9,
+    b2: Any = 0.99,
+    mu_dtype: Any = None,
+    weight_decay: Any = 1e-3,
+    mask: Any = None,
+    **options: Unpack[OptaxOptions],
+) -> optax.GradientTransformationExtraArgs:
+    """Replaces `optax.lion`. `samebits.lion` gives the maths; `mu_dtype` sets `moments`."""
+    hyper = {"lr": learning_rate, "betas": (b1, b2), "weight_decay": weight_decay}
+    return transformation(LION, hyper | _with_dtype("mu_dtype", mu_dtype, options), mask)
+
+
+def from_rule(
+    rule: Factory, /, *args: Any, mask: Any = None, **kwargs: Any
+) -> optax.GradientTransformationExtraArgs:
+    """Your own `samebits.rule` as a gradient transformation.
+
+    It takes the rule's hyperparameters and all options. `mask` says where `weight_decay` applies.
+    """
+    if not isinstance(rule, Factory):
+        raise TypeError(f"rule must be a function decorated with samebits.rule, got {rule!r}.")
+    if mask is not None and "weight_decay" not in rule.defaults:
+        raise ValueError(f"{rule.name} has no weight_decay for mask to spare. Use overrides=.")
+    return transformation(rule, rule.bind(*args, **kwargs), mask)

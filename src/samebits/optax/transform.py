@@ -13,7 +13,7 @@ from samebits.arrays import arguments, dtypes, trees
 from samebits.arrays.trees import Structure, Tree
 from samebits.optim import settings
 from samebits.optim.optimizer import Optimizer, like_params, state_of
-from samebits.optim.rule import Rule
+from samebits.optim.rule import Rule, is_zero
 from samebits.optim.settings import Settings
 from samebits.optim.state import OptimizerState, leaf_slots
 from samebits.schedules import Schedule
@@ -31,11 +31,13 @@ def transformation(
     rule: Rule, given: Mapping[str, Any], mask: Any = None
 ) -> optax.GradientTransformationExtraArgs:
     """A rule as a gradient transformation. Weight decay spares the leaves where `mask` is False."""
-    optimizer = _Transformation(rule, given, mask)
+    optimizer = Transformation(rule, given, mask)
     return optax.GradientTransformationExtraArgs(optimizer.initial_state, optimizer.update)
 
 
-class _Transformation(Optimizer):
+class Transformation(Optimizer):
+    """The functional optimizer, with the methods that a gradient transformation is made of."""
+
     def __init__(self, rule: Rule, given: Mapping[str, Any], mask: Any) -> None:
         given = dict(given)
         self._plateau = given.pop("plateau", None)
@@ -110,7 +112,7 @@ class _Transformation(Optimizer):
         plain = all(values.get("weights", "master") == "master" for values in all_values)
         if (
             "weight_decay" in self._schedules
-            or not all(isinstance(decay, int | float) and decay == 0 for decay in decays)
+            or not all(decay is None or is_zero(decay) for decay in decays)
             or not (plain and self._rule.formula.__module__.startswith("samebits."))
             or jax.tree.leaves(state.optimizer.buffers.get("remainder"))
         ):

@@ -7,12 +7,18 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 from samebits.arrays.library import Array, library_of
 from samebits.optim.leaves import LeafTask, Roster
 from samebits.optim.settings import Run, Settings
-from samebits.optim.state import RUN_SPECS, LeafState, initial_leaf_state, leaf_specs, spec_of
+from samebits.optim.state import (
+    LeafState,
+    initial_leaf_state,
+    leaf_specs,
+    moment_names,
+    spec_of,
+)
 from samebits.optim.step import Step, can_check, check_loss_scale, step_numbers
 from samebits.optim.transfer import Convert, Masters
 from samebits.targets import dispatch
@@ -31,6 +37,16 @@ class Batch:
     states: list[LeafState]
     run_state: dict[str, Array]
 
+    def only(self, chosen: Sequence[int]) -> Self:
+        """A batch of some of the weights, with its own dicts for their states."""
+        return dataclasses.replace(
+            self,
+            names=[self.names[i] for i in chosen],
+            choices=[self.choices[i] for i in chosen],
+            weights=[self.weights[i] for i in chosen],
+            states=[dict(self.states[i]) for i in chosen],
+        )
+
     def step(self, grads: Sequence[Array | None], lr_scale: Any, *, in_place: bool) -> None:
         """Take a step."""
         self._step(grads, lr_scale, False, in_place)
@@ -46,9 +62,19 @@ class Batch:
         # A weight without a gradient may still have accumulated ones, if it has a state.
         active = list(map(bool, self.states)) if self.run.controls.accumulate > 1 else None
         numbers = step_numbers(self.run, self.settings, lr_scale)
-        self._run(Step, delta, active=active, inputs=grads, numbers=numbers, in_place=in_place)
+        self._run_step(delta, active, grads, numbers, in_place)
         if self.run.controls.dynamic_scale and can_check(self.run_state):
             check_loss_scale(self.run, self.run_state, self.names)
+
+    def _run_step(
+        self,
+        delta: bool,
+        active: Sequence[bool] | None,
+        grads: Sequence[Array | None],
+        numbers: Sequence[Any],
+        in_place: bool,
+    ) -> None:
+        self._run(Step, delta, active=active, inputs=grads, numbers=numbers, in_place=in_place)
 
     def masters(self) -> list[Array]:
         """The weights at full precision."""
@@ -69,6 +95,27 @@ class Batch:
                 "rounded. Cast the master to get the parameter, or use load_master_params."
             )
 
+    def moments(self) -> list[LeafState]:
+        """Each weight's moments in the compute dtype, and its "step". The batch does not change."""
+        self._require_closed_window()
+        plain = self.only(range(len(self.weights)))
+        plain.settings = [Settings(recipe.plain(), numbers) for recipe, numbers in self.settings]
+        plain.convert()
+        names = [moment_names(recipe, self.run.controls) for recipe, _ in self.settings]
+        return [
+            {slot: state[slot] for slot in ("step", *names[choice])}
+            for state, choice in zip(plain.states, self.choices, strict=True)
+        ]
+
+    def _require_closed_window(self) -> None:
+        if int(self.run_state["pending"]):
+            raise ValueError("Gradients are being accumulated. Convert once the window has closed.")
+
+    def initial_state(self, i: int) -> LeafState:
+        """The state of a weight that has taken no step."""
+        recipe = self.settings[self.choices[i]].recipe
+        return initial_leaf_state(recipe, self.run.controls, self.weights[i], self.names[i])
+
     def convert(self) -> None:
         """Bring weights and states from whatever storage they are in to that of their settings."""
         controls = self.run.controls
@@ -81,13 +128,13 @@ class Batch:
             {slot: spec_of(array) for slot, array in state.items()} != specs
             for state, specs in zip(self.states, wanted, strict=True)
         ]
-        if any(foreign) and int(self.run_state["pending"]):
-            raise ValueError("Gradients are being accumulated. Convert once the window has closed.")
+        if any(foreign):
+            self._require_closed_window()
         self._run(Convert, active=foreign)
         for i in itertools.compress(range(len(foreign)), foreign):
             state = self.states[i]
             if not state.keys() >= wanted[i].keys():  # Accumulation is new.
-                state = initial_leaf_state(recipes[i], controls, self.weights[i], "") | state
+                state = self.initial_state(i) | state
             self.states[i] = {slot: state[slot] for slot in wanted[i]}
 
     def _run(
@@ -115,7 +162,7 @@ class Batch:
             *itertools.compress(self.weights, active),
             *itertools.compress(inputs, has_input),
             *itertools.chain.from_iterable(map(dict.values, states)),
-            *map(self.run_state.__getitem__, RUN_SPECS),
+            *map(self.run_state.__getitem__, task.run_specs),
         ]
         tags, results = dispatch.run(
             task, arrays, numbers, compiled=self.run.compiled, in_place=in_place

@@ -17,14 +17,16 @@ from samebits.graph.rounding import cast
 from samebits.graph.value import Value, apply, clip, const, convert, is_finite, minimum, where
 from samebits.optim import loss_scale
 from samebits.optim.settings import Controls
+from samebits.targets.program import Spec
 
 SHARED, LEAF = Level.SHARED, Level.LEAF
 _INT_MAX = 2**31 - 1
 
+PEAKS = {"now.peak": Spec("int32", ()), "now.culprit": Spec("int32", ())}
+TOTALS = {f"now.total{i}": Spec("int32", (2,)) for i in range(norm.LIMBS)}
 HANDED_ON = {
-    "now.peak": ("int32", ()),
-    "now.culprit": ("int32", ()),
-    **{f"now.total{i}": ("int32", (2,)) for i in range(norm.LIMBS)},
+    **PEAKS,
+    **TOTALS,
     "now.root": ("float32", ()),
     "now.scale": ("float32", ()),
     "now.closes": ("bool", ()),

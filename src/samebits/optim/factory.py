@@ -61,8 +61,9 @@ def rule(
     values are in the compute dtype. `moments[name]` starts at zero, and `step` at 1.
 
     A hyperparameter whose default is a bool or a string reaches the function as it is, and Python
-    may branch on it. So does None, if that is the default. All others are traced values, or tuples
-    of them, which can change without a new compilation.
+    may branch on it. One whose default is None is an optional term: None and Python's 0 both reach
+    the function as None. All others are traced values, or tuples of them, which can change without
+    a new compilation.
 
     Args:
         formula: The function.

@@ -27,6 +27,11 @@ class Leaf(NamedTuple):
     slots: tuple[str, ...]
     """The names in its state."""
 
+    @property
+    def is_shard(self) -> bool:
+        """Whether it is a part of a larger tensor. Its state then has its "offset" in that."""
+        return "offset" in self.slots
+
 
 class Roster(NamedTuple):
     """The parameters of a call as flat tuples, which are quick to gather and to compare."""
@@ -66,6 +71,11 @@ class LeafTask(Task):
     input_slot = "grad"
     input_label = "The gradient of"
 
+    @property
+    def run_specs(self) -> Mapping[str, Spec]:
+        """The arrays that belong to no leaf."""
+        return RUN_SPECS
+
     @functools.cached_property
     def places(self) -> list[tuple[int | None, str]]:
         """For each array, the position of its leaf (None for the run) and its slot."""
@@ -74,7 +84,7 @@ class LeafTask(Task):
             *((i, "weight") for i, _ in leaves),
             *((i, self.input_slot) for i, leaf in leaves if leaf.has_input),
             *((i, slot) for i, leaf in leaves for slot in leaf.slots),
-            *((None, field) for field in RUN_SPECS),
+            *((None, field) for field in self.run_specs),
         ]
 
     def label(self, argument: int) -> str:
@@ -93,8 +103,8 @@ class LeafTask(Task):
         leaves: list[dict[str, int]] = [{} for _ in self.leaves]
         for register, (i, slot) in enumerate(self.places):
             if i is None:
-                self.expect(specs, register, RUN_SPECS[slot])
-                run[f"run.{slot}"] = register
+                self.expect(specs, register, self.run_specs[slot])
+                run[f"run.{slot}" if slot in RUN_SPECS else slot] = register
             else:
                 leaves[i][slot] = register
         return run, leaves
@@ -116,7 +126,7 @@ class LeafTask(Task):
         wanted: Mapping[str, Spec],
     ) -> None:
         """Raise unless a leaf's state holds just the wanted arrays."""
-        if set(leaf.slots) != wanted.keys():
+        if set(leaf.slots) - {"offset"} != wanted.keys():
             raise ValueError(
                 f"The state of {leaf.name!r} holds {', '.join(leaf.slots) or 'nothing'}, but for a "
                 f"{specs[slots['weight']].dtype} weight this optimizer keeps {', '.join(wanted)}. "

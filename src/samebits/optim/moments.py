@@ -2,9 +2,22 @@
 
 from __future__ import annotations
 
+import math
+
 from samebits.graph.kernel import Tracer
+from samebits.graph.node import Level
 from samebits.graph.rounding import cast
-from samebits.graph.value import Value
+from samebits.graph.value import (
+    Value,
+    apply,
+    bitcast,
+    bits_of,
+    const,
+    convert,
+    maximum,
+    minimum,
+    where,
+)
 from samebits.optim.weights import Noise
 
 
@@ -37,4 +50,50 @@ class BFloat16(MomentStorage):
         t.write(name + self.suffix, cast(value, "bfloat16", noise(name)))
 
 
-MOMENT_STORAGES = {"float32": MomentStorage(), "bfloat16": BFloat16()}
+class Int8(MomentStorage):
+    """A byte for each element, and for each block of 32 the exponent field of its largest.
+
+    A code counts steps along the bits of a float32. From the block's top down to a knee there are
+    16 steps to a power of two, and below the knee 4. A square has 255 codes, which span a factor
+    of 2^40, and never becomes zero. Any other moment has a sign and 127 codes, which span 2^20.
+    Rounding is stochastic. A block with an inf, a NaN or a negative square reads as all NaN.
+    """
+
+    suffix = "_int8"
+
+    def read(self, t: Tracer, name: str, dtype: str, is_square: bool) -> Value:
+        byte = convert(t.read(name + self.suffix, "int8"), "int32")
+        exponent = convert(t.read(f"{name}{self.suffix}_scale", "int8", Level.GROUP), "int32") & 255
+        codes, coarse, knee = _ladder(exponent, is_square)
+        above = ((byte & codes) - coarse) << _STEP
+        bits = where((byte & codes) == 0, 0, maximum(minimum(above, above << _TAPER) + knee, 0))
+        value = bitcast(bits if is_square else bits | (byte & -(2**31)), "float32")
+        return convert(value * where(exponent == 255, math.nan, const(1, "float32")), dtype)
+
+    def write(self, t: Tracer, name: str, value: Value, is_square: bool, noise: Noise) -> None:
+        value = convert(value, "float32")
+        bits = bits_of(value + 0.0 if is_square else abs(value))
+        exponent = minimum(apply("block_max", bits >> 23), 255)
+        _, coarse, knee = _ladder(exponent, is_square)
+        above = maximum(bits - knee, apply("sar", bits - knee, _TAPER))
+        code = apply("sar", above + (noise(name) << (_STEP - 16)), _STEP) + coarse
+        if is_square:
+            code = maximum(code, 1)
+        else:
+            code = maximum(code, 0) | ((bits_of(value) >> 24) & 0x80)
+        # A NaN's sign and payload are free, so they must not show in the codes.
+        code = where((bits == 0) | (exponent == 255), 0, code)
+        t.write(name + self.suffix, convert(code, "int8"))
+        t.write(f"{name}{self.suffix}_scale", convert(exponent, "int8"), Level.GROUP)
+
+
+_STEP, _TAPER = 19, 2  # A step is 2^19 float32 ulps above the knee, and 2^2 times that below.
+
+
+def _ladder(exponent: Value, is_square: bool) -> tuple[int, int, Value]:
+    """The highest code, the code of the knee, and the knee's bits as a float32."""
+    codes, fine = (255, 124) if is_square else (127, 60)
+    return codes, codes - fine, ((exponent + 1) << 23) - (fine << _STEP)
+
+
+MOMENT_STORAGES = {"float32": MomentStorage(), "bfloat16": BFloat16(), "int8": Int8()}

@@ -32,9 +32,9 @@ class Optimizer:
     hyperparameters, each of them takes these keyword arguments.
 
     Args:
-        weights: How a half-precision weight is kept: "master" (exactly a float32), "stochastic"
-            or "nearest". Wide weights ignore it.
-        moments: How moments are kept: "float32" (the compute dtype) or "bfloat16".
+        weights: How a half-precision weight is kept: "master" (exactly a float32), "kahan",
+            "master24", "stochastic" or "nearest". Wide weights ignore it.
+        moments: How moments are kept: "float32" (the compute dtype), "bfloat16" or "int8".
         seed: The seed of the rounding noise. `init` puts it in the state.
         max_grad_norm: Scale the gradients down to this global norm. Pass inf to measure only.
         loss_scale: A `LossScale`, or a number for a fixed scale. Gradients are divided by it.
@@ -153,7 +153,7 @@ class Optimizer:
         A step on the CPU calls this itself. Call it now and then after steps that are traced or
         run on an accelerator.
         """
-        check_loss_scale(self._run, _run_state(state), trees.flatten(state.counts)[1].names)
+        check_loss_scale(self._run, run_state_of(state), trees.flatten(state.counts)[1].names)
 
     def _choose(
         self, params: Tree, structure: Structure, step: Any
@@ -169,7 +169,7 @@ class Optimizer:
         return [self._settings[patterns] for patterns in kinds], choices
 
     def _batch(self, params: Tree, state: OptimizerState) -> tuple[Batch, Structure]:
-        run_state = _run_state(state)
+        run_state = run_state_of(state)
         weights, structure = trees.flatten(params)
         states: list[LeafState] = [{} for _ in weights]
         for slot, tree in {
@@ -197,7 +197,8 @@ def like_params(structure: Structure, tree: Tree, label: str) -> list[Any]:
     return structure.leaves_of(tree, label, "Give an array, or None, for each parameter.")
 
 
-def _run_state(state: OptimizerState) -> dict[str, Any]:
+def run_state_of(state: OptimizerState) -> dict[str, Any]:
+    """The scalars of a state by name."""
     if not isinstance(state, OptimizerState):
         raise TypeError(
             f"state must be an OptimizerState, got a {type(state).__name__}. {_FROM_INIT}"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import math
-import pathlib
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
@@ -17,8 +16,6 @@ Formula: TypeAlias = Callable[..., tuple[Value, Mapping[str, Value]]]
 Form: TypeAlias = tuple[tuple[str, str, Any], ...]
 """What tracing must know of the hyperparameters: (name, "fixed", value) for one that reaches the
 function as it is, (name, "number", None), or (name, "tuple", length)."""
-
-_PACKAGE = pathlib.Path(__file__).parents[1]
 
 
 class Rule:
@@ -54,8 +51,10 @@ class Rule:
                 form.append((name, "fixed", arguments.flag(name, value)))
             elif isinstance(default, str) and not isinstance(value, str):
                 raise TypeError(f"{name} must be a string, got {value!r}.")
-            elif isinstance(default, str) or (default is None and value is None):
+            elif isinstance(default, str):
                 form.append((name, "fixed", value))
+            elif default is None and (value is None or is_zero(value)):
+                form.append((name, "fixed", None))
             elif isinstance(default, tuple):
                 if not isinstance(value, tuple | list) or len(value) != len(default):
                     raise TypeError(f"{name} must be {len(default)} numbers, got {value!r}.")
@@ -76,12 +75,12 @@ class Rule:
             returned = self.formula(weight, grad, moments, step, **hyper)
         except (TypeError, AttributeError) as error:
             frames = traceback.extract_tb(error.__traceback__)
-            outside = [f for f in frames if _PACKAGE not in pathlib.Path(f.filename).parents]
-            if not outside:
+            own = [f for f in frames[1:] if f.filename == frames[1].filename]
+            if not own:
                 raise
-            place = f"{outside[0].filename}, line {outside[0].lineno}"
+            place = f"{own[-1].filename}, line {own[-1].lineno}"
             raise TypeError(
-                f"The rule {self.name} cannot be traced at {place}:\n    {outside[0].line}\n"
+                f"The rule {self.name} cannot be traced at {place}:\n    {own[-1].line}\n"
                 f"{error}. A rule may use + - * / **, comparisons, & | ~, abs and samebits.ops."
             ) from error
         match returned:
@@ -98,6 +97,11 @@ class Rule:
             hint = arguments.suggestion(name, new) if new else "Return it."
             raise ValueError(f"{self.name} reads the moment {name!r} but never returns it. {hint}")
         return results[None], {name: results[name] for name in new}
+
+
+def is_zero(value: Any) -> bool:
+    """Whether `value` is Python's 0. An array never counts, since another call may trace it."""
+    return isinstance(value, int | float) and not isinstance(value, bool) and value == 0
 
 
 class _Moments(dict[str, Value]):

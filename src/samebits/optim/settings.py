@@ -64,6 +64,10 @@ class Recipe:
     schedule: Schedule | None
     """If there is one, the number given as `lr` multiplies its rate."""
 
+    def plain(self) -> Recipe:
+        """The same rule with the storages of a stock optimizer."""
+        return dataclasses.replace(self, weights="nearest", moments="float32")
+
 
 class Scaled(NamedTuple):
     """A schedule times a factor, as `lr`."""

@@ -80,7 +80,7 @@ def initial_run_state(run: Run) -> dict[str, np.ndarray[tuple[int, ...], np.dtyp
 def leaf_slots(recipe: Recipe, controls: Controls, dtype: str) -> Mapping[str, tuple[str, Level]]:
     """The dtype and level of all that a leaf keeps, read off the kernel that steps it."""
     slots = {"step": ("int32", Level.LEAF), "identity": ("int32", Level.LEAF)}
-    for output in update_kernel(recipe, controls, dtype, dtype, False).outputs:
+    for output in update_kernel(recipe, controls, dtype, dtype).outputs:
         if output.slot != "weight":
             slots[output.slot] = output.node.dtype, output.level
     if controls.accumulate > 1:
@@ -89,10 +89,21 @@ def leaf_slots(recipe: Recipe, controls: Controls, dtype: str) -> Mapping[str, t
     return slots
 
 
+def moment_names(recipe: Recipe, controls: Controls) -> list[str]:
+    """The moments that a recipe's rule keeps."""
+    slots = leaf_slots(recipe.plain(), controls, "float32")
+    return [slot for slot in slots if slot not in ("step", "identity", "grad_sum", "grad_count")]
+
+
 def buffer_spec(weight: Spec, dtype: str, level: Level = Level.ELEMENT) -> Spec:
     """The array that holds a slot of the given dtype and level for a weight."""
+    if level is Level.GROUP:
+        row = Spec(weight.dtype, weight.shape[1:]).size
+        if row % BLOCK == 0:  # Then the blocks can be sharded by rows, as the weight is.
+            return Spec(dtype, (weight.shape[0], row // BLOCK))
+        return Spec(dtype, (-(-weight.size // BLOCK),))
     if level is not Level.ELEMENT:
-        return Spec(dtype, (-(-weight.size // BLOCK),) if level is Level.GROUP else ())
+        return Spec(dtype, ())
     if weight.dtype not in dtypes.COMPONENTS:
         return Spec(dtype, weight.shape)
     return weight if dtype == dtypes.real(weight.dtype) else Spec(dtype, (*weight.shape, 2))

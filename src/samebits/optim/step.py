@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from samebits.arrays import dtypes
 from samebits.arrays.library import Array, library_of
+from samebits.graph.kernel import Kernel
 from samebits.graph.node import Level
 from samebits.optim import control
 from samebits.optim.leaves import LeafTask
-from samebits.optim.settings import Run, Settings
-from samebits.optim.state import buffer_spec, leaf_specs
+from samebits.optim.settings import Controls, Run, Settings
+from samebits.optim.state import RUN_SPECS, buffer_spec, leaf_specs
 from samebits.optim.update import update_kernel
 from samebits.schedules._schedule import Schedule, rate_kernel
 from samebits.targets.program import Program, Spec
@@ -26,16 +27,31 @@ def step_numbers(run: Run, settings: Sequence[Settings], lr_scale: Any = 1.0) ->
     return [lr_scale, run.max_grad_norm, *(x for item in settings for x in item.numbers)]
 
 
+def measures(controls: Controls) -> dict[str, Callable[..., Kernel]]:
+    """The passes over the gradients that must end before any weight is updated."""
+    passes = {"peaks": control.peak_kernel} if controls.clips or controls.skips else {}
+    return {**passes, "totals": control.squares_kernel} if controls.clips else {**passes}
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Step(LeafTask):
-    """One call of an optimizer. With `as_delta` the weights stay, and each leaf gets a "delta"."""
+    """One call of an optimizer. With `as_delta` the weights stay, and each leaf gets a "delta".
+
+    A `stage`, "peaks", "totals" or "update", is that part alone. It takes what the first two
+    measure among its arrays, so that processes can combine their measures in between.
+    """
 
     as_delta: bool = False
+    stage: str | None = None
+
+    @functools.cached_property
+    def run_specs(self) -> Mapping[str, Spec]:
+        return RUN_SPECS | control.PEAKS | control.TOTALS if self.stage else RUN_SPECS
 
     def build(self, specs: Sequence[Spec]) -> Program:
         program, controls = Program(specs), self.controls
         run, registers = self.registers(specs)
-        run |= {slot: program.temporary(*spec) for slot, spec in control.HANDED_ON.items()}
+        run = {slot: program.temporary(*spec) for slot, spec in control.HANDED_ON.items()} | run
         numbers = functools.cache(functools.partial(self._numbers, program))
         rates: dict[Schedule | None, dict[str, int]] = {None: {}}
         for schedule in (recipe.schedule for recipe in self.recipes):
@@ -56,22 +72,17 @@ class Step(LeafTask):
                 slots["delta"] = program.result(delta, like=slots["weight"], tag=(i, "delta"))
                 if controls.accumulate == 1 and specs[slots["grad"]] == delta:
                     program.recycled[slots["delta"]] = slots["grad"]
-            update = update_kernel(recipe, controls, dtypes.real(weight.dtype), grad, self.as_delta)
-            leaves.append(
-                (
-                    update,
-                    (dtype, grad),
-                    run | rates[recipe.schedule] | numbers(leaf.settings, dtype) | slots,
-                    leaf.rank,
-                )
+            update = update_kernel(
+                recipe, controls, dtypes.real(weight.dtype), grad, self.as_delta, leaf.is_shard
             )
+            slots = run | rates[recipe.schedule] | numbers(leaf.settings, dtype) | slots
+            leaves.append((update, (dtype, grad), slots, leaf.rank))
 
-        if controls.clips or controls.skips:
-            program.launch_each((control.peak_kernel(controls, *d), s, r) for _, d, s, r in leaves)
-        if controls.clips:
-            program.launch_each(
-                (control.squares_kernel(controls, *d), s, r) for _, d, s, r in leaves
-            )
+        for stage, kernel_for in measures(controls).items():
+            if self.stage in (None, stage):
+                program.launch_each((kernel_for(controls, *d), s, r) for _, d, s, r in leaves)
+        if self.stage not in (None, "update"):
+            return program
         program.launch(control.decision_kernel(controls), run)
         program.launch_each((update, slots, rank) for update, _, slots, rank in leaves)
         if controls.accumulate > 1:

@@ -14,7 +14,7 @@ from samebits.graph.value import Value, apply, const, convert, is_nan, where
 from samebits.optim.leaves import Leaf, LeafTask
 from samebits.optim.moments import MOMENT_STORAGES
 from samebits.optim.settings import Recipe
-from samebits.optim.state import buffer_spec, leaf_slots, leaf_specs
+from samebits.optim.state import buffer_spec, leaf_specs, moment_names
 from samebits.optim.update import noise_of
 from samebits.optim.weights import WEIGHT_STORAGES, Noise, WeightStorage, weight_storage
 from samebits.targets.program import Program, Spec
@@ -50,7 +50,9 @@ class Masters(LeafTask):
                     f"{self.label(slots['master'])} is {specs[slots['master']]}, but should be "
                     f"{master}. Pass the weight at full precision."
                 )
-            kernel = _master_kernel(self.action, recipe.weights, dtypes.real(weight.dtype))
+            kernel = _master_kernel(
+                self.action, recipe.weights, dtypes.real(weight.dtype), leaf.is_shard
+            )
             launches.append((kernel, run | slots, leaf.rank))
         program.launch_each(launches)
         if self.action == "seed":
@@ -59,19 +61,19 @@ class Masters(LeafTask):
         return program
 
 
-def _transfer_noise(t: Tracer) -> Noise:
+def _transfer_noise(t: Tracer, is_shard: bool) -> Noise:
     """Noise that no step uses."""
-    return noise_of(t, t.read("step", "int32", Level.LEAF), purpose="transfer.")
+    return noise_of(t, t.read("step", "int32", Level.LEAF), is_shard, purpose="transfer.")
 
 
 @functools.cache
-def _master_kernel(action: str, weights: str, dtype: str) -> Kernel:
+def _master_kernel(action: str, weights: str, dtype: str, is_shard: bool) -> Kernel:
     t, storage = Tracer(), weight_storage(weights, dtype)
     if action == "read":
         t.write("master", storage.read(t, dtype))
         return t.kernel()
     master = t.read("master", dtypes.compute_dtype(dtype))
-    visible, remainder = storage.split(master, dtype, _transfer_noise(t))
+    visible, remainder = storage.split(master, dtype, _transfer_noise(t, is_shard))
     if action == "load":
         t.write("weight", visible)
     else:
@@ -116,7 +118,9 @@ class Convert(LeafTask):
             weight, recipe = specs[slots["weight"]], self.recipes[leaf.settings]
             wanted = leaf_specs(recipe, self.controls, weight, self.label(slots["weight"]))
             held = {slot: dtypes.real(specs[slots[slot]].dtype) for slot in ("weight", *leaf.slots)}
-            kernel = _convert_kernel(recipe, self._sources(leaf, held), held["weight"])
+            kernel = _convert_kernel(
+                recipe, self._sources(leaf, held), held["weight"], leaf.is_shard
+            )
             for node in kernel.inputs:
                 if node.level is not Level.SHARED and node.attr != "weight":
                     self._expect_slot(
@@ -139,11 +143,8 @@ class Convert(LeafTask):
 
     def _sources(self, leaf: Leaf, held: Mapping[str, str]) -> _Sources:
         recipe = self.recipes[leaf.settings]
-        plain = dataclasses.replace(recipe, weights="nearest", moments="float32")
         moments = []
-        for name in leaf_slots(plain, self.controls, "float32"):
-            if name in ("step", "identity", "grad_sum", "grad_count"):
-                continue
+        for name in moment_names(recipe, self.controls):
             found = [key for key, s in MOMENT_STORAGES.items() if name + s.suffix in held]
             if not found or held.get(name, "float32") not in dtypes.FLOATS:
                 raise ValueError(
@@ -163,9 +164,9 @@ class _Sources:
 
 
 @functools.lru_cache(maxsize=256)
-def _convert_kernel(recipe: Recipe, sources: _Sources, dtype: str) -> Kernel:
+def _convert_kernel(recipe: Recipe, sources: _Sources, dtype: str, is_shard: bool) -> Kernel:
     t, wide = Tracer(), dtypes.compute_dtype(dtype)
-    noise, weights = _transfer_noise(t), weight_storage(recipe.weights, dtype)
+    noise, weights = _transfer_noise(t, is_shard), weight_storage(recipe.weights, dtype)
     source = sources.weights if dtype in dtypes.HALVES else weights
     visible, remainder = weights.split(source.read(t, dtype), dtype, noise)
     t.write("new.weight", visible)

@@ -23,21 +23,30 @@ _RESERVED = (
     "step",
     "identity",
     "master",
+    "offset",
+    "grad_sum",
+    "grad_count",
     "rate",
     "lr_scale",
     "max_grad_norm",
 )
 
 
-def noise_of(t: Tracer, count: Value, purpose: str = "") -> Noise:
-    """The rounding noise of a leaf's buffers at one count."""
+def noise_of(t: Tracer, count: Value, is_shard: bool, purpose: str = "") -> Noise:
+    """The rounding noise of a leaf's buffers at one count. A shard has an "offset" in the whole."""
+    index = t.index() + t.read("offset", "int32", Level.LEAF) if is_shard else t.index()
     seed, leaf = t.read("run.seed", "int32", Level.SHARED), t.read("identity", "int32", Level.LEAF)
-    return lambda buffer: noise(seed, leaf, count, purpose + buffer, t.index())
+    return lambda buffer: noise(seed, leaf, count, purpose + buffer, index)
 
 
 @functools.lru_cache(maxsize=1024)
 def update_kernel(
-    recipe: Recipe, controls: Controls, weight_dtype: str, grad_dtype: str | None, as_delta: bool
+    recipe: Recipe,
+    controls: Controls,
+    weight_dtype: str,
+    grad_dtype: str | None,
+    as_delta: bool = False,
+    is_shard: bool = False,
 ) -> Kernel:
     """One step of one kind of leaf.
 
@@ -47,11 +56,12 @@ def update_kernel(
         weight_dtype: The real dtype of the visible weight.
         grad_dtype: That of the gradient; None if only accumulated ones are left to apply.
         as_delta: Write what to add to the visible weight, as optax wants, instead of the weight.
+        is_shard: Whether the leaf is a part of a larger tensor.
     """
     t, dtype, rule = Tracer(), dtypes.compute_dtype(weight_dtype), recipe.rule
     weights, moments = weight_storage(recipe.weights, weight_dtype), MOMENT_STORAGES[recipe.moments]
     count = control.increment(t.read("step", "int32", Level.LEAF))
-    noise = noise_of(t, count)
+    noise = noise_of(t, count, is_shard)
     hyper = bind(recipe.form, lambda i: t.read(f"number.{i}", dtype, Level.SHARED))
     if recipe.schedule:  # Always its float32 value, which is what a scheduler would write.
         hyper["lr"] = convert(t.read("rate", "float32", Level.SHARED), dtype) * hyper["lr"]
@@ -95,5 +105,5 @@ def _delta(old: Value, new: Value) -> Value:
 def _check_moment_name(rule: str, name: object) -> None:
     if not isinstance(name, str) or not name.isidentifier():
         raise TypeError(f"{rule} names a moment {name!r}. Use a name such as 'exp_avg'.")
-    if name in _RESERVED or name.startswith(("remainder", "compensation", "grad_")):
+    if name in _RESERVED or name.startswith(("remainder", "compensation")):
         raise ValueError(f"{rule} names a moment {name!r}, which is reserved. Rename it.")

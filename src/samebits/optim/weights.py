@@ -13,7 +13,17 @@ from samebits.arrays import dtypes
 from samebits.graph import rounding
 from samebits.graph.kernel import Tracer
 from samebits.graph.rounding import cast
-from samebits.graph.value import Value, bitcast, composite, convert, is_finite, where
+from samebits.graph.value import (
+    Value,
+    apply,
+    bitcast,
+    bits_of,
+    composite,
+    convert,
+    is_finite,
+    maximum,
+    where,
+)
 
 Noise: TypeAlias = Callable[[str], Value]
 """Gives the rounding noise for a buffer's name."""
@@ -54,15 +64,67 @@ class Master(WeightStorage):
 
     def split(self, weight: Value, dtype: str, noise: Noise) -> tuple[Value, Value | None]:
         if dtype == "bfloat16":
-            return _round_ties_away(weight), convert(rounding.canonical_bits(weight), "int16")
+            bits = rounding.canonical_bits(weight)
+            return _bfloat16_above(weight, bits), convert(bits, "int16")
         visible = cast(weight, dtype)
         return visible, _difference(weight, visible)
 
 
-@composite(lambda library, x: library.convert(x, "bfloat16"))
-def _round_ties_away(x: Value) -> Value:
-    """With ties to even the distance to the float32 would take 65,537 values, one too many."""
-    return rounding.from_upper_bits(rounding.canonical_bits(x) + 0x8000)
+class Kahan(WeightStorage):
+    """The nearest half, and what it misses as a bfloat16, in which that cannot underflow."""
+
+    slot = "compensation"
+
+    def read(self, t: Tracer, dtype: str) -> Value:
+        rest = cast(t.read(self.slot, "bfloat16"), "float32")
+        return _add_remainder(t.read("weight", dtype), rest)
+
+    def split(self, weight: Value, dtype: str, noise: Noise) -> tuple[Value, Value | None]:
+        visible = cast(weight, dtype)
+        rest = cast(_difference(weight, visible), "bfloat16")
+        # Rounded up to a tie, it might lead to the neighbour. One place less is as good.
+        strays = _strays(visible, cast(rest, "float32")) & is_finite(cast(visible, "float32"))
+        bits = convert(bits_of(rest), "int32")
+        return visible, bitcast(convert(where(strays, bits - 1, bits), "int16"), "bfloat16")
+
+
+class Master24(WeightStorage):
+    """The half's own format with 8 more digits, the last of them rounded stochastically."""
+
+    slot = "remainder8"
+
+    def read(self, t: Tracer, dtype: str) -> Value:
+        visible, low = t.read("weight", dtype), convert(t.read(self.slot, "int8"), "int32")
+        return _join_bits(visible, low << 8) if dtype == "bfloat16" else _join_float16(visible, low)
+
+    def split(self, weight: Value, dtype: str, noise: Noise) -> tuple[Value, Value | None]:
+        if dtype == "bfloat16":
+            bits = rounding.canonical_bits(weight) + (noise("weight") >> 8)
+            return _bfloat16_above(weight, bits), convert(bits >> 8, "int8")
+        magnitude = rounding.narrow_float16(weight, noise("weight"), extra=8)
+        return _float16_above(weight, magnitude), convert(magnitude, "int8")
+
+
+# With ties to even, the distance to the longer number would take one value more than its bits hold.
+# So the visible part of these rounds ties away from zero, and the remainder is signed.
+
+
+@composite(lambda library, x, bits: library.convert(x, "bfloat16"))
+def _bfloat16_above(x: Value, bits: Value) -> Value:
+    return rounding.from_upper_bits(bits + 0x8000)
+
+
+@composite(lambda library, x, magnitude: library.convert(x, "float16"))
+def _float16_above(x: Value, magnitude: Value) -> Value:
+    return rounding.sign_float16(x, (magnitude + 0x80) >> 8)
+
+
+@composite(lambda library, visible, low: library.convert(visible, "float32"))
+def _join_float16(visible: Value, low: Value) -> Value:
+    """Add a signed number of 256ths of a float16 ulp. Beside inf or NaN there are none to add."""
+    upper, wide = (convert(bits_of(visible), "int32") & 0x7FFF) << 8, cast(visible, "float32")
+    magnitude = bitcast(rounding.widen_float16(maximum(upper + low, 0), extra=8), "float32")
+    return where(is_finite(wide), apply("copysign", magnitude, wide), wide)
 
 
 @composite(lambda library, visible, low: library.convert(visible, "float32"))
@@ -78,14 +140,24 @@ def _difference(weight: Value, visible: Value) -> Value:
     return where(is_finite(wide), weight - wide, 0)
 
 
+def _strays(visible: Value, remainder: Value) -> Value:
+    """Whether the sum rounds to another half."""
+    wide = cast(visible, remainder.dtype)
+    return cast(cast(wide + remainder, visible.dtype), remainder.dtype) != wide
+
+
 def _add_remainder(visible: Value, remainder: Value) -> Value:
     wide = cast(visible, remainder.dtype)
-    total = wide + remainder
-    belongs = cast(cast(total, visible.dtype), remainder.dtype) == wide
-    return where(belongs & (remainder != 0), total, wide)
+    return where(_strays(visible, remainder) | (remainder == 0), wide, wide + remainder)
 
 
-WEIGHT_STORAGES = {"master": Master(), "stochastic": Stochastic(), "nearest": WeightStorage()}
+WEIGHT_STORAGES = {
+    "master": Master(),
+    "kahan": Kahan(),
+    "stochastic": Stochastic(),
+    "master24": Master24(),
+    "nearest": WeightStorage(),
+}
 
 
 def weight_storage(name: str, dtype: str) -> WeightStorage:

@@ -82,14 +82,21 @@ def cast(x: Array, dtype: str) -> Array:
 
 def cast_tree(tree: Tree, dtype: str, *, variables: bool) -> Tree:
     """`cast` on each array of a tree, and if asked on what its variables store."""
+    return _cast_node(tree, dtype, variables)[0]
+
+
+def _cast_node(tree: Tree, dtype: str, variables: bool) -> tuple[Tree, bool]:
+    """The cast tree, and whether anything changed: Dynamo cannot ask `is` of a container."""
     if is_array(tree):
-        return cast(tree, dtype)
+        result = cast(tree, dtype)
+        return result, result is not tree
     if isinstance(tree, Box):
-        return tree.like(cast(tree.array, dtype)) if variables else tree
-    old, rebuild = _children(tree)
-    new = [cast_tree(child, dtype, variables=variables) for child in old]
-    # A container in which nothing changes stays the caller's own, who may expect writes to it.
-    return tree if all(a is b for a, b in zip(old, new, strict=True)) else rebuild(new)
+        return (tree.like(cast(tree.array, dtype)), True) if variables else (tree, False)
+    children, rebuild = _children(tree)
+    pairs = [_cast_node(child, dtype, variables) for child in children]
+    if any(changed for _, changed in pairs):
+        return rebuild([child for child, _ in pairs]), True
+    return tree, False  # It stays the caller's own container, who may expect writes to it.
 
 
 def _children(tree: Tree) -> tuple[list[Any], Callable[[list[Any]], Tree]]:

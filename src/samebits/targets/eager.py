@@ -212,6 +212,8 @@ class Interpreter:
                 value = xp.maximum(before, value)
             elif output.node.op == "total":
                 value = self.add_words(before, value)
+            elif output.node.level is Level.GROUP:
+                value = xp.reshape(value, before.shape)
             elif tuple(value.shape) != tuple(before.shape):
                 value = xp.broadcast_to(value, before.shape)
             results.append(xp.where(given[kernel.guard], value, before) if kernel.guard else value)
@@ -280,7 +282,8 @@ class Interpreter:
     def _spread(self, blocks: Array, shape: Shape) -> Array:
         """A value of each block at each of its elements."""
         xp = self.xp
-        flat = xp.reshape(xp.broadcast_to(blocks[:, None], (blocks.shape[0], BLOCK)), (-1,))
+        column = xp.reshape(blocks, (-1, 1))
+        flat = xp.reshape(xp.broadcast_to(column, (column.shape[0], BLOCK)), (-1,))
         return xp.reshape(flat[: int(np.prod(shape))], shape)
 
 

@@ -30,6 +30,15 @@ FORMAT_KEY = "samebits_format"
 RUN_STATE = "run_state"
 """The key of the run's scalars. Every group holds the same dict of them."""
 
+SWITCHES = {
+    "release_gradients": False,
+    "foreach": None,
+    "fused": None,
+    "capturable": False,
+    "differentiable": False,
+}
+"""What the torch form takes beside the arguments of the functional one."""
+
 _CLASSES = {"loss_scale": LossScale, "numerics": Numerics}
 
 
@@ -109,6 +118,13 @@ def check_group(rule: Rule, group: Group) -> None:
         )
     settings.leaf_settings(rule, leaf_arguments(group))
     settings.check_overrides(rule, leaf_arguments(group))
+
+
+def is_traceable(group: Group) -> bool:
+    """Whether a compiled graph can hold the group's step, which hooks and collectives forbid."""
+    return not group["release_gradients"] and not any(
+        hasattr(p, "placements") for p in group["params"]
+    )
 
 
 def names_of(groups: Sequence[Group]) -> tuple[str, ...]:

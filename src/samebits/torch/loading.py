@@ -14,8 +14,9 @@ from samebits.graph.noise import identity
 from samebits.optim.batch import Batch
 from samebits.optim.rule import Rule
 from samebits.optim.settings import Run
-from samebits.optim.state import RUN_SPECS, LeafState, initial_run_state, leaf_specs, spec_of
+from samebits.optim.state import RUN_SPECS, LeafState, initial_run_state, spec_of
 from samebits.torch import groups as grouping
+from samebits.torch import release, sharding
 from samebits.torch.groups import FORMAT, FORMAT_KEY, RUN_STATE, Group
 
 
@@ -44,21 +45,18 @@ def restore(
     for group, ours in zip(groups, live, strict=True):
         if version is None and ours["schedule"]:  # The saved rate is some scheduler's present one.
             group["lr"] = ours["lr"]
+        group["release_gradients"] = ours["release_gradients"]  # It changes no bit.
         grouping.check_group(rule, group)
     run, settings, names, choices = grouping.read(rule, groups)
+    for group in groups:
+        release.check(group, run)
 
     weights = [p.detach() for group in live for p in group["params"]]
     keys = list(itertools.chain.from_iterable(group["params"] for group in groups))
     held = [i for i, key in enumerate(keys) if saved["state"].get(key)]
-    batch = Batch(
-        run,
-        settings,
-        [names[i] for i in held],
-        [choices[i] for i in held],
-        [weights[i] for i in held],
-        [dict(saved["state"][keys[i]]) for i in held],
-        new_run_state(run),
-    )
+    states = [saved["state"].get(key) or {} for key in keys]
+    kind = sharding.batch_type(weights)
+    batch = kind(run, settings, names, choices, weights, states, new_run_state(run)).only(held)
     if version is None:
         _adopt(batch)
     else:
@@ -70,14 +68,11 @@ def restore(
 
 def _copy(batch: Batch, run_state: Mapping[str, torch.Tensor]) -> None:
     """Replace our own saved states by copies on their weights' device and in their layout."""
-    for name, weight, choice, state in zip(
-        batch.names, batch.weights, batch.choices, batch.states, strict=True
-    ):
-        recipe = batch.settings[choice].recipe
-        wanted = leaf_specs(recipe, batch.run.controls, spec_of(weight), f"The parameter {name!r}")
-        _expect(f"The saved state of {name!r}", state, wanted)
-        for slot, spec in wanted.items():
-            state[slot] = TORCH.zeros(spec.shape, spec.dtype, weight).copy_(state[slot])
+    for i, (name, saved) in enumerate(zip(batch.names, batch.states, strict=True)):
+        state = batch.states[i] = batch.initial_state(i)
+        _expect(f"The saved state of {name!r}", saved, {k: spec_of(x) for k, x in state.items()})
+        for slot, array in state.items():
+            sharding.assign(array, saved[slot], f"The saved {slot} of {name!r}")
     _expect("The saved state of the run", run_state, RUN_SPECS)
     batch.run_state = {name: run_state[name].clone() for name in RUN_SPECS}
 
@@ -103,8 +98,14 @@ def _adopt(batch: Batch) -> None:
         for slot, value in list(state.items()):
             if value is None:
                 del state[slot]
+            elif (value := torch.as_tensor(value)).shape == weight.shape:
+                state[slot] = torch.empty_like(weight, dtype=value.dtype)
+                sharding.assign(state[slot], value, f"The saved {slot} of {name!r}")
             else:
-                state[slot] = torch.as_tensor(value).detach().to(weight.device, copy=True)
+                raise ValueError(
+                    f"The saved {slot} of {name!r} is {spec_of(value)}, but the parameter is "
+                    f"{spec_of(weight)}. The state belongs to another model."
+                )
         for slot, number in (("step", counts[-1]), ("identity", identity(name))):
             state[slot] = TORCH.from_numpy(np.array(number, np.int32), weight.device)
     if counts:

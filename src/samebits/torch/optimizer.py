@@ -14,13 +14,11 @@ from torch.optim.optimizer import ParamsT, StateDict
 from samebits.optim import settings
 from samebits.optim.batch import Batch
 from samebits.optim.rule import Rule
-from samebits.optim.state import initial_leaf_state
 from samebits.optim.step import check_loss_scale
 from samebits.targets import dynamo
-from samebits.torch import groups, loading
+from samebits.torch import groups, loading, release, sharding
 from samebits.torch.groups import RUN_STATE, Group
 
-_TORCH_SWITCHES = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
 _GRAD = operator.attrgetter("grad")
 
 
@@ -35,6 +33,9 @@ class Optimizer(torch.optim.Optimizer):
     one. `get_lr` tells the present rates; a group's "lr" stays at the schedule's peak, and
     lowering it lowers the schedule in proportion.
 
+    With `release_gradients=True` each parameter is stepped during `backward`, and its gradient is
+    freed at once. `step` must still follow each `backward`.
+
     Rounding noise is keyed by a parameter's name if the optimizer was given
     `model.named_parameters()`, and else by its position.
     """
@@ -42,7 +43,7 @@ class Optimizer(torch.optim.Optimizer):
     rule: ClassVar[Rule]
 
     def __init__(self, params: ParamsT, **arguments: Any) -> None:
-        switches = {name: arguments.pop(name, value) for name, value in _TORCH_SWITCHES.items()}
+        switches = {name: arguments.pop(name, value) for name, value in groups.SWITCHES.items()}
         values = settings.with_defaults(self.rule, arguments)
         settings.run_settings(values)
         defaults = groups.to_plain(values) | switches | {groups.FORMAT_KEY: groups.FORMAT}
@@ -63,8 +64,26 @@ class Optimizer(torch.optim.Optimizer):
             run = settings.run_settings(groups.run_arguments([*self.param_groups, whole]))
             if not self.param_groups:
                 whole[RUN_STATE] = loading.new_run_state(run)
+            release.check(whole, run)
             param_group.update(whole)
         super().add_param_group(param_group)
+        self._release.watch(self.param_groups)
+
+    @property
+    def _release(self) -> release.Release:
+        """Made on demand, since no attribute survives pickling."""
+        if "_hooks" not in self.__dict__:
+            self._hooks = release.Release(self._step_early)
+        return self._hooks
+
+    def _step_early(self, group: Group, weight: torch.Tensor, name: str) -> None:
+        """Step one parameter. The scalars of the run advance only in `step`."""
+        release.check(group, settings.run_settings(groups.run_arguments([group])))
+        run_state = {key: x.to(weight.device, copy=True) for key, x in group[RUN_STATE].items()}
+        self._step(
+            [group | {"params": [weight], "param_names": [name], RUN_STATE: run_state}],
+            may_probe=False,
+        )
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient, in place. Gradients are only read."""
@@ -72,11 +91,17 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if torch.compiler.is_dynamo_compiling():
+        if not torch.compiler.is_dynamo_compiling():
+            self._plain_step()
+        elif all(map(groups.is_traceable, self.param_groups)):
             self._trace_step()
         else:
-            self._step(self.param_groups)
+            torch.compiler.disable(self._plain_step)()
         return loss
+
+    def _plain_step(self) -> None:
+        self._step(self.param_groups, may_probe=not self._release.stepped)
+        self._release.stepped.clear()
 
     def _trace_step(self) -> None:
         """The step as Dynamo sees it: one op on all parameters and states."""
@@ -93,7 +118,7 @@ class Optimizer(torch.optim.Optimizer):
         subject = weights, states, self.param_groups[0][RUN_STATE]
         dynamo.call(_step_in_op, subject, (self.rule, plain, grads), in_place=True)
 
-    def _step(self, param_groups: Sequence[Group]) -> None:
+    def _step(self, param_groups: Sequence[Group], *, may_probe: bool) -> None:
         batch = self._batch(param_groups)
         grads = list(map(_GRAD, batch.weights))
         if all(batch.states):
@@ -101,7 +126,7 @@ class Optimizer(torch.optim.Optimizer):
             return
         new = self._allocate(batch, [grad is not None for grad in grads])
         try:
-            if self.state or not _is_probe(param_groups, grads):
+            if self.state or not (may_probe and _is_probe(param_groups, grads)):
                 batch.step(grads, 1.0, in_place=True)
         except (TypeError, ValueError):  # These are raised before anything is written.
             new.clear()
@@ -117,16 +142,17 @@ class Optimizer(torch.optim.Optimizer):
         run_state = param_groups[0][RUN_STATE]
         if weights and run_state["step"].device != weights[0].device and not weights[0].is_meta:
             run_state.update({k: x.to(weights[0].device) for k, x in run_state.items()})
-        return Batch(*groups.read(self.rule, param_groups), weights, states, run_state)
+        return sharding.batch_type(weights)(
+            *groups.read(self.rule, param_groups), weights, states, run_state
+        )
 
     def _allocate(self, batch: Batch, wanted: Iterable[bool]) -> dict[torch.Tensor, Any]:
         """Give the wanted parameters a state in `batch` if they have none, and return those."""
         new = {}
         for i in itertools.compress(range(len(batch.weights)), wanted):
             if not batch.states[i]:
-                weight, recipe = batch.weights[i], batch.settings[batch.choices[i]].recipe
-                state = initial_leaf_state(recipe, batch.run.controls, weight, batch.names[i])
-                new[weight] = batch.states[i] = state
+                sharding.refuse_flattened(batch.weights[i], batch.names[i])
+                new[batch.weights[i]] = batch.states[i] = batch.initial_state(i)
         return new
 
     def master_params(self) -> list[torch.Tensor]:
@@ -161,6 +187,20 @@ class Optimizer(torch.optim.Optimizer):
         new = self._allocate(batch, itertools.repeat(True))
         batch.load_masters(masters, in_place=True)
         self.state.update(new)
+
+    def convert(self, *, weights: str | None = None, moments: str | None = None) -> None:
+        """Move every group to other storages, in the middle of a run. `overrides` still hold."""
+        changes = {k: x for k, x in (("weights", weights), ("moments", moments)) if x is not None}
+        whole = self._batch([group | changes for group in self.param_groups])
+        batch = whole.only([i for i, state in enumerate(whole.states) if state])
+        params = list(batch.weights)
+        batch.convert()
+        with torch.no_grad():
+            for p, weight in zip(params, batch.weights, strict=True):
+                p.copy_(weight)
+        self.state.update(zip(params, batch.states, strict=True))
+        for group in (self.defaults, *self.param_groups):
+            group.update(changes)
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss times the present loss scale, to call `backward` on."""
@@ -215,6 +255,7 @@ class Optimizer(torch.optim.Optimizer):
         for key, value in self.state.items():
             if isinstance(value, _Sealed):
                 self.state[key] = value.state
+        self._release.watch(self.param_groups)
 
 
 @torch.compiler.assume_constant_result
@@ -249,4 +290,4 @@ def _is_probe(param_groups: Sequence[Group], grads: Sequence[torch.Tensor | None
     """
     given = [grad for grad in grads if grad is not None]
     at_rest = all(group["lr"] == 0 for group in param_groups)
-    return at_rest and all(not grad.is_sparse and not grad.any() for grad in given)
+    return at_rest and all(not grad.is_sparse and not sharding.whole(grad.any()) for grad in given)

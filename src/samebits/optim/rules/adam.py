@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import Any, Unpack
 
@@ -10,18 +9,13 @@ from samebits import ops
 from samebits.ops import Value
 from samebits.optim.factory import rule
 from samebits.optim.optimizer import Optimizer
+from samebits.optim.rules.terms import average, mean_square, not_negative, objective
 from samebits.optim.settings import Options
-
-
-def average(old: Value, new: Value, beta: Value) -> Value:
-    """beta * old + (1 - beta) * new, reached from the nearer end, which rounds least."""
-    near_old = beta > 0.5
-    return ops.where(near_old, old, new) + ops.where(near_old, 1 - beta, -beta) * (new - old)
 
 
 @rule(
     squares=("exp_avg_sq", "max_exp_avg_sq"),
-    limits={"betas": (0, 1), **dict.fromkeys(("eps", "eps_root", "weight_decay"), (0, math.inf))},
+    limits={"betas": (0, 1), **not_negative("eps", "eps_root", "weight_decay")},
 )
 def _adam(
     weight: Value,
@@ -39,13 +33,10 @@ def _adam(
     nesterov: bool = False,
 ) -> tuple[Value, dict[str, Value]]:
     beta1, beta2 = betas
-    if maximize:
-        grad = -grad
-    if not decoupled_weight_decay:
-        grad = ops.where(weight_decay == 0, grad, grad + weight_decay * weight)
+    grad = objective(weight, grad, maximize, None if decoupled_weight_decay else weight_decay)
 
     m = average(moments["exp_avg"], grad, beta1)
-    v = beta2 * moments["exp_avg_sq"] + (1 - beta2) * grad * grad
+    v = mean_square(moments["exp_avg_sq"], grad, beta2)
     new = {"exp_avg": m, "exp_avg_sq": v}
     if amsgrad:
         v = new["max_exp_avg_sq"] = ops.maximum(moments["max_exp_avg_sq"], v)

@@ -1,0 +1,122 @@
+"""Moves the state of our gradient transformations to and from the functional form and optax's."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from samebits.arrays import trees
+from samebits.arrays.library import library_of
+from samebits.arrays.trees import Tree
+from samebits.optax.transform import State, Transformation
+from samebits.optim.optimizer import like_params, run_state_of, state_of
+from samebits.optim.rules.adam import ADAM
+from samebits.optim.state import OptimizerState, spec_of
+
+_Node = TypeVar("_Node")
+
+
+def to_functional(state: Tree) -> OptimizerState:
+    """The functional state within that of one of our transformations, or of a chain with one."""
+    found = _only(state, State).optimizer
+    return found._replace(buffers={k: x for k, x in found.buffers.items() if jax.tree.leaves(x)})
+
+
+def from_functional(state: OptimizerState, like: Tree) -> Tree:
+    """`like`, a state as `init` makes it, with a functional state of any library in place of ours.
+
+    Leaves are matched by name, and placed and sharded as those of `like` are.
+    """
+    run_state_of(state)
+    ours, given = _only(like, State), trees.by_name(state)
+    leaves, structure = trees.flatten(ours.optimizer)
+    for name in sorted(given.keys() ^ set(structure.names)):
+        raise ValueError(
+            f"Only {'state' if name in given else 'like'} has {name!r}. Make both for parameters "
+            "of the same names and dtypes, with the same options."
+        )
+    arrays = []
+    for name, leaf in zip(structure.names, leaves, strict=True):
+        library, array = library_of(given[name], name), given[name]
+        if spec_of(array) != spec_of(leaf):
+            raise ValueError(
+                f"{name!r} is {spec_of(array)} in state, but {spec_of(leaf)} in like. They belong "
+                "to different models."
+            )
+        array = jnp.array(array if library.name == "JAX" else library.to_numpy(array))
+        arrays.append(jax.device_put(array, leaf.sharding) if leaf.committed else array)
+    return _replaced(like, State, ours._replace(optimizer=structure.unflatten(arrays)))
+
+
+def from_stock(tx: optax.GradientTransformation, stock_state: Tree, params: Tree) -> State:
+    """The state of `tx`, our `adam` or `adamw`, that goes on from that of optax's."""
+    stock, fresh = _only(stock_state, optax.ScaleByAdamState), tx.init(params)
+    optimizer = _adam(tx)
+    batch, structure = optimizer._batch(params, fresh.optimizer)
+    mu, nu = (like_params(structure, tree, "stock_state") for tree in (stock.mu, stock.nu))
+    batch.states = [
+        {"step": jnp.array(stock.count), "identity": state["identity"]}
+        | {"exp_avg": jnp.array(m), "exp_avg_sq": jnp.array(v)}
+        for state, m, v in zip(batch.states, mu, nu, strict=True)
+    ]
+    batch.run_state["step"] = jnp.array(stock.count)
+    batch.convert()
+    return State(optimizer._pad(state_of(batch, structure), structure), fresh.plateau)
+
+
+def to_stock(tx: optax.GradientTransformation, state: Tree, params: Tree, *, like: Tree) -> Tree:
+    """`like`, a state of optax's `adam` or `adamw`, that goes on from that of `tx`, which is ours.
+
+    Its schedules get our count of steps. Remainders are left behind.
+    """
+    stock, ours = _only(like, optax.ScaleByAdamState), to_functional(state)
+    batch, structure = _adam(tx)._batch(params, ours)
+    moments = batch.moments()
+    for name, leaf, weight in zip(structure.names, moments, batch.weights, strict=True):
+        if int(leaf["step"]) != int(ours.step) or jnp.iscomplexobj(weight):
+            raise ValueError(
+                f"optax cannot go on from the state of {name!r}, {spec_of(weight)} at step "
+                f"{leaf['step']} of {ours.step}: it keeps one count for all leaves, and one "
+                "square for both parts of a complex number."
+            )
+
+    def like_stock(slot: str, tree: Tree) -> Tree:
+        pairs = zip(moments, like_params(structure, tree, "like"), strict=True)
+        return structure.unflatten(jnp.array(leaf[slot], old.dtype) for leaf, old in pairs)
+
+    mu, nu = like_stock("exp_avg", stock.mu), like_stock("exp_avg_sq", stock.nu)
+    like = _replaced(
+        like, optax.ScaleByAdamState, optax.ScaleByAdamState(jnp.array(ours.step), mu, nu)
+    )
+    return _replaced(
+        like, optax.ScaleByScheduleState, optax.ScaleByScheduleState(jnp.array(ours.step))
+    )
+
+
+def _adam(tx: Any) -> Transformation:
+    optimizer = getattr(getattr(tx, "init", None), "__self__", None)
+    if not isinstance(optimizer, Transformation) or optimizer._rule is not ADAM:
+        raise TypeError("tx must be what samebits.optax.adam or adamw returned, not a chain of it.")
+    return optimizer
+
+
+def _only(tree: Tree, kind: type[_Node]) -> _Node:
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+    found = [node for node in nodes if isinstance(node, kind)]
+    if len(found) != 1:
+        raise ValueError(
+            f"The state holds {len(found)} of {kind.__module__}.{kind.__name__}. Pass a state, or "
+            "the part of one, that holds exactly one."
+        )
+    return found[0]
+
+
+def _replaced(tree: Tree, kind: type, new: Any) -> Tree:
+    return jax.tree.map(
+        lambda node: new if isinstance(node, kind) else node,
+        tree,
+        is_leaf=lambda node: isinstance(node, kind),
+    )

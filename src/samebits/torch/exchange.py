@@ -1,0 +1,122 @@
+"""Moves a torch optimizer's state to and from the functional form, and to torch.optim."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.optim.optimizer import StateDict
+
+from samebits.arrays import trees
+from samebits.arrays.library import library_of
+from samebits.arrays.torch import TORCH
+from samebits.arrays.trees import Tree
+from samebits.optim import settings
+from samebits.optim.optimizer import run_state_of, state_of
+from samebits.optim.state import OptimizerState, spec_of
+from samebits.torch import groups, sharding
+from samebits.torch.optimizer import Optimizer
+
+
+def to_functional(optimizer: Optimizer) -> tuple[dict[str, torch.Tensor], OptimizerState]:
+    """Copies of the parameters by name, and of the state as `samebits.Optimizer` keeps it.
+
+    DTensors are gathered, so every process must call this.
+    """
+    batch = _ours(optimizer)._batch()
+    optimizer._allocate(batch, itertools.repeat(True))
+    order, structure = trees.flatten({name: i for i, name in enumerate(batch.names)})
+    trees.require_distinct(batch.names)
+    ordered = batch.only(order)
+    ordered.states = [{slot: _copy(x) for slot, x in state.items()} for state in ordered.states]
+    ordered.run_state = _reranked(batch.run_state, batch.names, ordered.names)
+    return structure.unflatten(map(_copy, ordered.weights)), state_of(ordered, structure)
+
+
+def from_functional(optimizer: Optimizer, params: Tree, state: OptimizerState) -> None:
+    """Copy parameters and their functional state, of any library, into a torch optimizer.
+
+    Leaves are matched by name. The optimizer must have the options that made the state.
+    """
+    batch, given = _ours(optimizer)._batch(), trees.by_name(params)
+    run_state = _reranked(run_state_of(state), list(given), batch.names)
+    for name in sorted(given.keys() ^ set(batch.names)):
+        raise ValueError(
+            f"Only {'params' if name in given else 'the optimizer'} has a parameter {name!r}. "
+            "Build the optimizer from model.named_parameters(), and give the leaves those names."
+        )
+    weights = [_copy(given[name]) for name in batch.names]
+    for name, ours, theirs in zip(batch.names, batch.weights, weights, strict=True):
+        if spec_of(ours) != spec_of(theirs):
+            raise ValueError(
+                f"The parameter {name!r} is {spec_of(theirs)} in params, but {spec_of(ours)} in "
+                "the optimizer. Cast or reshape the model to match."
+            )
+    slots = {"step": state.counts, "identity": state.identities, **state.buffers}
+    named = {slot: trees.by_name(tree) for slot, tree in slots.items()}
+    saved = optimizer.state_dict()
+    saved["state"] = {
+        i: {slot: _copy(found[name]) for slot, found in named.items() if name in found}
+        for i, name in enumerate(batch.names)
+    }
+    for group in saved["param_groups"]:
+        group[groups.RUN_STATE] = run_state
+    optimizer.load_state_dict(saved)
+    for name, ours, theirs in zip(batch.names, batch.weights, weights, strict=True):
+        sharding.assign(ours.detach(), theirs, name)
+
+
+def to_stock(optimizer: Optimizer) -> StateDict:
+    """A `state_dict` that the optimizer's torch.optim namesake loads. Remainders are left behind.
+
+    The way back is `load_state_dict`.
+    """
+    whole = _ours(optimizer)._batch()
+    held = [i for i, state in enumerate(whole.states) if state]
+    states = [
+        {slot: x.clone() for slot, x in state.items()} | {"step": state["step"].float().cpu()}
+        for state in whole.only(held).moments()
+    ]
+    ours = {
+        *settings.DEFAULTS,
+        "schedule",
+        "release_gradients",
+        groups.FORMAT_KEY,
+        groups.RUN_STATE,
+    }
+    param_groups = []
+    for group, lr in zip(optimizer.state_dict()["param_groups"], optimizer.get_lr(), strict=True):
+        for pattern, changes in (group["overrides"] or {}).items():
+            if changes.keys() - set(settings.STORAGE_OPTIONS):
+                raise ValueError(
+                    f"torch.optim has nothing like overrides[{pattern!r}]. Use parameter groups."
+                )
+        param_groups.append({k: x for k, x in group.items() if k not in ours} | {"lr": lr})
+    return {"state": dict(zip(held, states, strict=True)), "param_groups": param_groups}
+
+
+def _ours(optimizer: Optimizer) -> Optimizer:
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            f"optimizer must be one of samebits.torch, got a {type(optimizer).__name__}. Unwrap "
+            "it, or load a stock optimizer's state_dict into one of ours first."
+        )
+    return optimizer
+
+
+def _copy(array: Any) -> torch.Tensor:
+    library = library_of(array, "A leaf")
+    if library is TORCH:
+        return sharding.whole(array.detach()).clone()  # type: ignore[no-any-return]
+    return TORCH.from_numpy(library.to_numpy(array))  # type: ignore[no-any-return]
+
+
+def _reranked(run_state: dict[str, Any], old: Sequence[str], new: Sequence[str]) -> dict[str, Any]:
+    """A copy of the run's scalars, for the parameters in another order."""
+    copy = {slot: _copy(x) for slot, x in run_state.items()}
+    rank = int(copy["first_nonfinite"])
+    if 0 <= rank < len(old) and old[rank] in new:
+        copy["first_nonfinite"].fill_(new.index(old[rank]))
+    return copy

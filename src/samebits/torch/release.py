@@ -1,0 +1,90 @@
+"""Gradient release: steps each parameter as soon as its gradient exists, and frees that."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from samebits.arrays import arguments
+from samebits.optim.settings import Run
+from samebits.torch import groups, sharding
+from samebits.torch.groups import Group
+
+
+def check(group: Group, run: Run) -> None:
+    """Raise if the group releases gradients that an option needs all at once."""
+    if not arguments.flag("release_gradients", group["release_gradients"]):
+        return
+    for wanted, option, remedy in (
+        (run.controls.clips, "max_grad_norm", "Leave it out"),
+        (run.controls.dynamic_scale, "a dynamic loss_scale", "Pass a number"),
+        (run.controls.skips, "skipping a step that is not finite", "Pass skip_nonfinite=False"),
+    ):
+        if wanted:
+            raise ValueError(
+                f"release_gradients=True cannot honour {option}, which needs all gradients before "
+                f"the first weight changes. {remedy}, or do not release gradients."
+            )
+
+
+class Release:
+    """The hooks of one optimizer. They do not keep it alive, and are removed when it goes."""
+
+    def __init__(self, step: Callable[[Group, torch.Tensor, str], None]) -> None:
+        self._step = weakref.WeakMethod(step)
+        self._groups: Sequence[Group] = ()
+        self._handles: list[RemovableHandle] = []
+        self.stepped: set[str] = set()
+        """The names of the parameters that have been stepped since the optimizer's last `step`."""
+        weakref.finalize(self, _remove, self._handles)
+
+    def watch(self, param_groups: Sequence[Group]) -> None:
+        """Hook the parameters of the groups that ask for it, and no others.
+
+        A frozen parameter cannot be hooked. If it thaws, `step` updates it in the ordinary way.
+        """
+        _remove(self._handles)
+        if not any(group["release_gradients"] for group in param_groups):
+            return
+        members = itertools.chain.from_iterable(
+            zip(itertools.repeat(group), group["params"]) for group in param_groups
+        )
+        for (group, p), name in zip(members, groups.names_of(param_groups), strict=True):
+            if group["release_gradients"] and p.requires_grad:
+                hook = functools.partial(_on_gradient, weakref.ref(self), name)
+                self._handles.append(p.register_post_accumulate_grad_hook(hook))
+        self._groups = param_groups
+
+    def take(self, name: str, weight: torch.Tensor) -> None:
+        """Step a parameter whose gradient is complete."""
+        if name in self.stepped:
+            raise RuntimeError(
+                f"{name!r} got a second gradient before optimizer.step(), but its first has been "
+                "applied and released. Call step() after each backward(), and accumulate with "
+                "accumulate=. Checkpoint activations with use_reentrant=False."
+            )
+        if sharding.has_peers() and not sharding.is_distributed(weight):
+            raise RuntimeError(
+                f"release_gradients=True would step {name!r} before its gradient is averaged over "
+                "the processes. Use FSDP2, or do not release gradients."
+            )
+        group = next(g for g in self._groups if id(weight) in map(id, g["params"]))
+        if step := self._step():
+            step(group, weight, name)
+            self.stepped.add(name)
+            weight.grad = None
+
+
+def _on_gradient(release: weakref.ref[Release], name: str, weight: torch.Tensor) -> None:
+    if alive := release():
+        alive.take(name, weight)
+
+
+def _remove(handles: list[RemovableHandle]) -> None:
+    while handles:
+        handles.pop().remove()

@@ -1,0 +1,119 @@
+"""Real processes, with gloo on loopback, give the bits of a single one."""
+
+import json
+import os
+import pathlib
+import re
+import runpy
+import socket
+import subprocess
+import sys
+import types
+
+import pytest
+import torch
+
+import samebits.torch
+
+pytestmark = pytest.mark.xdist_group("distributed")
+
+WORKER = pathlib.Path(__file__).with_name("worker.py")
+worker = types.SimpleNamespace(**runpy.run_path(str(WORKER)))
+LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"}
+SCENES = {
+    1: ["rows"],
+    2: ["rows", "hybrid", "save", "ddp", "fsdp", "refusals"],
+    3: ["rows", "moved", "resume"],
+}
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    """For each number of processes, what all of them agree on."""
+    folder, found = tmp_path_factory.mktemp("distributed"), {}
+    for world, scenes in SCENES.items():
+        commands = [
+            [sys.executable, WORKER, str(r), str(world), folder, *scenes] for r in range(world)
+        ]
+        processes = [subprocess.Popen(command, env=ENVIRONMENT) for command in commands]
+        try:
+            assert [process.wait(timeout=400) for process in processes] == [0] * world
+        finally:
+            for process in processes:
+                process.kill()
+        found[world], *others = (json.loads(path.read_text()) for path in folder.glob(f"{world}.*"))
+        for other in others:
+            assert other | {"refusals": None} == found[world] | {"refusals": None}
+    return found
+
+
+@pytest.fixture(scope="module")
+def alone():
+    opt = worker.given_gradients()
+    assert (opt.applied, opt.skipped) == (5, 1)
+    assert opt.grad_norm > 1
+    return worker.digest(opt)
+
+
+def test_one_two_and_three_processes_with_clipping_and_an_overflow(results, alone):
+    assert [results[world]["rows"] for world in SCENES] == [alone] * 3
+
+
+def test_hybrid_sharding_counts_each_element_once(results, alone):
+    assert results[2]["hybrid"] == [alone] * 2
+
+
+def test_saved_on_two_and_resumed_on_three(results, alone):
+    assert results[2]["save"] != alone
+    assert results[3]["resume"] == alone
+
+
+def test_masters_conversions_and_the_functional_state(results):
+    assert results[3]["moved"] == worker.moved(worker.given_gradients())
+
+
+def test_ddp_replicas_stay_identical_on_different_data(results):
+    """The fixture has compared the replicas."""
+    assert results[2]["ddp"] != worker.fit(worker.network())
+
+
+def test_fsdp2_on_the_same_batches(results):
+    plain = worker.fit(worker.network())
+    assert results[2]["fsdp"] == [worker.fit(worker.network(), max_grad_norm=0.1), plain, plain]
+
+
+def test_what_is_not_supported_is_refused_by_name(results):
+    patterns = [
+        r"'w' is placed as \(Shard\(dim=1\),\)",
+        r"'w' is placed as \(Partial",
+        r"shards of 'w'.*overrides=\{'w': \{'moments': 'bfloat16'\}\}",
+        "before its gradient is averaged",
+    ]
+    for pattern, message in zip(patterns, results[2]["refusals"], strict=True):
+        assert re.search(pattern, message), message
+
+
+def test_fsdp1_is_refused():
+    from torch.distributed.fsdp._common_utils import _set_fsdp_flattened
+
+    weight = torch.ones(2)
+    weight.grad = torch.ones(2)
+    _set_fsdp_flattened(weight)
+    with pytest.raises(ValueError, match="Use FSDP2"):
+        samebits.torch.Adam([weight]).step()
+
+
+def test_the_example(tmp_path):
+    example = WORKER.parents[2] / "examples" / "train_fsdp2.py"
+    launch = [
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    ]
+    command = [sys.executable, "-m", "torch.distributed.run", *launch, example, "--steps=30"]
+    output = subprocess.check_output(command, env=ENVIRONMENT, cwd=tmp_path, text=True, timeout=400)
+    losses = [float(x) for x in re.findall(r"loss ([\d.]+)", output)]
+    assert losses[-1] < 0.8 * losses[0]
+    assert (tmp_path / "checkpoint" / ".metadata").exists()

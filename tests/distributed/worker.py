@@ -1,0 +1,167 @@
+"""One process of test_distributed.py: python worker.py RANK WORLD FOLDER SCENE ..."""
+
+import datetime
+import functools
+import json
+import pathlib
+import sys
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+import samebits as sb
+import samebits.torch
+
+# Uneven shards, odd offsets, empty shards, and a tensor that stays plain.
+SHAPES = {"a": (5, 3), "b": (1,), "c": (7, 64), "d": (192,), "e": (2, 2), "plain": ()}
+OPTIONS = {
+    "lr": sb.schedules.linear(0.1, 12, 0.01),
+    "weights": "master24",
+    "moments": "bfloat16",
+    "overrides": {"[cd]": {"moments": "int8"}},
+    "max_grad_norm": 1.0,
+    "loss_scale": sb.LossScale(8.0, growth_interval=2),
+    "accumulate": 2,
+}
+
+
+def tensors(seed):
+    generator = torch.Generator().manual_seed(seed)
+    found = {k: torch.randn(shape, generator=generator).bfloat16() for k, shape in SHAPES.items()}
+    if seed == 3:
+        found["a"][-1, -1] = torch.inf  # Only the last process sees it.
+    return found
+
+
+def placed(tree, mesh, placements):
+    """`e` is replicated."""
+    if mesh is None:
+        return tree
+    how = dict.fromkeys(tree, placements) | {"e": [Replicate()] * mesh.ndim}
+    return {
+        k: distribute_tensor(x, mesh, how[k], src_data_rank=None) if x.ndim else x
+        for k, x in tree.items()
+    }
+
+
+def digest(opt):
+    return sb.digest(samebits.torch.to_functional(opt))
+
+
+def given_gradients(steps=range(1, 13), mesh=None, placements=(), resume=None, save=None):
+    model = torch.nn.ParameterDict(placed(tensors(0), mesh, placements))
+    opt = samebits.torch.AdamW(model.named_parameters(), **OPTIONS)
+    if resume:
+        weights, state = get_state_dict(model, opt)
+        dcp.load({"weights": weights, "state": state}, checkpoint_id=resume)
+        set_state_dict(model, opt, model_state_dict=weights, optim_state_dict=state)
+    elif mesh is not None:
+        get_state_dict(model, opt)  # Saving a fresh optimizer must not count as a step.
+    for step in steps:
+        for name, grad in placed(tensors(step), mesh, placements).items():
+            model[name].grad = grad
+        opt.step()
+        opt.zero_grad()
+    if save:
+        dcp.save(
+            dict(zip(["weights", "state"], get_state_dict(model, opt), strict=True)),
+            checkpoint_id=save,
+        )
+    return opt
+
+
+def moved(opt):
+    """Everything that goes into or out of a storage."""
+    params, state = samebits.torch.to_functional(opt)
+    opt.convert(weights="stochastic")
+    first = digest(opt)
+    opt.convert(weights="master24")
+    opt.load_master_params([x * 1.001 for x in opt.master_params()])
+    second = digest(opt)
+    samebits.torch.from_functional(opt, params, state)
+    return [first, second, digest(opt)]
+
+
+def network(seed=0):
+    torch.manual_seed(seed)
+    return torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Linear(5, 1)).bfloat16()
+
+
+def fit(model, seed=0, wrap=lambda step: step, **options):
+    opt = samebits.torch.AdamW(model.named_parameters(), 0.01, weights="stochastic", **options)
+    step = wrap(opt.step)
+    torch.manual_seed(seed)
+    for _ in range(5):
+        model(torch.randn(4, 3).bfloat16()).square().mean().backward()
+        step()
+        opt.zero_grad()
+    return digest(opt)
+
+
+def error_of(function, *args, **kwargs):
+    try:
+        function(*args, **kwargs)
+    except (ValueError, RuntimeError) as error:
+        return str(error)
+    return None
+
+
+def refusals(mesh):
+    def step(weight, grad=None, **options):
+        weight = torch.nn.Parameter(weight)
+        weight.grad = weight.detach().clone() if grad is None else grad
+        samebits.torch.Adam([("w", weight)], **options).step()
+
+    rows = distribute_tensor(torch.ones(6, 4), mesh, [Shard(0)])
+    ddp = torch.nn.parallel.DistributedDataParallel(network())
+    return [
+        error_of(step, distribute_tensor(torch.ones(6, 4), mesh, [Shard(1)])),
+        error_of(step, rows, DTensor.from_local(torch.ones(6, 4), mesh, [Partial()])),
+        error_of(step, rows, moments="int8"),
+        error_of(fit, ddp, release_gradients=True),
+    ]
+
+
+def main(rank, world, folder, *scenes):
+    rank, world, folder = int(rank), int(world), pathlib.Path(folder)
+    store = dist.FileStore(str(folder / f"store{world}"), world)
+    dist.init_process_group(
+        "gloo", store=store, rank=rank, world_size=world, timeout=datetime.timedelta(minutes=3)
+    )
+    mesh = init_device_mesh("cpu", (world,))
+    rows = functools.partial(given_gradients, mesh=mesh, placements=[Shard(0)])
+
+    def hybrid(shape):
+        return digest(
+            given_gradients(mesh=init_device_mesh("cpu", shape), placements=[Replicate(), Shard(0)])
+        )
+
+    def fsdp(**options):
+        return fit(fully_shard(network(), mesh=mesh), **options)
+
+    known = {
+        "rows": lambda: digest(rows()),
+        "hybrid": lambda: [hybrid((world, 1)), hybrid((1, world))],
+        "moved": lambda: moved(rows()),
+        "save": lambda: digest(rows(range(1, 6), save=folder / "saved")),
+        "resume": lambda: digest(rows(range(6, 13), resume=folder / "saved")),
+        "ddp": lambda: fit(torch.nn.parallel.DistributedDataParallel(network(rank)), seed=rank),
+        "fsdp": lambda: [
+            fsdp(max_grad_norm=0.1),
+            fsdp(release_gradients=True),
+            fsdp(wrap=functools.partial(torch.compile, backend="eager")),
+        ],
+        "refusals": lambda: refusals(mesh),
+    }
+    (folder / f"{world}.{rank}.json").write_text(json.dumps({x: known[x]() for x in scenes}))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
