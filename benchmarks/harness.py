@@ -2,44 +2,68 @@
 
 import dataclasses
 import gc
+import os
 import statistics
+import sys
 import time
 from collections.abc import Callable
 
 PAUSE = 0.02
 """Seconds between turns, for the last rival's worker threads to stop spinning."""
 
+DEVICE = os.environ.get("BENCHMARK_DEVICE", "cpu")
+
 
 @dataclasses.dataclass
 class Race:
-    """Our implementation of some work, and a peer's."""
+    """Our implementation of some work, and its peers' by name. The fastest of them counts."""
 
     work: str
-    peer_name: str
     ours: Callable[[], object]
-    peer: Callable[[], object]
+    peers: dict[str, Callable[[], object]]
     target: float | None = None
-    """The speed that we aim for, as a multiple of the peer's."""
+    """The speed that we aim for on a CPU, as a multiple of the peer's."""
     traffic: int | None = None
     """The bytes that our call must read and write, if memory is what bounds it."""
-    turns: int = 21
+    turns: int = 15
+    before: Callable[[], object] | None = None
+    """What runs, untimed, right before each call."""
 
 
-def median_times(*rivals, turns=21, seconds_a_turn=0.03):
+def now():
+    """The time once the device has caught up."""
+    if DEVICE != "cpu":
+        sys.modules["torch"].accelerator.synchronize()
+    return time.perf_counter()
+
+
+def median_times(*rivals, turns=15, before=None, seconds_a_turn=0.03):
     """The median seconds for one call of each function."""
     repeats = []
     for rival in rivals:
         for _ in range(3):  # Compiles, and touches every page.
-            start = time.perf_counter()
+            start = now()
             rival()
-        repeats.append(max(1, int(seconds_a_turn / (time.perf_counter() - start))))
+        repeats.append(1 if before else max(1, int(seconds_a_turn / (now() - start))))
     gc.collect()
     times = [[] for _ in rivals]
     for _ in range(turns):
         for rival, count, record in zip(rivals, repeats, times, strict=True):
             time.sleep(PAUSE)
-            start = time.perf_counter()
+            if before:
+                before()
+            start = now()
             for _ in range(count):
                 rival()
-            record.append((time.perf_counter() - start) / count)
+            record.append((now() - start) / count)
     return [statistics.median(record) for record in times]
+
+
+def bandwidth():
+    """Bytes a second, read and written, of the fastest of some plain passes over 1 GiB."""
+    import torch
+
+    a, b = torch.ones(2, 2**27, device=DEVICE)
+    passes = {lambda: a.mul_(1): 2, lambda: a.add_(b): 3, lambda: a.copy_(b): 2}
+    times = median_times(*passes, turns=7)
+    return max(n * a.nbytes / seconds for n, seconds in zip(passes.values(), times, strict=True))

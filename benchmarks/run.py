@@ -1,4 +1,4 @@
-"""Prints each kernel's speed beside a peer's: python benchmarks/run.py [SUITE ...] [--threads N]
+"""Prints each kernel beside its fastest peer, and beside the bandwidth of the memory.
 
 Each number of threads gets a process of its own, held to that many cores, since JAX has no
 other setting for its threads.
@@ -10,45 +10,52 @@ import os
 import subprocess
 import sys
 
-from harness import median_times
+import harness
 
-SUITES = ["adamw", "optax", "softmax", "numerics", "schedules"]
+ON_ANY_DEVICE = ["adamw", "step", "rules", "softmax", "numerics"]
+SUITES = [*ON_ANY_DEVICE, "jax", "schedules"]
 
 
 def measure(suites, threads, only):
-    if hasattr(os, "sched_setaffinity"):
+    on_cpu = harness.DEVICE == "cpu"
+    if on_cpu and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
-    print(f"\n{threads} thread{'s' * (threads > 1)}\n")
-    print("| Work | Peer | Ours, ms | Peer, ms | Speed | Target | GB/s |\n" + "|---" * 7 + "|")
+    limit = harness.bandwidth()
+    place = f"{threads} thread{'s' * (threads > 1)}" if on_cpu else harness.DEVICE
+    print(f"\n{place}, memory at {limit / 1e9:.0f} GB/s\n")
+    print("| Work | Fastest peer | Ours, ms | Peer, ms | Speed | Aim | Of bandwidth |")
+    print("|---" * 7 + "|")
     for suite in suites:
         for make in importlib.import_module(f"suites.{suite}").races():
             race = make()
             if only not in race.work:
                 continue
-            ours, peer = median_times(race.ours, race.peer, turns=race.turns)
-            target = (
-                f"{race.target}{' MISSED' * (peer / ours < race.target)}" if race.target else ""
-            )
-            rate = f"{race.traffic / ours / 1e9:.0f}" if race.traffic else ""
-            cells = f"{ours * 1e3:.3g} | {peer * 1e3:.3g} | {peer / ours:.2f} | {target} | {rate}"
-            print(f"| {race.work} | {race.peer_name} | {cells} |", flush=True)
+            rivals = race.ours, *race.peers.values()
+            ours, *theirs = harness.median_times(*rivals, turns=race.turns, before=race.before)
+            peer, name = min(zip(theirs, race.peers, strict=True))
+            target = race.target and (race.target if on_cpu else min(race.target, 1.0))
+            aim = f"{target:.2g}{' missed' * (peer / ours < target)}" if target else ""
+            share = f"{race.traffic / ours / limit:.0%}" if race.traffic else ""
+            cells = f"{ours * 1e3:.3g} | {peer * 1e3:.3g} | {peer / ours:.2f} | {aim} | {share}"
+            print(f"| {race.work} | {name} | {cells} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}")
-    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--threads", type=int, nargs="+", help="by default 1 and 2 on a CPU")
+    parser.add_argument("--device", default="cpu", help="a device of torch, such as cuda")
     parser.add_argument("--only", default="", help="run only the work whose name has this text")
     args = parser.parse_args()
-    for suite in set(args.suites) - set(SUITES):
-        parser.error(f"there is no suite {suite!r}")
-    for threads in args.threads:
-        if os.environ.get("OMP_NUM_THREADS") == str(threads):
-            measure(args.suites or SUITES, threads, args.only)
-        else:
-            command = [__file__, *args.suites, "--threads", str(threads), "--only", args.only]
-            environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
-            subprocess.run([sys.executable, *command], env=environment, check=True)
+    allowed = SUITES if args.device == "cpu" else ON_ANY_DEVICE
+    for suite in set(args.suites) - set(allowed):
+        parser.error(f"there is no suite {suite!r} for {args.device}")
+    if "BENCHMARK_DEVICE" in os.environ:
+        measure(args.suites or allowed, int(os.environ["OMP_NUM_THREADS"]), args.only)
+        return
+    for threads in args.threads or ([1, 2] if args.device == "cpu" else [1]):
+        settings = {"OMP_NUM_THREADS": str(threads), "BENCHMARK_DEVICE": args.device}
+        subprocess.run([sys.executable, *sys.argv], env=os.environ | settings, check=True)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 
 from samebits.targets import dispatch
-from samebits.targets.llvm import machine, target
+from samebits.targets.llvm import target
+
+from support import MACHINES
 
 hypothesis.settings.register_profile(
     "quick",
@@ -19,17 +21,6 @@ hypothesis.settings.register_profile(
     "long", hypothesis.settings.get_profile("quick"), derandomize=False, max_examples=2000
 )
 hypothesis.settings.load_profile("quick")
-
-HOST = machine.host()
-MACHINES = {
-    "host": HOST,
-    "written-out-flush": machine.Machine(HOST.triple, HOST.cpu, HOST.features),
-}
-if HOST.triple.startswith("x86_64"):
-    MACHINES["plain-x86-64"] = machine.Machine(HOST.triple, "x86-64", hardware_flush=True)
-    MACHINES["plain-x86-64-written-out-flush"] = machine.Machine(HOST.triple, "x86-64")
-if HOST.has("avx2"):
-    MACHINES["avx2"] = machine.Machine(HOST.triple, "x86-64-v3", "+avx,+avx2,+f16c", True)
 
 
 def pytest_addoption(parser):

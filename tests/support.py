@@ -9,6 +9,7 @@ import array_api_strict
 import jax
 import numpy as np
 import optree
+import pytest
 import torch
 
 import samebits as sb
@@ -20,6 +21,7 @@ from samebits.graph.node import Level
 from samebits.optim.moments import MOMENT_STORAGES
 from samebits.optim.weights import WEIGHT_STORAGES
 from samebits.targets import dispatch
+from samebits.targets.llvm import machine
 from samebits.targets.program import Program, Spec
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -31,6 +33,18 @@ LIBRARIES = {
     "jax": library_of(jax.numpy.zeros(1), ""),
     "strict": library_of(array_api_strict.zeros(1), ""),
 }
+
+
+HOST = machine.host()
+MACHINES = {
+    "host": HOST,
+    "written-out-flush": machine.Machine(HOST.triple, HOST.cpu, HOST.features),
+}
+if HOST.triple.startswith("x86_64"):
+    MACHINES["plain-x86-64"] = machine.Machine(HOST.triple, "x86-64", hardware_flush=True)
+    MACHINES["plain-x86-64-written-out-flush"] = machine.Machine(HOST.triple, "x86-64")
+if HOST.has("avx2"):
+    MACHINES["avx2"] = machine.Machine(HOST.triple, "x86-64-v3", "+avx,+avx2,+f16c", True)
 
 
 def sharding(*spec, devices=4, explicit=False):
@@ -235,3 +249,8 @@ EVERY_MOMENT = {
     "lion": {"weight_decay": 0.1},
 }
 """Arguments with which a rule uses all that it has."""
+
+
+def some(cases, always):
+    """Parameters, of which only those in `always` run without --full."""
+    return [pytest.param(x, marks=() if x in always else pytest.mark.full) for x in cases]

@@ -24,7 +24,7 @@ def test_compare_prints_every_recipe_and_equal_digests(tmp_path, monkeypatch):
     assert result.exit_code == 0, result.output
     table = rows(result.output)
     assert list(table) == list(training.RECIPES)
-    assert [table[name][0] for name in ("float32", "master", "stochastic")] == [16, 14, 8]
+    assert [size for size, _ in table.values()] == [16, 14, 10, 8, 7.06, 16, 12]
     wide = table["float32"][1]
     assert table.pop("nearest")[1] > 1.03 * wide
     assert all(loss == pytest.approx(wide, rel=0.01) and loss < 4 for _, loss in table.values())

@@ -1,37 +1,76 @@
-"""samebits.torch.AdamW against torch's fused AdamW."""
+"""samebits.torch.AdamW against torch's and torchao's."""
 
 from functools import partial
 
 import torch
-from harness import Race
+from harness import DEVICE, Race
 
 import samebits.torch
 
 LARGE = [(1024, 1024)] * 32
 PARAMETERS = 32 * 2**20
 EIGHT_BYTES = {"weights": "stochastic", "moments": "bfloat16"}
+TEN_BYTES = {"weights": "kahan", "moments": "bfloat16"}
+SEVEN_BYTES = {"weights": "master24", "moments": "int8"}
+BLOCK = [(768, 2304), (2304,), (768, 768), (768, 3072), (3072,), (3072, 768), *[(768,)] * 6]
+GPT2 = [(50257, 768), (1024, 768), *BLOCK * 12, (768,), (768,)]
 
 
 def parameters(shapes, dtype):
-    generator = torch.Generator().manual_seed(0)
-    params = [
-        torch.nn.Parameter((0.02 * torch.randn(s, generator=generator)).to(dtype)) for s in shapes
-    ]
+    random = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    params = [torch.nn.Parameter((0.02 * random(shape)).to(DEVICE, dtype)) for shape in shapes]
     for p in params:
-        p.grad = (0.01 * torch.randn(p.shape, generator=generator)).to(dtype)
+        p.grad = (0.01 * random(p.shape)).to(DEVICE, dtype)
     return params
 
 
-def against_fused(work, shapes, dtype, target, bytes_each=None, **options):
+def compiled(optimizer):
+    torch.compiler.reset()
+    return torch.compile(lambda: optimizer.step())
+
+
+def against_torch(work, shapes, dtype, target, bytes_each=None, compiles=False, **options):
+    """`bytes_each` is what a step reads and writes for a parameter."""
     ours = samebits.torch.AdamW(parameters(shapes, dtype), **options)
-    peer = torch.optim.AdamW(parameters(shapes, dtype), fused=True)
-    traffic = bytes_each and bytes_each * PARAMETERS
-    return Race(work, "torch fused", ours.step, peer.step, target, traffic)
+    peers = {"torch fused": torch.optim.AdamW(parameters(shapes, dtype), fused=True).step}
+    if compiles:
+        peers["torch.compile"] = compiled(torch.optim.AdamW(parameters(shapes, dtype)))
+    size = sum(p.numel() for p in ours.param_groups[0]["params"])
+    return Race(work, ours.step, peers, target, bytes_each and bytes_each * size)
+
+
+def against_torchao():
+    from torchao.optim import AdamW8bit
+
+    ours = samebits.torch.AdamW(parameters(LARGE, torch.bfloat16), **SEVEN_BYTES)
+    peer = AdamW8bit(parameters(LARGE, torch.bfloat16))
+    return Race(
+        "AdamW bf16, 7 bytes, 32M", ours.step, {"torchao AdamW8bit": peer.step}, 1.0, turns=3
+    )
+
+
+def after_backward(dtype, **options):
+    """Each step begins the moment a backward pass ends, while torch's threads still spin."""
+    name = "float32" if dtype is torch.float32 else "bf16, 8 bytes"
+    race = against_torch(
+        f"AdamW {name}, 8M, right after backward", LARGE[:8], dtype, None, **options
+    )
+    model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(8))).to(DEVICE, dtype)
+    x = torch.ones(64, 1024, dtype=dtype, device=DEVICE)
+    race.before, race.turns = lambda: model(x).sum().backward(), 41
+    return race
 
 
 def races():
-    race = partial(partial, against_fused)
-    yield race("AdamW float32, 32M", LARGE, torch.float32, 1.0, 28)
-    yield race("AdamW bf16, 8 bytes, 32M", LARGE, torch.bfloat16, 1.3, 14, **EIGHT_BYTES)
-    yield race("AdamW bf16, 14 bytes, 32M", LARGE, torch.bfloat16, None, 26)
-    yield race("AdamW float32, 1,000 tensors of 256", [(256,)] * 1000, torch.float32, 3.0)
+    race, wide, half = partial(partial, against_torch), torch.float32, torch.bfloat16
+    yield race("AdamW float32, 32M", LARGE, wide, 1.2, 28, compiles=True)
+    yield race("AdamW bf16, 14 bytes, 32M", LARGE, half, None, 26)
+    yield race("AdamW bf16, 10 bytes, 32M", LARGE, half, None, 18, **TEN_BYTES)
+    yield race("AdamW bf16, 8 bytes, 32M", LARGE, half, 1.6, 14, compiles=True, **EIGHT_BYTES)
+    yield race("AdamW bf16, 7 bytes, 32M", LARGE, half, 1 / 1.5, 12.125, **SEVEN_BYTES)
+    yield against_torchao
+    yield race("AdamW float32, 1,000 tensors of 256", [(256,)] * 1000, wide, 5.0)
+    yield race("AdamW float32, GPT-2's shapes", GPT2, wide, None, 28)
+    yield race("AdamW bf16, 8 bytes, GPT-2's shapes", GPT2, half, None, 14, **EIGHT_BYTES)
+    yield partial(after_backward, wide)
+    yield partial(after_backward, half, **EIGHT_BYTES)

@@ -16,7 +16,7 @@ def without(switch):
         samebits.torch.AdamW(parameters(LARGE, torch.bfloat16), numerics=n, **EIGHT_BYTES)
         for n in numerics
     )
-    return Race(f"AdamW bf16, 8 bytes, {switch}=False", "ours, exact", loose.step, exact.step)
+    return Race(f"AdamW bf16, 8 bytes, {switch}=False", loose.step, {"ours, exact": exact.step})
 
 
 def races():

@@ -28,9 +28,11 @@ def with_scheduler():
 
 
 def races():
-    peer = "ours, fixed rate"
-    yield lambda: Race("NumPy step, lr=schedule", peer, numpy_step(SCHEDULE), numpy_step(1e-3))
-    yield lambda: Race(
-        "torch step, lr=schedule", peer, torch_optimizer(SCHEDULE).step, torch_optimizer(1e-3).step
+    def race(work, ours, fixed):
+        return lambda: Race(work, ours, {"ours, fixed rate": fixed})
+
+    yield race("NumPy step, lr=schedule", numpy_step(SCHEDULE), numpy_step(1e-3))
+    yield race(
+        "torch step, lr=schedule", torch_optimizer(SCHEDULE).step, torch_optimizer(1e-3).step
     )
-    yield lambda: Race("torch step, ScheduleLR", peer, with_scheduler(), torch_optimizer(1e-3).step)
+    yield race("torch step, ScheduleLR", with_scheduler(), torch_optimizer(1e-3).step)

@@ -1,12 +1,10 @@
-"""Softmax and cross-entropy against torch's and JAX's."""
+"""Softmax and cross-entropy against torch's."""
 
 import itertools
 from functools import partial
 
-import jax
-import jax.numpy as jnp
 import torch
-from harness import Race
+from harness import DEVICE, Race
 from torch.nn import functional
 
 import samebits as sb
@@ -16,7 +14,7 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "float32": torch.float3
 
 
 def randn(shape, dtype):
-    return (2 * torch.randn(shape, generator=torch.Generator().manual_seed(0))).to(dtype)
+    return (2 * torch.randn(shape, generator=torch.Generator().manual_seed(0))).to(DEVICE, dtype)
 
 
 def against_torch(name, dtype, shape, backward, axis=-1):
@@ -27,16 +25,8 @@ def against_torch(name, dtype, shape, backward, axis=-1):
     work = (
         f"{name}{' backward' * backward} {dtype}, {shape[0]}x{shape[1]}{', axis 0' * (axis == 0)}"
     )
-    target = 1.0 if axis == 0 else 1.1 if dtype == "float32" else 1.4
-    return Race(work, "torch", *rivals, target, (2 + backward) * x.nbytes, turns=9)
-
-
-def against_jax(dtype, shape):
-    x = (2 * jax.random.normal(jax.random.key(0), shape)).astype(jnp.dtype(dtype))
-    rivals = (
-        lambda f=f: f(x).block_until_ready() for f in map(jax.jit, (sb.softmax, jax.nn.softmax))
-    )
-    return Race(f"JAX softmax {dtype}, {shape[0]}x{shape[1]}", "jax.nn, jit", *rivals, 1.0, turns=9)
+    target = 1.0 if axis == 0 else 1.1 if dtype == "float32" else 2.0
+    return Race(work, rivals[0], {"torch": rivals[1]}, target, (2 + backward) * x.nbytes, turns=9)
 
 
 def upcast(logits, labels):
@@ -44,18 +34,23 @@ def upcast(logits, labels):
 
 
 def cross_entropy(peer_name, peer, target):
-    logits, labels = randn((512, 50257), torch.bfloat16).requires_grad_(), torch.arange(512) * 97
-    rivals = (
+    logits, labels = (
+        randn((512, 50257), torch.bfloat16).requires_grad_(),
+        torch.arange(512, device=DEVICE) * 97,
+    )
+    ours, theirs = (
         lambda f=f: torch.autograd.grad(f(logits, labels), logits) for f in (sb.cross_entropy, peer)
     )
     work = "Cross-entropy and gradient bf16, 512x50257"
-    return Race(work, peer_name, *rivals, target, 3 * logits.nbytes, turns=9)
+    return Race(work, ours, {peer_name: theirs}, target, 3 * logits.nbytes, turns=9)
 
 
 def tiny(library):
     x = torch.ones(4, 8)
     ours = partial(sb.softmax, x.numpy() if library == "NumPy" else x)
-    return Race(f"softmax of a tiny {library} array", "torch", ours, partial(torch.softmax, x, -1))
+    return Race(
+        f"softmax of a tiny {library} array", ours, {"torch": partial(torch.softmax, x, -1)}
+    )
 
 
 def races():
@@ -65,9 +60,7 @@ def races():
         yield partial(against_torch, name, dtype, shape, backward)
     for backward, dtype, shape in itertools.product((False, True), ("bf16", "float32"), SHAPES):
         yield partial(against_torch, "softmax", dtype, shape, backward, axis=0)
-    for dtype, shape in itertools.product(("bfloat16", "float32"), SHAPES):
-        yield partial(against_jax, dtype, shape)
-    yield partial(cross_entropy, "torch, upcast", upcast, 4.0)
+    yield partial(cross_entropy, "torch, upcast", upcast, 6.0)
     yield partial(cross_entropy, "torch.compile", torch.compile(upcast), 1.0)
     yield partial(tiny, "NumPy")
     yield partial(tiny, "torch")

@@ -96,7 +96,7 @@ def test_what_does_not_fit_is_refused_and_changes_nothing(rng):
             samebits.optax.from_functional(opt.init(given), like)
     assert not ours.state
     assert_same_bits(dict(sorted(weights.items())), trees.by_name(params))
-    with pytest.raises(TypeError, match="one of samebits.torch"):
+    with pytest.raises(TypeError, match=r"one of samebits\.torch"):
         samebits.torch.to_functional(torch.optim.Adam(weights.values()))
 
 

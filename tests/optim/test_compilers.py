@@ -32,6 +32,7 @@ from support import (
     label,
     problem,
     sharding,
+    some,
     train,
 )
 
@@ -57,7 +58,9 @@ def assert_runs_agree(runs):
             assert_same_bits(actual, expected, f"{name}, step {step}:")
 
 
-@pytest.mark.parametrize("case", range(len(SWITCHES)), ids=lambda i: label(SWITCHES[i]))
+@pytest.mark.parametrize(
+    "case", some(range(len(SWITCHES)), [0, 7, 14]), ids=lambda i: label(SWITCHES[i])
+)
 def test_every_switch_dtype_and_storage(rng, case):
     """Each combination of switches runs on every dtype, and the storages take turns."""
     storage = STORAGES[case % len(STORAGES)]

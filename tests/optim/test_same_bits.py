@@ -17,6 +17,7 @@ from support import (
     MASTER,
     NATIVE,
     REFERENCE,
+    SEVEN_BYTES,
     STOCHASTIC,
     STORAGES,
     STRICT,
@@ -29,6 +30,7 @@ from support import (
     flushing,
     label,
     problem,
+    some,
     threads,
     train,
     wild,
@@ -38,25 +40,27 @@ ALL_DTYPES = [*dtypes.FLOATS, *dtypes.COMPONENTS]
 
 
 @pytest.mark.parametrize("case", range(len(SWITCHES)), ids=lambda i: label(SWITCHES[i]))
-def test_every_option(rng, case):
-    """Over the cases, every storage meets both half types, and every wide dtype has its turn."""
+def test_every_option(rng, case, full):
+    """Over the cases, every storage and every dtype has its turn."""
     chosen = [dtypes.HALVES[case % 2], ALL_DTYPES[2 + case // 2 % 4]]
-    params, gradients = problem(rng, {dtype: ((7, 19), dtype) for dtype in chosen}, 200)
-    make = functools.partial(
-        sb.adam, seed=case, **SWITCHES[case], **STORAGES[case // 2 % len(STORAGES)]
+    params, gradients = problem(
+        rng, {dtype: ((7, 19), dtype) for dtype in chosen}, 200 if full or case == 5 else 15
     )
+    make = functools.partial(sb.adam, seed=case, **SWITCHES[case], **STORAGES[case % len(STORAGES)])
     assert_backends_agree(make, params, gradients, HOSTS)
 
 
-@pytest.mark.parametrize("storage", STORAGES, ids=label)
-def test_every_size_from_0_to_200(rng, storage):
+@pytest.mark.parametrize("storage", some(STORAGES, [MASTER, STOCHASTIC, SEVEN_BYTES]), ids=label)
+def test_every_size_from_0_to_200(rng, storage, full):
     leaves = {f"w{n}": ((n,), "bfloat16") for n in range(201)}
-    params, gradients = problem(rng, leaves, 200 if storage == STOCHASTIC else 3)
+    params, gradients = problem(rng, leaves, 200 if full and storage == STOCHASTIC else 3)
     backends = [REFERENCE, NATIVE, Backend("torch", True)]
     assert_backends_agree(functools.partial(sb.adamw, **storage), params, gradients, backends)
 
 
-@pytest.mark.parametrize("storage", [MASTER, STOCHASTIC], ids=["master", "stochastic"])
+@pytest.mark.parametrize(
+    "storage", some([MASTER, STOCHASTIC, SEVEN_BYTES], [STOCHASTIC]), ids=label
+)
 def test_every_machine(rng, storage, each_machine):
     leaves = {f"{dtype}.{n}": ((n,), dtype) for dtype in ALL_DTYPES for n in (0, 1, 97)}
     params, gradients = problem(rng, leaves, 15)

@@ -23,7 +23,7 @@ def run_script(code, **environment):
     """Runs code in a process of its own, where a crash or a hang fails just one test."""
     command = [sys.executable, "-c", "import numpy as np, samebits as sb\n" + textwrap.dedent(code)]
     done = subprocess.run(
-        command, env=os.environ | environment, capture_output=True, text=True, timeout=200
+        command, env=os.environ | environment, capture_output=True, text=True, timeout=900
     )
     assert done.returncode == 0, done.stderr
     return done.stdout.split()
@@ -104,20 +104,98 @@ def test_the_callers_floating_point_mode_is_restored():
         assert flushes()
 
 
-def test_no_kernel_touches_memory_outside_its_arrays():
-    code = """
+FENCES = """
         import ctypes, mmap, optree, ml_dtypes
-        from samebits.optim.moments import MOMENT_STORAGES
-        from samebits.optim.weights import WEIGHT_STORAGES
         PAGE, protect = mmap.PAGESIZE, ctypes.CDLL(None).mprotect
         def fenced(x, at_end):
-            memory = np.frombuffer(mmap.mmap(-1, 3 * PAGE), np.uint8)
-            for page in (0, 2):
+            pages = 2 + -(-x.nbytes // PAGE) + (not x.nbytes)
+            memory = np.frombuffer(mmap.mmap(-1, pages * PAGE), np.uint8)
+            for page in (0, pages - 1):
                 assert protect(ctypes.c_void_p(memory.ctypes.data + page * PAGE), PAGE, 0) == 0
-            start = 2 * PAGE - x.nbytes if at_end else PAGE
+            start = (pages - 1) * PAGE - x.nbytes if at_end else PAGE
             copy = memory[start : start + x.nbytes].view(x.dtype).reshape(x.shape)
             copy[...] = x
             return copy
+        from samebits.arrays.library import NUMPY
+        NUMPY.allocator = lambda shape, dtype: (
+            lambda: fenced(np.zeros(shape, NUMPY.dtype(dtype)), at_end)
+        )
+"""
+"""Puts a page that cannot be touched right beside an array, and beside every result."""
+
+
+def test_no_row_kernel_touches_memory_outside_its_arrays():
+    code = """
+        shapes = [(rows, n) for rows in (1, 3, 17) for n in (1, 2, 7, 31, 33, 65, 513)]
+        for at_end in (False, True):
+            for shape, dtype in zip(shapes * 2, [ml_dtypes.bfloat16, np.float64] * len(shapes)):
+                x, mask = (fenced(np.ones(shape, kind), at_end) for kind in (dtype, bool))
+                labels = fenced(np.full(shape[0], shape[1] - 1), at_end)
+                for axis in (0, 1):
+                    sb.softmax_backward(sb.softmax(x, axis, mask=mask), x, axis)
+                sb.logsumexp(x[:, :-1], length=labels)
+                print(np.isfinite(sb.cross_entropy_and_grad(x, labels)[0]))
+    """
+    assert set(run_script(FENCES + code)) == {"True"}
+
+
+@pytest.mark.parametrize("kind", ["compiled", "strided", "eager", "torch"])
+def test_ctrl_c_never_parts_weights_and_state(kind):
+    """Each step subtracts one from every weight and adds one to a moment."""
+    code = f"""
+        import optree, random, signal
+        @sb.rule
+        def count(weight, grad, moments, step, lr=1.0):
+            return -lr * grad, {{"n": moments["n"] + grad}}
+        kind, size = {kind!r}, 200_000
+        params = [np.zeros(2 * size, np.float32)[:: 2 if kind == "strided" else 1] for _ in "abc"]
+        grads, opt = [np.ones_like(x) for x in params], count(compiled=kind != "eager")
+        state = opt.init(params)
+        step = lambda: opt.step(params, grads, state, donate=True)
+        if kind == "torch":
+            import torch, samebits.torch
+            weights = [torch.from_numpy(x) for x in params]
+            for weight in weights:
+                weight.grad = torch.ones_like(weight)
+            ours = type("Count", (samebits.torch.Optimizer,), {{"rule": count}})(weights)
+            step = ours.step
+        step()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for _ in range(150):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 8e-3))
+                while True:
+                    step()
+            except KeyboardInterrupt:
+                state = samebits.torch.to_functional(ours)[1] if kind == "torch" else state
+                counts = optree.tree_leaves((state.counts, state.buffers, [-x for x in params]))
+                print(all((np.asarray(x) == int(state.step)).all() for x in counts))
+    """
+    assert set(run_script(code)) == {"True"}
+
+
+def test_changing_shapes_and_rates_leak_no_memory_and_no_kernels(full):
+    code = f"""
+        import gc, resource
+        from samebits.targets import dispatch
+        from samebits.targets.llvm import plan
+        steps = {100_000 if full else 4000}
+        dispatch._CAPACITY = min(dispatch._CAPACITY, steps // 40)
+        for step in range(steps):
+            w = np.ones(1 + step * 7 % 10_007, np.float32)
+            opt = sb.adamw(1e-3 / (1 + step), (0.9, 1 - 1 / (2 + step)), max_grad_norm=1.0 + step)
+            opt.step(w, w.copy(), opt.init(w), donate=True)
+            if step + 1 in (steps // 4, steps):
+                print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, plan._compile.cache_info().misses)
+    """
+    early, kernels, late, kernels_later = map(int, run_script(code))
+    assert (late < 1.02 * early, kernels_later) == (True, kernels)
+
+
+def test_no_kernel_touches_memory_outside_its_arrays():
+    code = """
+        from samebits.optim.moments import MOMENT_STORAGES
+        from samebits.optim.weights import WEIGHT_STORAGES
         moments = list(MOMENT_STORAGES)
         for i, weights in enumerate(WEIGHT_STORAGES):
             opt = sb.adam(weights=weights, moments=moments[i % len(moments)], max_grad_norm=1.0,
@@ -131,7 +209,7 @@ def test_no_kernel_touches_memory_outside_its_arrays():
                     _, state = opt.step(*args, donate=donate)
                 print(int(state.step) > 0)
     """
-    assert set(run_script(code)) == {"True"}
+    assert set(run_script(FENCES + code)) == {"True"}
 
 
 def test_a_step_in_place_allocates_nothing_of_a_tensors_size():

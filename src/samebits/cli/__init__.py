@@ -5,11 +5,13 @@ from typing import Annotated
 import typer
 
 import samebits
+from samebits.cli.check import check
 from samebits.cli.diff import diff
 from samebits.cli.train import train
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(train)
+app.command()(check)
 app.command()(diff)
 
 

@@ -1,33 +1,107 @@
-"""The array libraries that are installed, and the ways in which each can run our functions."""
+"""The array libraries and devices at hand, and the ways in which each can run our functions."""
 
 from __future__ import annotations
 
-import importlib
+import contextlib
+import dataclasses
+import functools
 import importlib.util
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
+import numpy as np
 import optree
 
-from samebits.arrays.library import NUMPY, Library, library_of
+from samebits.arrays.library import NUMPY, Array
 from samebits.arrays.trees import Tree
+from samebits.targets.llvm.machine import host
 
 
-class Backend(NamedTuple):
-    """An array library with its version."""
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """A library, a device and a target."""
 
-    library: Library
+    library: str
     version: str
+    device: str
+    hardware: str
+    target: str
+    from_numpy: Callable[[Any], Array]
+    transform: Callable[[Callable[[Tree], Tree]], Callable[[Tree], Tree]] = lambda function: (
+        function
+    )
+    """What makes a function reach the target."""
+    with_float64: Callable[[], contextlib.AbstractContextManager[Any]] | None = (
+        contextlib.nullcontext
+    )
+    """A context in which float64 works. None if the device has none."""
+
+    @property
+    def compiled(self) -> bool:
+        """The argument of that name."""
+        return self.target != "eager"
 
     def put(self, tree: Tree) -> Tree:
-        """A copy of a tree of NumPy arrays in this library."""
-        return optree.tree_map(self.library.from_numpy, tree)
+        """A copy of a tree of NumPy arrays on this device."""
+        return optree.tree_map(self.from_numpy, tree)
+
+    def __str__(self) -> str:
+        return f"{self.library} {self.device} {self.target}"
 
 
 def installed() -> Iterator[Backend]:
-    """NumPy, and each optional library that is there."""
-    yield Backend(NUMPY, NUMPY.xp.__version__)
-    for package, namespace in (("torch", "torch"), ("jax", "jax.numpy")):
-        if importlib.util.find_spec(package):
-            sample = importlib.import_module(namespace).zeros(1)
-            yield Backend(library_of(sample, package), importlib.import_module(package).__version__)
+    """NumPy, and each optional library that is there, on the CPU and then on each accelerator."""
+    for target in ("eager", "llvm"):
+        yield Backend("NumPy", np.__version__, "cpu", host().cpu, target, NUMPY.from_numpy)
+    if importlib.util.find_spec("torch"):
+        yield from _torch()
+    if importlib.util.find_spec("jax"):
+        yield from _jax()
+
+
+def _torch() -> Iterator[Backend]:
+    import torch
+
+    from samebits.arrays.torch import TORCH
+
+    def on(device: str, hardware: str, target: str, **rest: Any) -> Backend:
+        put = functools.partial(TORCH.from_numpy, device=device)
+        return Backend("torch", str(torch.__version__), device, hardware, target, put, **rest)
+
+    yield from (on("cpu", host().cpu, target) for target in ("eager", "llvm"))
+    for i in range(torch.cuda.device_count()):
+        targets = ("eager", "triton") if importlib.util.find_spec("triton") else ("eager",)
+        yield from (on(f"cuda:{i}", torch.cuda.get_device_name(i), target) for target in targets)
+    if torch.backends.mps.is_available():
+        yield on("mps", "Metal", "eager", with_float64=None)
+
+
+def _jax() -> Iterator[Backend]:
+    import jax
+
+    from samebits.targets.xla import ffi
+
+    def without_native_call(function: Callable[[Tree], Tree]) -> Callable[[Tree], Tree]:
+        """Under `vmap` the CPU runs the operations that an accelerator would."""
+        mapped = jax.vmap(function)
+        return jax.jit(
+            lambda x: jax.tree.map(lambda y: y[0], mapped(jax.tree.map(lambda y: y[None], x)))
+        )
+
+    def on(device: Any, target: str, transform: Any) -> Backend:
+        name, hardware = f"{device.platform}:{device.id}", device.device_kind
+        if device.platform == "cpu":
+            name, hardware = "cpu", host().cpu
+        put = functools.partial(jax.device_put, device=device)
+        return Backend(
+            "JAX", jax.__version__, name, hardware, target, put, transform, jax.enable_x64
+        )
+
+    cpu = jax.local_devices(backend="cpu")[0]
+    yield on(cpu, "eager", lambda function: function)
+    if ffi.works():
+        yield on(cpu, "llvm", jax.jit)
+    yield on(cpu, "xla", without_native_call)
+    for device in jax.local_devices():
+        if device.platform != "cpu":
+            yield from (on(device, "eager", lambda function: function), on(device, "xla", jax.jit))

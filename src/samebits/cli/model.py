@@ -37,7 +37,7 @@ def windows(text: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
 def loss_and_grads(
     params: Params, contexts: Tensor, labels: Tensor, scale: float = 1.0
 ) -> tuple[float, Params]:
-    """The mean loss in nats a byte, and its gradients times `scale` in the dtype of the weights.
+    """The mean loss in nats a byte, and `scale` times its gradients in the weights' dtype.
 
     Matrix products run in float32 on the stored weights, as they do in mixed-precision hardware.
     """

@@ -87,20 +87,24 @@ def _results(outcomes: dict[str, list[Outcome]], title: str) -> Table:
 def _replay(console: Console, recipe: str, steps: int, outcome: Outcome) -> bool:
     """Print the digests of the run's first steps, taken again everywhere. Are they all equal?"""
     title = f"Digests after replaying the first {len(outcome.first_grads)} gradients"
-    table, digests = Table("Library", "Eager", "Compiled", title=title, box=box.SIMPLE), set()
+    table, rows = (
+        Table("Library", "Eager", "Compiled", title=title, box=box.SIMPLE),
+        dict[str, list[str]](),
+    )
     for backend in backends.installed():
-        row = []
-        for compiled in (False, True):
-            opt = training.optimizer(recipe, steps, seed=0, compiled=compiled)
+        if backend.device == "cpu" and backend.target != "xla":
+            opt = training.optimizer(recipe, steps, seed=0, compiled=backend.compiled)
             params = backend.put(outcome.first_params)
             state = opt.init(params)
             for grads in outcome.first_grads:
                 params, state = opt.step(params, backend.put(grads), state)
-            row.append(sb.digest((params, state)))
-        digests.update(row)
-        table.add_row(f"{backend.library.name} {backend.version}", *(x[:20] for x in row))
+            rows.setdefault(f"{backend.library} {backend.version}", []).append(
+                sb.digest((params, state))
+            )
+    for library, row in rows.items():
+        table.add_row(library, *(digest[:20] for digest in row))
     console.print(table)
-    same = len(digests) == 1
+    same = len(set().union(*rows.values())) == 1
     console.print("[green]The same bits everywhere." if same else "[red]The digests differ.")
     return same
 

@@ -32,7 +32,7 @@ def lower(
     Args:
         kernel: As traced.
         compiled: Whether the target takes the shortcuts that the kernel's `Numerics` allow.
-        hardware_flush: Whether the target treats subnormals and NaNs as x86 does in its flush modes.
+        hardware_flush: Whether the target treats subnormals and NaNs as x86 in its flush modes.
         native: Names of the composites that the target runs by itself.
     """
 

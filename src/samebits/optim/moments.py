@@ -77,10 +77,8 @@ class Int8(MomentStorage):
         _, coarse, knee = _ladder(exponent, is_square)
         above = maximum(bits - knee, apply("sar", bits - knee, _TAPER))
         code = apply("sar", above + (noise(name) << (_STEP - 16)), _STEP) + coarse
-        if is_square:
-            code = maximum(code, 1)
-        else:
-            code = maximum(code, 0) | ((bits_of(value) >> 24) & 0x80)
+        sign = (bits_of(value) >> 24) & 0x80
+        code = maximum(code, 1) if is_square else maximum(code, 0) | sign
         # A NaN's sign and payload are free, so they must not show in the codes.
         code = where((bits == 0) | (exponent == 255), 0, code)
         t.write(name + self.suffix, convert(code, "int8"))

@@ -15,9 +15,10 @@ from samebits.arrays.jax import JAX
 from samebits.arrays.library import Array
 from samebits.graph.kernel import Kernel
 from samebits.graph.lowering import LOOSE, lower
-from samebits.graph.node import Node, rewrite
+from samebits.graph.node import Level, Node, rewrite
 from samebits.graph.value import Value, where
 from samebits.targets.eager import Interpreter, Smooth
+from samebits.targets.xla import exact
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "sqrt")
 
@@ -114,6 +115,23 @@ class Guarded(_JaxInterpreter):
 
     def lower(self, kernel: Kernel) -> Kernel:
         return _guarded(kernel, self._compiled)
+
+    def operation(self, node: Node) -> Callable[..., Array]:
+        if node.op in ("div", "sqrt") and node.dtype == "float32":
+            return exact.portable_divide if node.op == "div" else exact.portable_sqrt  # type: ignore[no-any-return]
+        return super().operation(node)
+
+    def elements(
+        self, kernel: Kernel, carried: list[Array], streams: list[Array], old: list[Array]
+    ) -> list[Array]:
+        compute = functools.partial(super().elements, kernel)
+        layouts = [jax.typeof(x).sharding for x in old]
+        mesh = max((layout.mesh for layout in layouts), key=lambda mesh: len(mesh.explicit_axes))
+        if mesh.explicit_axes and any(node.level is Level.GROUP for node in kernel.nodes):
+            with jax.sharding.use_abstract_mesh(mesh):  # Blocks may cross shards: XLA finds a way.
+                specs = [layout.spec for layout in layouts]
+                return jax.sharding.auto_axes(compute, out_sharding=specs)(carried, streams, old)  # type: ignore[no-any-return]
+        return compute(carried, streams, old)
 
     def fold(self, add: Callable[[Array, Array], Array], terms: Array) -> Array:
         if not self._compiled:

@@ -1,4 +1,4 @@
-"""Our step against optax's, both under jax.jit with donation."""
+"""Our step against optax's, with donation, and our softmax against JAX's, all under jax.jit."""
 
 import itertools
 from functools import partial
@@ -11,6 +11,7 @@ from harness import Race
 import samebits as sb
 import samebits.optax
 from suites.adamw import EIGHT_BYTES, LARGE
+from suites.softmax import SHAPES
 
 
 def arrays(shapes, dtype, scale):
@@ -49,8 +50,8 @@ def runner(opt, dtype, inside):
 
 
 def stepping(work, ours, dtype, target=None, inside=False):
-    rivals = (runner(opt, dtype, inside) for opt in (ours, optax.adamw(1e-3)))
-    return Race(work, "optax, jit", *rivals, target)
+    peer = runner(optax.adamw(1e-3), dtype, inside)
+    return Race(work, runner(ours, dtype, inside), {"optax, jit": peer}, target)
 
 
 def compiler(opt):
@@ -67,8 +68,17 @@ def compiler(opt):
 
 
 def compiling():
-    rivals = compiler(sb.adamw()), compiler(optax.adamw(1e-3))
-    return Race("Trace and compile, 300 leaves", "optax, jit", *rivals, 0.5, turns=3)
+    peers = {"optax, jit": compiler(optax.adamw(1e-3))}
+    return Race("Trace and compile, 300 leaves", compiler(sb.adamw()), peers, 0.5, turns=3)
+
+
+def softmax(dtype, shape):
+    x = (2 * jax.random.normal(jax.random.key(0), shape)).astype(jnp.dtype(dtype))
+    ours, peer = (
+        lambda f=f: f(x).block_until_ready() for f in map(jax.jit, (sb.softmax, jax.nn.softmax))
+    )
+    work = f"JAX softmax {dtype}, {shape[0]}x{shape[1]}"
+    return Race(work, ours, {"jax.nn, jit": peer}, 1.0, turns=9)
 
 
 def races():
@@ -89,3 +99,5 @@ def races():
         inside=True,
     )
     yield compiling
+    for dtype, shape in itertools.product(("bfloat16", "float32"), SHAPES):
+        yield partial(softmax, dtype, shape)

@@ -1,0 +1,86 @@
+"""Start-up time, and how time and memory grow. Each row is measured in a process of its own."""
+
+import json
+import resource
+import statistics
+import subprocess
+import sys
+import time
+
+
+def in_new_process(function, *args):
+    command = [sys.executable, __file__, function.__name__, json.dumps(args)]
+    return json.loads(subprocess.check_output(command))
+
+
+def peak_bytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+
+
+def start_up():
+    start = time.perf_counter()
+    import ml_dtypes
+    import numpy as np
+
+    import samebits as sb
+
+    imported = time.perf_counter()
+    weight, opt = np.ones(1000, ml_dtypes.bfloat16), sb.adamw()
+    opt.step(weight, weight, opt.init(weight))
+    return imported - start, time.perf_counter() - imported
+
+
+def growth(count, size, storage):
+    """Seconds for the first step and for a later one, and peak bytes, in backward and step."""
+    import torch
+
+    import samebits.torch
+
+    def run(count, size):
+        params = [torch.ones(size, dtype=torch.bfloat16, requires_grad=True) for _ in range(count)]
+        opt, times = samebits.torch.AdamW(params, **storage), []
+        for _ in range(10):
+            opt.zero_grad()
+            sum(p.sum() for p in params).backward()
+            start = time.perf_counter()
+            opt.step()
+            times.append(time.perf_counter() - start)
+        return times[0], statistics.median(times[1:])
+
+    run(5, 32)  # Loads all code, so that only the tensors count below.
+    before = peak_bytes()
+    return *run(count, size), peak_bytes() - before
+
+
+def main():
+    imports, steps = zip(*(in_new_process(start_up) for _ in range(7)), strict=True)
+    print(f"import samebits, with NumPy: {statistics.median(imports):.2f} s")
+    print(f"First step, with compilation: {statistics.median(steps):.2f} s\n")
+    print(
+        "| Tensors | Parameters | Storage | First step, ms | Step, ms | Peak MB | Bytes a parameter |"
+    )
+    print("|---" * 7 + "|")
+    seven = {"weights": "master24", "moments": "int8"}
+    storages = {
+        "14 bytes": {},
+        "10 bytes": {"weights": "kahan", "moments": "bfloat16"},
+        "8 bytes": {"weights": "stochastic", "moments": "bfloat16"},
+        "7 bytes": seven,
+        "7 bytes, released": seven | {"release_gradients": True},
+    }
+    rows = [(n, 256, "8 bytes") for n in (1000, 3000, 10_000)]
+    rows += [(n, 10**6, "8 bytes") for n in (32, 100)] + [(320, 10**6, name) for name in storages]
+    for count, size, name in rows:
+        first, later, peak = in_new_process(growth, count, size, storages[name])
+        times = "| " if "released" in name else f"{first * 1e3:.0f} | {later * 1e3:.3g}"
+        memory = f"{peak / 1e6:.0f} | {peak / count / size:.2f}"
+        print(f"| {count:,} | {count * size:,} | {name} | {times} | {memory} |", flush=True)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 3:
+        print(json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2]))))
+    else:
+        main()

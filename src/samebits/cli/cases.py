@@ -1,0 +1,136 @@
+"""The fixed inputs of `samebits check`. Their digests are the record of what a release computes.
+
+The digest of a case never changes, so add new cases and leave these as they are.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib.resources
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import samebits as sb
+from samebits.arrays import dtypes
+from samebits.arrays.trees import Tree
+
+_SHAPE = (4, 45)
+
+
+class Case(NamedTuple):
+    """A function, and its inputs in NumPy."""
+
+    function: Callable[[dict[str, Tree], bool], dict[str, Tree]]
+    """Takes the inputs and `compiled`. Its results join the inputs of the next round."""
+    inputs: dict[str, Tree]
+    rounds: int = 1
+    needs_float64: bool = False
+
+
+def digests() -> dict[str, str]:
+    """What each case must give."""
+    text = importlib.resources.files(__package__).joinpath("digests.json").read_text("utf-8")
+    return json.loads(text)  # type: ignore[no-any-return]
+
+
+def _numbers(key: str, dtype: str, lowest: int = -12, top: int = 3, shape: Any = _SHAPE) -> Any:
+    """Numbers below 2^top, some of them zero. No generator or maths library has a hand in them."""
+    words = np.frombuffer(hashlib.shake_128(key.encode()).digest(4 * int(np.prod(shape))), "<i4")
+    exponents = lowest + (words & 0xFF) % (top - lowest + 1)
+    x = np.ldexp(np.where(words % 11 == 0, 0, words >> 8).astype(np.float64), exponents - 23)
+    return x.astype(dtypes.compute_dtype(dtype)).astype(dtypes.NUMPY[dtype]).reshape(shape)
+
+
+def _steps(make: Callable[..., sb.Optimizer], dtype: str, **options: Any) -> Case:
+    def step(x: dict[str, Tree], compiled: bool) -> dict[str, Tree]:
+        opt = make(compiled=compiled, **options)
+        params, state = opt.step(x["params"], x["grads"], x["state"])
+        return {"params": params, "state": state}
+
+    params = {"w": _numbers("weights", dtype)}
+    # Squares of these gradients underflow, and some are subnormal themselves.
+    grads = {"w": _numbers("gradients", dtype, lowest=-30 if dtype == "float16" else -140)}
+    inputs = {"params": params, "grads": grads, "state": make(**options).init(params)}
+    return Case(step, inputs, rounds=4, needs_float64=dtype == "float64")
+
+
+@sb.rule
+def _operations(weight: Any, grad: Any, moments: Any, step: Any, lr: Any = 0.0) -> Any:
+    values = {"exp": sb.ops.exp(weight), "log": sb.ops.log(abs(grad)), "cos": sb.ops.cos(weight)}
+    return sb.ops.round_to(grad, "float16"), values
+
+
+def _rows(name: str, dtype: str, axis: int = -1, **options: Any) -> Case:
+    def both_ways(x: dict[str, Tree], compiled: bool) -> dict[str, Tree]:
+        given = {"axis": axis, "compiled": compiled, **options}
+        y = getattr(sb, name)(x["x"], mask=x["mask"], **given)
+        backward = getattr(sb, f"{name}_backward")
+        if name == "logsumexp":
+            return {"y": y, "dx": backward(x["x"], y, mask=x["mask"], **given)}
+        return {"y": y, "dx": backward(y, x["grad"], **given)}
+
+    logits, grad = _numbers("logits", dtype, -2, 6), _numbers("gradients", dtype)
+    inputs = {"x": logits, "grad": grad, "mask": _numbers("mask", "float32") != 0}
+    return Case(both_ways, inputs, needs_float64=dtype == "float64")
+
+
+def _loss(x: dict[str, Tree], compiled: bool) -> dict[str, Tree]:
+    options: dict[str, Any] = {"label_smoothing": 0.1, "z_loss": 1e-4, "compiled": compiled}
+    loss, grad = sb.cross_entropy_and_grad(x["logits"], x["labels"], **options)
+    return {"loss": loss, "grad": grad}
+
+
+def _rates(x: dict[str, Tree], compiled: bool) -> dict[str, Tree]:
+    parts = [
+        sb.schedules.cosine(1e-3, 1000, 0.0, warmup_steps=100),
+        sb.schedules.exponential(1e-3, 1000, 1e-6, decay_steps=100, smooth=True),
+        sb.schedules.wsd(1e-3, 1000, 1e-5, decay_phase_ratio=0.5),
+        sb.schedules.linear(1e-3, 1000, 1e-5),
+        sb.schedules.constant(1e-4),
+    ]
+    schedule = sb.schedules.join(parts, [1000, 2000, 3000, 4000])
+    return {"rates": schedule(x["steps"], compiled=compiled)}
+
+
+def _plateau(x: dict[str, Tree], compiled: bool) -> dict[str, Tree]:
+    return {"state": sb.plateau(0.3, 1, accumulation_size=2).update(x["state"], x["value"])}
+
+
+def _casts(x: dict[str, Tree], compiled: bool) -> dict[str, Tree]:
+    return {half: sb.Policy.parse(half).cast_to_compute(x["x"]) for half in dtypes.HALVES}
+
+
+@functools.cache
+def cases() -> dict[str, Case]:
+    """Every case by its name."""
+    scaled = {"loss_scale": sb.LossScale(4.0, 1), "max_grad_norm": 0.1, "accumulate": 2}
+    labels = np.array([0, 1099, -100, 512], np.int32)
+    logits = _numbers("logits", "bfloat16", -2, 5, shape=(4, 1100))
+    edges = _numbers("casts", "float32", -40, 17)
+    edges[0, :4] = np.inf, np.nan, 1e-39, -0.0
+    return {
+        "adamw": _steps(sb.adamw, "bfloat16", amsgrad=True),
+        "adamw, 7 bytes": _steps(sb.adamw, "bfloat16", weights="master24", moments="int8"),
+        "adam, float64": _steps(sb.adam, "float64", weight_decay=0.1),
+        "sgd, scaled and clipped": _steps(sb.sgd, "float16", lr=0.1, momentum=0.9, **scaled),
+        "rmsprop, stochastic": _steps(
+            sb.rmsprop, "bfloat16", weights="stochastic", moments="bfloat16"
+        ),
+        "adagrad, kahan": _steps(sb.adagrad, "bfloat16", lr_decay=0.1, weights="kahan"),
+        "lion, master24": _steps(sb.lion, "float16", weight_decay=0.1, weights="master24"),
+        "ops": _steps(_operations, "float32"),
+        "softmax": _rows("softmax", "bfloat16"),
+        "log_softmax": _rows("log_softmax", "float32", temperature=0.7),
+        "softmin": _rows("softmin", "float16", axis=0),
+        "logsumexp": _rows("logsumexp", "float64"),
+        "cross_entropy": Case(_loss, {"logits": logits, "labels": labels}),
+        "schedules": Case(_rates, {"steps": np.arange(180, dtype=np.int32).reshape(_SHAPE) * 23}),
+        "plateau": Case(
+            _plateau, {"state": sb.plateau().init(), "value": np.array(0.7, np.float32)}, 6
+        ),
+        "casts": Case(_casts, {"x": edges}),
+    }
