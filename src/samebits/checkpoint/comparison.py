@@ -83,5 +83,5 @@ def _rank(values: Host, dtype: str) -> Host:
     if dtype.startswith("int"):
         return np.asarray(bits ^ sign)
     if elements.is_float(dtype) and not dtype.endswith("fnu"):  # "u" is for unsigned.
-        return np.where(bits & sign, sign - (bits ^ sign), sign | bits)
+        return np.asarray(np.where(bits & sign, sign - (bits ^ sign), sign | bits))
     return bits

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from samebits.arrays import dtypes
@@ -20,7 +21,7 @@ class JaxLeaf(Leaf):
         if isinstance(array, jax.core.Tracer):
             raise TypeError(f"{label} is traced and has no values yet. Call this outside jax.jit.")
         self._array = array
-        self._is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+        self._is_key = jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
         stored = jax.eval_shape(jax.random.key_data, array) if self._is_key else array
         self.form = Form(dtypes.name_of(stored.dtype), tuple(stored.shape))
 
@@ -47,8 +48,8 @@ class JaxLeaf(Leaf):
         # An array that was free to follow the others into a jitted call must stay so.
         sharding = self._array.sharding if getattr(self._array, "committed", True) else None
         if self._is_key:
-            keys = jax.random.wrap_key_data(host, dtype=self._array.dtype)
+            keys = jax.random.wrap_key_data(jax.device_put(host), dtype=self._array.dtype)
             return jax.device_put(keys, sharding)
         if sharding is None:
             return jax.device_put(host)
-        return jax.make_array_from_callback(host.shape, sharding, lambda at: host[(*at, ...)])
+        return jax.make_array_from_callback(host.shape, sharding, lambda at: np.asarray(host[at]))

@@ -71,10 +71,13 @@ def _checksums(entries: Mapping[str, Entry], text: str) -> dict[str, int]:
 
 def _with_complex(entries: Mapping[str, Entry], text: str) -> dict[str, Entry]:
     names, result = container.from_json(text, _COMPLEX), dict(entries)
-    for name in names if isinstance(names, list) else [None]:
-        match result.get(name) if isinstance(name, str) else None:
+    flaw = corrupted(f"{_COMPLEX} does not list pairs of float64")
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise flaw
+    for name in names:
+        match result.get(name):
             case Entry(Form("float64", (*shape, 2)), start):
                 result[name] = Entry(Form("complex128", tuple(shape)), start)
             case _:
-                raise corrupted(f"{_COMPLEX} does not list pairs of float64")
+                raise flaw
     return result
