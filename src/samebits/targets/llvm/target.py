@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from samebits.arrays import dtypes, memory
-from samebits.arrays.library import Array, HostLibrary, Region, Shape
+from samebits.arrays.library import Array, HostLibrary
+from samebits.targets.binding import Binding
 from samebits.targets.llvm.machine import Machine, host
 from samebits.targets.llvm.plan import Plan
 from samebits.targets.llvm.runtime import runtime_for
 from samebits.targets.llvm.survey import surveyor
-from samebits.targets.program import Program
-from samebits.targets.target import Arguments, Executable, Target, Task, assign_all
+from samebits.targets.program import Program, Spec
+from samebits.targets.target import Arguments, Executable, Target, Task
 
 
 class Llvm(Target):
@@ -34,142 +31,22 @@ class Llvm(Target):
         return _Call(self, program, arguments.arrays, task, in_place)
 
 
-class _Call:
-    """A program bound to one layout of its arguments."""
-
+class _Call(Binding):
     def __init__(
         self, target: Llvm, program: Program, arrays: list[Array], task: Task, in_place: bool
     ) -> None:
-        self._library = library = target.library
-        self._task, self._specs = task, program.specs
-        regions = [library.region(array) for array in arrays]
-        self._written = program.written if in_place else []
-        self._watched = [i for i in self._written if task.is_watched(i)]
-        self._guard = memory.WriteGuard(regions, self._written, task.label) if in_place else None
-        self._checked = b"\xff" * 8 * len(arrays)  # No array is at this address.
+        super().__init__(target.library, program, arrays, task, in_place)
         self._runtime = runtime_for(target.machine)
-        apart, permuted = _with_rows_apart(program, regions), _permuted(program, regions)
-        self._plan = Plan(program, target.machine, in_place=in_place, strides=apart)
-        self._strided = [
-            i
-            for i, region in enumerate(regions)
-            if i not in permuted and i not in apart and not memory.is_row_major(region)
-        ]
-        # Layouts do not show torch's lazy conjugates, nor the negated parts taken from them.
-        tensors = {r for launch in program.launches for leaf in launch.tensors for r in leaf}
-        self._maybe_lazy = [
-            i
-            for i, spec in enumerate(program.specs[: program.arity])
-            if spec.dtype in dtypes.COMPONENTS or (spec.size == 1 and i in tensors)
-        ]
-        self._pack_results = struct.Struct(f"{len(self._plan.fresh)}Q").pack
-        self._allocators = [
-            self._allocator(register, program.results[register] if register in permuted else None)
-            for register in self._plan.fresh
-        ]
+        self._plan = Plan(program, target.machine, in_place=in_place, strides=self.strides)
 
-    def _allocator(self, register: int, like: int | None) -> Callable[[list[Array]], Array]:
-        library, spec = self._library, self._specs[register]
-        if like is not None:
-            return lambda arrays: library.empty_like(arrays[like], spec.dtype)
-        allocate = library.allocator(spec.shape, spec.dtype)
-        return lambda arrays: allocate()
+    def allocator(self, spec: Spec) -> Callable[[], Array]:
+        return self._library.allocator(spec.shape, spec.dtype)
 
-    def __call__(self, arguments: Arguments, numbers: Sequence[Any]) -> Sequence[Array]:
+    def run(self, arguments: bytes, results: bytes, numbers: Sequence[Any]) -> None:
         library, plan, runtime = self._library, self._plan, self._runtime
-        arrays, addresses = arguments.arrays, arguments.addresses
-        if addresses != self._checked:
-            self._check(arrays, addresses)
-        fresh = [allocate(arrays) for allocate in self._allocators]
-        results = self._pack_results(*map(library.address, fresh))
-        copies = self._copies(arrays) if self._strided or self._maybe_lazy else None
-        if copies:
-            table = np.frombuffer(addresses, np.uint64).copy()
-            table[list(copies)] = [library.address(copy) for copy in copies.values()]
-            addresses = table.tobytes()
-        if self._watched:
-            library.mark_written(list(map(arrays.__getitem__, self._watched)))
         threads = runtime.reserve(min(plan.chunks, library.threads())) if plan.chunks > 1 else 1
         singles, doubles = plan.pack(numbers)
-        try:
-            if not runtime.run(
-                plan.address, addresses, results, singles, doubles, threads, runtime.pool
-            ):
-                raise MemoryError("There is no memory left for the kernels' working space.")
-        finally:
-            if copies:
-                assign_all(library, [(arrays[i], copies[i]) for i in self._written if i in copies])
-        return fresh
-
-    def _check(self, arrays: list[Array], addresses: bytes) -> None:
-        """Repeat the checks that depend on where the arrays are, for those that have moved."""
-        if self._library.can_lose_memory:
-            for i in _differing(addresses, self._checked):
-                if flaw := self._library.memory_flaw(arrays[i]):
-                    raise TypeError(f"{self._task.label(i)} {flaw}.")
-        if self._guard is not None:
-            self._guard.check(np.frombuffer(addresses, np.int64))
-        self._checked = addresses
-
-    def _copies(self, arrays: list[Array]) -> dict[int, Array]:
-        """Row-major copies of the arrays that the kernels cannot take as they are."""
-        library, copies = self._library, {}
-        for i in self._strided + [i for i in self._maybe_lazy if library.is_lazy(arrays[i])]:
-            copies[i] = library.allocator(self._specs[i].shape, self._specs[i].dtype)()
-            library.assign(copies[i], arrays[i])
-        return copies
-
-
-def _differing(a: bytes, b: bytes) -> Iterable[int]:
-    """The positions at which two lists of addresses may differ."""
-    if len(a) <= 32:
-        return range(len(a) // 8)
-    return np.flatnonzero(np.frombuffer(a, np.int64) != np.frombuffer(b, np.int64)).tolist()  # type: ignore[no-any-return]
-
-
-def _with_rows_apart(program: Program, regions: list[Region]) -> dict[int, Shape]:
-    """The strides of inputs that need no copy although only their rows are packed.
-
-    Such are the logits of all tokens but the last, and a mask that many rows share.
-    """
-    found = {
-        i: region.strides
-        for i, region in enumerate(regions)
-        if region.strides[-1:] == (region.itemsize,) and not memory.is_row_major(region)
-    }
-    for launch in program.launches if found else ():
-        for register in found.keys() & {r for column in launch.slots.values() for r in column}:
-            is_along = launch.kernel.over_rows and launch.axis == len(regions[register].shape) - 1
-            if not is_along or register not in launch.tensors[0]:
-                del found[register]
-    return found
-
-
-def _permuted(program: Program, regions: list[Region]) -> set[int]:
-    """The registers that are not row-major but need no copy, such as channels-last weights.
-
-    All tensors of their leaf lie in one same order, and no kernel cares which order that is.
-    """
-
-    def order(register: int) -> tuple[int, ...] | None:
-        like, spec = program.results.get(register, register), program.specs[register]
-        if like >= program.arity:
-            return None
-        region = regions[like]
-        if spec.shape != region.shape or spec.dtype in dtypes.COMPONENTS:
-            return None
-        if memory.is_row_major(region) or not memory.is_dense(region):
-            return None
-        axes = zip(region.shape, region.strides, strict=True)
-        return tuple(step // region.itemsize for n, step in axes if n > 1)
-
-    leaves = [(launch.kernel, leaf) for launch in program.launches for leaf in launch.tensors]
-    permuted = {r for _, leaf in leaves for r in leaf if order(r)}
-    while mixed := [
-        leaf
-        for kernel, leaf in leaves
-        if permuted.intersection(leaf)
-        and (kernel.is_positional or not permuted.issuperset(leaf) or len({*map(order, leaf)}) > 1)
-    ]:
-        permuted.difference_update(*mixed)
-    return permuted
+        if not runtime.run(
+            plan.address, arguments, results, singles, doubles, threads, runtime.pool
+        ):
+            raise MemoryError("There is no memory left for the kernels' working space.")
