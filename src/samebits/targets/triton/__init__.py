@@ -1,0 +1,1 @@
+"""The triton target: generated kernels for torch's tensors on NVIDIA GPUs."""

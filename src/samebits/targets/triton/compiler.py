@@ -1,0 +1,40 @@
+"""From generated source to a Python function, and on to machine code. It needs no GPU."""
+
+from __future__ import annotations
+
+import hashlib
+import linecache
+from collections.abc import Callable
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from samebits.targets.triton.source import Source
+from samebits.targets.triton.stages import WARP
+
+
+def function_of(source: Source) -> Callable[..., None]:
+    """The function that a source defines. Triton reads its text back through `inspect`."""
+    file = f"<samebits {hashlib.sha256(source.text.encode()).hexdigest()[:16]}>"
+    linecache.cache[file] = len(source.text), None, source.text.splitlines(keepends=True), file
+    # `tl.sum` and `tl.max` can be interpreted only if a variable was set before Triton's import.
+    combiners = {"plus": tl.standard._sum_combine, "larger": tl.standard._elementwise_max}
+    scope: dict[str, Any] = {"__name__": __name__, "tl": tl, **combiners}
+    exec(compile(source.text, file, "exec", dont_inherit=True), scope)
+    return scope[source.name]  # type: ignore[no-any-return]
+
+
+def compile_for(source: Source, capability: int) -> Any:
+    """Triton's compiled kernel for a compute capability, such as 90. It is cached on disk.
+
+    Every parameter is an int64, so no launch can ask for another specialisation.
+    """
+    function = triton.JITFunction(function_of(source))
+    return triton.compile(
+        ASTSource(function, dict.fromkeys(function.arg_names, "i64")),
+        target=GPUTarget("cuda", capability, WARP),
+        options={"num_warps": source.warps, "enable_fp_fusion": False, "sanitize_overflow": False},
+    )

@@ -1,0 +1,90 @@
+"""Runs programs on torch's CUDA tensors, without ever waiting for the device."""
+
+from __future__ import annotations
+
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from samebits.arrays.library import Array
+from samebits.arrays.torch import TORCH
+from samebits.targets.binding import Binding
+from samebits.targets.llvm.survey import surveyor
+from samebits.targets.program import Program, Spec
+from samebits.targets.target import Arguments, Executable, Target, Task
+from samebits.targets.triton.driver import Driver
+from samebits.targets.triton.plan import Plan
+
+_FORMATS = {"float32": "f4x", "float64": "d"}  # Each number takes a word.
+
+
+class Triton(Target):
+    """Generated kernels for the tensors on a driver's device."""
+
+    def __init__(self, driver: Driver) -> None:
+        super().__init__(TORCH)
+        self.driver, self._survey = driver, surveyor(TORCH)
+
+    def inspect(self, arrays: list[Array], task: Task) -> Arguments:
+        arguments = self._survey(arrays, task)  # Its layouts may not tell one GPU from another.
+        devices = frozenset(map(torch.Tensor.get_device, arrays))
+        return Arguments(arrays, (arguments.layout, devices), arguments.addresses)
+
+    def prepare(
+        self, program: Program, arguments: Arguments, task: Task, *, in_place: bool
+    ) -> Executable:
+        return _Call(self.driver, program, arguments.arrays, task, in_place)
+
+
+class _Call(Binding):
+    def __init__(
+        self, driver: Driver, program: Program, arrays: list[Array], task: Task, in_place: bool
+    ) -> None:
+        self._driver, self._program, self._in_place = driver, program, in_place
+        super().__init__(TORCH, program, arrays, task, in_place)
+        self._pack = struct.Struct("".join(_FORMATS[d] for _, d in program.numbers)).pack_into
+        rows = {r for x in program.launches if x.kernel.over_rows for r in x.tensors[0]}
+        given = [*range(program.arity), *program.returned(in_place)]
+        self._row_tensors = [8 * i for i, register in enumerate(given) if register in rows]
+        self._plans: dict[bool, tuple[Plan, list[Callable[..., None]]]] = {}
+
+    def allocator(self, spec: Spec) -> Callable[[], Array]:
+        dtype, device = TORCH.dtype(spec.dtype), self._driver.device
+        return functools.partial(torch.empty, spec.shape, dtype=dtype, device=device)
+
+    def run(self, arguments: bytes, results: bytes, numbers: Sequence[Any]) -> None:
+        driver, addresses = self._driver, arguments + results
+        aligned = not any(addresses[i] & 15 for i in self._row_tensors)  # The low byte is first.
+        with driver.current():
+            plan, launchers = self._plans.get(aligned) or self._compile(aligned)
+            room = driver.room(plan.table_size)
+            memory, start = None, 0
+            if size := room + plan.frame_size:
+                memory = torch.empty(size, dtype=torch.int64, device=driver.device)
+                start = memory.data_ptr()
+            table, parameters = plan.words(start, start + 8 * room, addresses)
+            if memory is not None and room:
+                self._fill(memory, table, numbers)
+            for step, launch in zip(plan.steps, launchers, strict=True):
+                launch(*parameters[step.parameters])
+
+    def _compile(self, aligned: bool) -> tuple[Plan, list[Callable[..., None]]]:
+        """Every kernel is loaded before the first one writes."""
+        plan = Plan(self._program, in_place=self._in_place, strides=self.strides, aligned=aligned)
+        launchers = [self._driver.launcher(step.source, step.programs) for step in plan.steps]
+        return self._plans.setdefault(aligned, (plan, launchers))
+
+    def _fill(
+        self, memory: torch.Tensor, table: np.ndarray[Any, Any], numbers: Sequence[Any]
+    ) -> None:
+        """Upload the table. A number that is on the device is copied into it there."""
+        wanted = [(numbers[position], dtype) for position, dtype in self._program.numbers]
+        self._pack(table.data, 0, *[0.0 if torch.is_tensor(x) else x for x, _ in wanted])
+        self._driver.upload(table, memory)
+        for i, (number, dtype) in enumerate(wanted):
+            if isinstance(number, torch.Tensor):
+                memory[i : i + 1].view(TORCH.dtype(dtype))[0].copy_(number.detach())
