@@ -58,9 +58,7 @@ def main():
     imports, steps = zip(*(in_new_process(start_up) for _ in range(7)), strict=True)
     print(f"import samebits, with NumPy: {statistics.median(imports):.2f} s")
     print(f"First step, with compilation: {statistics.median(steps):.2f} s\n")
-    print(
-        "| Tensors | Parameters | Storage | First step, ms | Step, ms | Peak MB | Bytes a parameter |"
-    )
+    print("| Tensors | Parameters | Storage | First step, ms | Step, ms | Peak MB | Bytes each |")
     print("|---" * 7 + "|")
     seven = {"weights": "master24", "moments": "int8"}
     storages = {

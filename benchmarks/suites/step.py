@@ -11,7 +11,7 @@ from suites.adamw import LARGE, PARAMETERS, parameters
 
 
 def three_calls(dtype):
-    """Half weights get a float32 master copy, which the gradients go to and the weights come from."""
+    """Half weights get a float32 master copy, with copies to it and from it."""
     params = parameters(LARGE, dtype)
     masters = params if dtype is torch.float32 else parameters(LARGE, torch.float32)
     # With a scale of 1 the same gradients can serve every step. It takes the same work.

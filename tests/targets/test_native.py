@@ -186,7 +186,8 @@ def test_changing_shapes_and_rates_leak_no_memory_and_no_kernels(full):
             opt = sb.adamw(1e-3 / (1 + step), (0.9, 1 - 1 / (2 + step)), max_grad_norm=1.0 + step)
             opt.step(w, w.copy(), opt.init(w), donate=True)
             if step + 1 in (steps // 4, steps):
-                print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, plan._compile.cache_info().misses)
+                print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+                print(plan._compile.cache_info().misses)
     """
     early, kernels, late, kernels_later = map(int, run_script(code))
     assert (late < 1.02 * early, kernels_later) == (True, kernels)

@@ -1,4 +1,4 @@
-"""Random formulas, dtypes, shapes, strides and special values give the same bits on every target."""
+"""Random formulas, dtypes, shapes, strides and special values give the same bits everywhere."""
 
 import functools
 import operator

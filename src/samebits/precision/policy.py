@@ -75,7 +75,7 @@ class Policy:
         """A layer: it casts floating inputs, runs `function` in a scope, and casts the outputs.
 
         The scope has the `compute` dtype. Where there is no scope yet and `compute` is `param`,
-        none is opened. A `Variable` among the inputs is passed on as it is, to be read in the scope.
+        none is opened. A `Variable` among the inputs is passed on, to be read in the scope.
 
         A layer whose `compute` is not floating, such as integer preprocessing, turns the scope off
         and leaves its inputs alone, even inside a mixed layer.

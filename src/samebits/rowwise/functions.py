@@ -237,7 +237,7 @@ def cross_entropy(
 
     Args:
         logits: Floating-point numbers, with the classes on the last axis.
-        labels: The class of each row. One out of range is an error, or gives NaN where it is traced.
+        labels: The class of each row. One out of range is an error, or gives NaN if traced.
         ignore_index: The label of rows that have no loss and no gradient, whatever they hold.
         label_smoothing: The share of the target that is spread over all classes.
         z_loss: The weight of a penalty that keeps the logits near their log-probabilities.

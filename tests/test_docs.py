@@ -1,0 +1,61 @@
+"""Every sample in the manual and in the docstrings runs, and the public names are as promised."""
+
+import doctest
+import importlib
+import pathlib
+import re
+
+import pytest
+
+import samebits
+
+ROOT = pathlib.Path(__file__).parents[1]
+PAGES = [
+    p
+    for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```python" in p.read_text("utf-8")
+]
+SOURCE = pathlib.Path(samebits.__file__).parent
+MODULES = [
+    ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts).removesuffix(".__init__")
+    for path in sorted(SOURCE.rglob("*.py"))
+    if ">>> " in path.read_text("utf-8")
+]
+PUBLIC = {
+    "samebits": """LossScale Numerics Optimizer OptimizerState Plateau PlateauState Policy Variable
+        adagrad adam adamw autocast cross_entropy cross_entropy_and_grad digest lion load
+        log_softmax log_softmax_backward logsumexp logsumexp_backward ops plateau rmsprop rule save
+        schedules sgd softmax softmax_backward softmin softmin_backward""",
+    "samebits.schedules": "Schedule constant cosine exponential from_config join linear wsd",
+    "samebits.ops": """Value bias_correction clip cos exp is_finite is_nan log maximum minimum
+        power round_to sign sqrt where""",
+    "samebits.torch": """Adagrad Adam AdamW Lion Optimizer RMSprop ReduceLROnPlateau SGD ScheduleLR
+        apply_policy from_functional to_functional to_stock""",
+    "samebits.optax": """State adagrad adam adamw apply_updates from_functional from_rule from_stock
+        lion reduce_on_plateau rmsprop sgd to_functional to_stock""",
+}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, namespace = page.read_text("utf-8"), {"__name__": "page"}
+    blocks = list(re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL))
+    assert len(blocks) == text.count("```python")
+    for block in blocks:
+        padding = "\n" * text.count("\n", 0, block.start(1))  # So that errors show the page's line.
+        exec(compile(padding + block[1], str(page), "exec"), namespace)
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_docstrings(module, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    failed, attempted = doctest.testmod(importlib.import_module(module))
+    assert (failed, attempted > 0) == (0, True)
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_public_names(name):
+    module = importlib.import_module(name)
+    assert sorted(module.__all__) == PUBLIC[name].split()
+    assert all(getattr(module, public).__doc__ for public in module.__all__)
