@@ -36,7 +36,10 @@ class _Recorder(Driver):
 
 
 def launches_of(call: Callable[[], object]) -> list[Source]:
-    """The kernels that a call on CPU tensors would launch on a GPU. None of them is run."""
+    """The kernels that a call on CPU tensors would launch on a GPU.
+
+    None of them is run, so the call's new arrays hold garbage.
+    """
     recorder = _Recorder()
     with dispatch.diverted(Triton(recorder)):
         call()
@@ -54,6 +57,8 @@ class Assembly(NamedTuple):
     """For each thread."""
     spilled: int
     """Bytes of stack and local memory for each thread."""
+    shared: int
+    """Bytes of shared memory for each program."""
 
     def vector_loop(self) -> list[str]:
         """The machine instructions of the innermost loop that has a 128-bit load."""
@@ -68,7 +73,8 @@ class Assembly(NamedTuple):
 @functools.lru_cache(maxsize=64)
 def assemble(source: Source, capability: int) -> Assembly:
     """Compile a kernel, and read the result back with the tools that Triton ships."""
-    asm = compile_for(source, capability).asm
+    compiled = compile_for(source, capability)
+    asm = compiled.asm
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(asm["cubin"])
         file.flush()
@@ -77,10 +83,11 @@ def assemble(source: Source, capability: int) -> Assembly:
     used = {name: int(count) for name, count in re.findall(r"\b([A-Z]+):(\d+)", usage)}
     machine = re.findall(r"^\s+/\*([0-9a-f]{4,})\*/\s+(.*?)\s*;", listing, re.MULTILINE)
     return Assembly(
-        re.findall(r"^\s+(?:@!?%\w+\s+)?([a-z][\w.:]*)\s.*;", asm["ptx"], re.MULTILINE),
+        re.findall(r"^\s+(?:@!?%\w+\s+)?([a-z][\w.:]*)\b.*;", asm["ptx"], re.MULTILINE),
         [(int(address, 16), text) for address, text in machine],
         used["REG"],
         used["STACK"] + used["LOCAL"],
+        compiled.metadata.shared,
     )
 
 

@@ -43,7 +43,7 @@ def _shorten_flush(node: Node) -> Node:
 
 
 def _underflows(node: Node) -> Value:
-    """Whether a result, rounded as if the exponent had no lower bound, is below the normal range."""
+    """Whether a result, rounded as if the exponent had no lower bound, is less than normal."""
     tiny = 2.0 ** dtypes.FORMATS[node.dtype].min_exponent
     if node.op == "div":  # No quotient of two floats rounds up to a power of two.
         return abs(Value(node.args[0])) < tiny * abs(Value(node.args[1]))

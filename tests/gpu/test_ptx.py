@@ -1,0 +1,137 @@
+"""What the kernels compile to. The interpreter neither fuses nor approximates, so it cannot tell."""
+
+import itertools
+import re
+
+import pytest
+import torch
+
+import samebits as sb
+from samebits.targets.triton.assembly import CAPABILITIES, assemble, launches_of
+
+from support import EVERY_MOMENT, MASTER, RULES, SEVEN_BYTES, STOCHASTIC, STORAGES, label
+
+SHORTCUTS = {
+    "fma": r"^(fma|mad)\..*f(32|64)",
+    "approximation": r"\.(approx|full)\.",
+    "ftz": r"\.ftz\.",
+    "fusable": r"^(add|sub|mul)\.f(32|64)",  # Without `.rn`, the assembler may fuse them.
+}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
+        yield
+
+
+def shortcuts(assembly):
+    assert "ret" in {op.partition(".")[0] for op in assembly.ptx}
+    return {name for name, x in SHORTCUTS.items() if any(re.search(x, op) for op in assembly.ptx)}
+
+
+def step(opt, dtype=torch.bfloat16, *, donate=True, leaves=2):
+    params, grads = ([torch.zeros(8, dtype=dtype) for _ in range(leaves)] for _ in range(2))
+    state = opt.init(params)
+    return launches_of(lambda: opt.step(params, grads, state, donate=donate))
+
+
+def check(sources, capability, *, vectors=True):
+    assert sources
+    for source in sources:
+        assembly = assemble(source, capability)
+        assert not shortcuts(assembly), source.text
+        assert not assembly.spilled, source.text
+        assert assembly.shared <= 99 * 1024  # What the smallest of these GPUs gives a program.
+        if vectors and source.name in ("elements", "rows"):
+            assert any(re.search(r"LDG\S*\.128", text) for _, text in assembly.machine), source.text
+
+
+@pytest.mark.parametrize(
+    ("capability", "storage"),
+    list(zip(CAPABILITIES, [SEVEN_BYTES, MASTER, STOCHASTIC], strict=True)),
+)
+def test_adamw_is_exact_vectorised_and_in_registers(capability, storage):
+    update = step(sb.adamw(**storage))[-1]
+    check([update], capability)
+    assembly = assemble(update, capability)
+    assert {"div.rn.f32", "sqrt.rn.f32"} <= set(assembly.ptx)
+    assert any(re.search(r"STG\S*\.128", text) for text in assembly.vector_loop())
+
+
+def test_every_launch_of_a_clipped_step():
+    opt = sb.sgd(sb.schedules.cosine(0.1, 9, 0.0), max_grad_norm=1.0, loss_scale=8.0)
+    check(step(opt, torch.float16, donate=False), 90)
+
+
+@pytest.mark.parametrize(
+    ("capability", "shape", "axis"), [(80, (8, 128), 1), (90, (2, 9000), 1), (100, (40, 64), 0)]
+)
+def test_softmax(capability, shape, axis):
+    x = torch.zeros(shape, dtype=torch.bfloat16)
+    check(launches_of(lambda: sb.softmax(x, axis)), capability)
+
+
+def test_float64():
+    check(step(sb.adagrad(), torch.float64, leaves=1)[-1:], 90)
+
+
+def test_rows_that_are_not_aligned_get_no_vectors():
+    for x in (torch.zeros(65)[1:].view(4, 16), torch.zeros(4, 15)):
+        (source,) = launches_of(lambda x=x: sb.softmax_backward(x, x))
+        assert not [op for op in assemble(source, 90).ptx if re.match(r"(ld|st)\.global\.v", op)]
+
+
+@pytest.mark.parametrize(
+    ("switch", "found"),
+    [("division_rounding", {"approximation"}), ("emulate_precision_casts", {"fma"})],
+)
+def test_a_switch_that_is_off_shows(switch, found):
+    update = step(sb.adamw(numerics=sb.Numerics(**{switch: False})), torch.float32)[-1]
+    assert shortcuts(assemble(update, 90)) == found
+
+
+def test_an_approximate_root_would_show():
+    update = step(sb.adagrad(), torch.float32)[-1]
+    perturbed = update._replace(text=update.text.replace("tl.sqrt_rn", "tl.sqrt"))
+    assert "approximation" in shortcuts(assemble(perturbed, 90))
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_the_assembler_fuses_nothing(capability):
+    """An exact quotient or root is made of multiply-adds, so this kernel has neither."""
+    update = step(sb.sgd(momentum=0.9, weight_decay=0.1), torch.float32)[-1]
+    opcodes = " ".join(text for _, text in assemble(update, capability).machine)
+    assert "FMUL" in opcodes
+    assert "FFMA" not in opcodes
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("capability", CAPABILITIES)
+@pytest.mark.parametrize("storage", STORAGES, ids=label)
+def test_every_storage(storage, capability):
+    check(step(sb.adamw(**storage))[-1:], capability)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("rule", "capability"), list(zip(RULES, itertools.cycle(CAPABILITIES))))
+def test_every_rule(rule, capability):
+    options = EVERY_MOMENT.get(rule, {}) | {"accumulate": 2, "max_grad_norm": 1.0}
+    check(step(RULES[rule](**options), torch.float16, donate=False), capability)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    ("classes", "capability"), [(1, 80), (1000, 100), (8192, 80), (50_257, 90), (151_936, 100)]
+)
+def test_the_largest_kernels_over_rows(classes, capability, dtype):
+    x, labels = torch.zeros(8, classes, dtype=dtype), torch.zeros(8, dtype=torch.int64)
+
+    def calls():
+        sb.cross_entropy_and_grad(x, labels, label_smoothing=0.1, z_loss=0.1)
+        sb.log_softmax(x, mask=x[0] == 0, length=labels, temperature=2.0)
+        sb.log_softmax_backward(x, x)
+
+    check(launches_of(calls), capability, vectors=False)

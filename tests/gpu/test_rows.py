@@ -1,0 +1,168 @@
+"""Kernels over rows give the bits of NumPy eager, whatever the shape and layout."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import torch
+
+import samebits as sb
+from samebits.graph.kernel import Tracer
+from samebits.graph.node import Level
+from samebits.graph.rows import row_max, row_sum
+from samebits.targets import dispatch
+from samebits.targets.program import Program, Spec
+
+from support import as_dtype, assert_same_bits
+
+FUNCTIONS = ["softmax", "log_softmax", "softmin", "logsumexp"]
+
+
+class Reduce(NamedTuple):
+    """A task that gives the sum and the largest number of each row."""
+
+    axis: int
+
+    def label(self, argument):
+        return "x"
+
+    def build(self, specs):
+        t, program, (dtype, shape) = Tracer(), Program(specs), specs[0]
+        slots, each = {"x": 0}, Spec(dtype, shape[: self.axis] + shape[self.axis + 1 :])
+        for slot, reduction in (("sum", row_sum), ("max", row_max)):
+            t.write(slot, reduction(t.read("x", dtype)), Level.GROUP)
+            slots[slot] = program.result(each, like=0, tag=slot)
+        program.launch(t.row_kernel(), slots, axis=self.axis)
+        return program
+
+
+def check_reductions(gpu, x, axis):
+    actual = dispatch.run(Reduce(axis), [gpu.put(x)], compiled=True)[1]
+    assert_same_bits(actual, dispatch.run(Reduce(axis), [x], compiled=False)[1], str(x.shape))
+
+
+def logits(rng, shape, dtype):
+    x = rng.normal(size=shape) * rng.choice([0.1, 5, 60], shape)
+    return as_dtype(np.where(rng.random(shape) < 0.05, -np.inf, x), dtype)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        *[(3, n, 1) for n in (0, 1, 2, 3, 13, 32, 33, 100, 512, 513, 1500, 4096, 8192, 8200)],
+        (0, 5, 1),
+        (2, 5, 0),
+        (70, 20, 1),
+        (1, 140_000, 1),
+        (2, 600, 3),
+        (1, 9000, 2),
+        (2, 3, 40),
+        (2, 50, 33),
+        (2, 256, 64),
+        (1, 700, 36),
+    ],
+    ids=str,
+)
+def test_the_order_of_a_sum(gpu, rng, shape):
+    check_reductions(gpu, rng.normal(size=shape).astype(np.float32), 1)
+
+
+@pytest.mark.parametrize("shape", [(2, 40, 1), (2, 4096, 1), (1, 9000, 1), (1, 600, 32)], ids=str)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_every_partial_sum_is_flushed(gpu, rng, shape, dtype):
+    check_reductions(gpu, as_dtype(rng.uniform(-2, 2, shape) * np.finfo(dtype).tiny, dtype), 1)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("inner", [1, 5, 32, 44])
+def test_the_order_of_a_sum_around_every_power_of_two(gpu, rng, inner, dtype):
+    for length in {2**k + d for k in range(18 if inner == 1 else 14) for d in (-1, 0, 1)}:
+        check_reductions(gpu, as_dtype(rng.normal(size=(1, length, inner)), dtype), 1)
+
+
+def check_function(gpu, rng, name, x, axis=-1, **options):
+    forward, backward = getattr(sb, name), getattr(sb, f"{name}_backward")
+    y = forward(x, axis, **options, compiled=False)
+    grad = as_dtype(rng.normal(size=y.shape), y.dtype.name)
+    if name == "logsumexp":
+        expected = backward(x, grad, axis, **options | {"dtype": x.dtype}, compiled=False)
+    else:
+        temperature = options.get("temperature", 1.0)
+        expected = backward(y, grad, axis, temperature=temperature, dtype=x.dtype, compiled=False)
+    leaf = gpu.put(x).requires_grad_()
+    options = {k: gpu.put(v) if isinstance(v, np.ndarray) else v for k, v in options.items()}
+    result = forward(leaf, axis, **options)
+    result.backward(gpu.put(grad))
+    assert_same_bits([result, leaf.grad], [y, expected])
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize(
+    ("shape", "axis", "dtype"),
+    [
+        ((5, 40), -1, "bfloat16"),
+        ((1, 8200), -1, "float16"),
+        ((300, 32), 0, "float32"),
+        ((2, 7, 3), 1, "float64"),
+        ((0, 4), 1, "float32"),
+    ],
+    ids=str,
+)
+def test_functions_and_their_gradients(gpu, rng, name, shape, axis, dtype):
+    check_function(gpu, rng, name, logits(rng, shape, dtype), axis)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_masks_lengths_temperatures_and_special_rows(gpu, rng, name):
+    x = logits(rng, (2, 4, 24), "bfloat16")
+    x[0, 0], x[0, 1, 0], x[0, 2, 0] = -np.inf, np.nan, np.inf
+    mask, length = rng.random((4, 24)) < 0.8, np.uint8([[24, 24, 24, 0], [1, 9, 17, 23]])
+    check_function(gpu, rng, name, x, mask=mask, length=length, temperature=0.7, dtype="float32")
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x[:, :-1],
+        lambda x: x[:, :, 8:24],
+        lambda x: x[:, :, 1:17],
+        lambda x: x[:, :, :21],
+        lambda x: x[:, :, ::2],
+        lambda x: x.transpose(0, 1),
+        lambda x: x.transpose(1, 2),
+        lambda x: x[:1].expand(4, -1, -1),
+    ],
+)
+def test_views(gpu, rng, view):
+    x = view(gpu.put(logits(rng, (3, 5, 32), "bfloat16")))
+    assert_same_bits(sb.softmax(x), sb.softmax(x.cpu(), compiled=False))
+
+
+def test_one_layout_at_two_alignments(gpu, rng):
+    flat = gpu.put(logits(rng, 70, "float32"))
+    for offset in (0, 1, 4):
+        x = flat[offset : offset + 64].view(4, 16)
+        assert_same_bits(sb.softmax(x), sb.softmax(x.cpu(), compiled=False))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "options"),
+    [
+        ((2, 5, 37), "bfloat16", {}),
+        ((3, 8200), "float16", {"reduction": "sum"}),
+        ((6, 16), "float32", {"reduction": "none", "label_smoothing": 0.1, "z_loss": 1e-2}),
+        ((4, 9), "float64", {"denominator": 7.0}),
+        ((0, 9), "float32", {}),
+    ],
+    ids=str,
+)
+def test_cross_entropy_and_its_gradient(gpu, rng, shape, dtype, options):
+    x, labels = as_dtype(rng.normal(size=shape) * 9, dtype), rng.integers(0, shape[-1], shape[:-1])
+    labels.flat[1:2] = -100
+    expected = sb.cross_entropy_and_grad(x, labels, **options, compiled=False)
+    leaf, labels = gpu.put(x), gpu.put(labels)
+    assert_same_bits(sb.cross_entropy_and_grad(leaf, labels, **options), expected)
+    loss = sb.cross_entropy(leaf.requires_grad_(), labels, **options)
+    loss.backward(torch.ones_like(loss))
+    assert_same_bits((loss, leaf.grad), expected)
