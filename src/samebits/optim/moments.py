@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import math
-
 from samebits.graph.kernel import Tracer
 from samebits.graph.node import Level
-from samebits.graph.rounding import cast
+from samebits.graph.rounding import QUIET_NAN, cast
 from samebits.graph.value import (
     Value,
     apply,
     bitcast,
     bits_of,
-    const,
     convert,
     maximum,
     minimum,
@@ -64,34 +61,42 @@ class Int8(MomentStorage):
     def read(self, t: Tracer, name: str, dtype: str, is_square: bool) -> Value:
         byte = convert(t.read(name + self.suffix, "int8"), "int32")
         exponent = convert(t.read(f"{name}{self.suffix}_scale", "int8", Level.GROUP), "int32") & 255
-        codes, coarse, knee = _ladder(exponent, is_square)
-        above = ((byte & codes) - coarse) << _STEP
-        bits = where((byte & codes) == 0, 0, maximum(minimum(above, above << _TAPER) + knee, 0))
-        value = bitcast(bits if is_square else bits | (byte & -(2**31)), "float32")
-        return convert(value * where(exponent == 255, math.nan, const(1, "float32")), dtype)
+        code = byte & (255 if is_square else 127)
+        fine, coarse = _origins(exponent, is_square)
+        bits = minimum((code << _STEP) + fine, (code << (_STEP + _TAPER)) + coarse)
+        bits = where(code == 0, 0, bits)
+        return convert(bitcast(bits if is_square else bits | (byte & -(2**31)), "float32"), dtype)
 
     def write(self, t: Tracer, name: str, value: Value, is_square: bool, noise: Noise) -> None:
         value = convert(value, "float32")
-        bits = bits_of(value + 0.0 if is_square else abs(value))
-        exponent = minimum(apply("block_max", bits >> 23), 255)
-        _, coarse, knee = _ladder(exponent, is_square)
-        above = maximum(bits - knee, apply("sar", bits - knee, _TAPER))
-        code = apply("sar", above + (noise(name) << (_STEP - 16)), _STEP) + coarse
-        sign = (bits_of(value) >> 24) & 0x80
-        code = maximum(code, 1) if is_square else maximum(code, 0) | sign
+        if is_square:  # The sign bit of a negative one counts as an exponent that is too large.
+            bits = bits_of(value + 0.0)
+            exponent = minimum(apply("block_max", bits >> 23), 255)
+        else:
+            bits = bits_of(abs(value))
+            exponent = apply("block_max", bits) >> 23
+        exponent = maximum(exponent, _LOWEST)
+        fine, coarse = _origins(exponent, is_square)
+        steps = maximum(bits - fine, apply("sar", bits - coarse, _TAPER))
+        code = apply("sar", steps + (noise(name) << (_STEP - 16)), _STEP)
+        code = maximum(code, minimum(bits, 1) if is_square else 0)
+        if not is_square:
+            code = code | ((bits_of(value) >> 24) & 0x80)
         # A NaN's sign and payload are free, so they must not show in the codes.
-        code = where((bits == 0) | (exponent == 255), 0, code)
-        t.write(name + self.suffix, convert(code, "int8"))
+        t.write(name + self.suffix, convert(code | where(exponent == 255, 255, 0), "int8"))
         t.write(f"{name}{self.suffix}_scale", convert(exponent, "int8"), Level.GROUP)
 
 
 _STEP, _TAPER = 19, 2  # A step is 2^19 float32 ulps above the knee, and 2^2 times that below.
+_LOWEST = 41  # From this exponent up, every code is a normal number.
 
 
-def _ladder(exponent: Value, is_square: bool) -> tuple[int, int, Value]:
-    """The highest code, the code of the knee, and the knee's bits as a float32."""
-    codes, fine = (255, 124) if is_square else (127, 60)
-    return codes, codes - fine, ((exponent + 1) << 23) - (fine << _STEP)
+def _origins(exponent: Value, is_square: bool) -> tuple[Value, Value]:
+    """The bits that code 0 would have on the line of fine steps, and on that of coarse ones."""
+    codes, fine_codes = (255, 124) if is_square else (127, 60)
+    top = where(exponent == 255, QUIET_NAN, (exponent + 1) << 23)
+    knee = top - (fine_codes << _STEP)
+    return top - (codes << _STEP), knee - ((codes - fine_codes) << (_STEP + _TAPER))
 
 
 MOMENT_STORAGES = {"float32": MomentStorage(), "bfloat16": BFloat16(), "int8": Int8()}
