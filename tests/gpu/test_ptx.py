@@ -1,4 +1,4 @@
-"""What the kernels compile to. The interpreter neither fuses nor approximates, so it cannot tell."""
+"""What the kernels compile to. The interpreter never fuses or approximates, so it cannot tell."""
 
 import itertools
 import re

@@ -118,7 +118,7 @@ class Guarded(_JaxInterpreter):
 
     def operation(self, node: Node) -> Callable[..., Array]:
         if node.op in ("div", "sqrt") and node.dtype == "float32":
-            return exact.portable_divide if node.op == "div" else exact.portable_sqrt  # type: ignore[no-any-return]
+            return exact.portable_divide if node.op == "div" else exact.portable_sqrt
         return super().operation(node)
 
     def elements(
