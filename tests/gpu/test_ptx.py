@@ -41,11 +41,11 @@ def check(sources, capability, *, vectors=True):
     assert sources
     for source in sources:
         assembly = assemble(source, capability)
-        assert not shortcuts(assembly), source.text
-        assert not assembly.spilled, source.text
+        assert not shortcuts(assembly), source.name
+        assert not assembly.spilled, source.name
         assert assembly.shared <= 99 * 1024  # What the smallest of these GPUs gives a program.
         if vectors and source.name in ("elements", "rows"):
-            assert any(re.search(r"LDG\S*\.128", text) for _, text in assembly.machine), source.text
+            assert any(re.search(r"LDG\S*\.128", text) for _, text in assembly.machine), source.name
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from samebits.graph.rows import RADIX, Rows, depth
 from samebits.targets.triton.stages import WARP
 
 _SMALLEST_BLOCK = 1024
+_MAX_ROWS = 128
 _MAX_THREADS = 512
 _VECTOR = 8
 """Elements in 128 bits of a half."""
@@ -75,7 +76,7 @@ def batching(
     width = 1 << (max(length, 1) - 1).bit_length()
     if width * (WARP if across else 1) > largest:
         width = largest // 2 // (WARP if across else 1)
-    rows = max(WARP if across else 1, _SMALLEST_BLOCK // width)
+    rows = max(WARP if across else 1, min(_MAX_ROWS, _SMALLEST_BLOCK // width))
     across = across and rows < 2 * inner
 
     dense = [(outer, length)] if packed else [(inner, 1), (outer, length * inner)]
@@ -91,7 +92,7 @@ def batching(
         unit = math.gcd(_VECTOR, inner)
 
     levels = depth(length) if length > width else 0
-    warps = rows * width // (a_thread * WARP)
+    warps = max(rows, rows * width // a_thread) // WARP
     variant = Variant(rows, width, levels, packed, across, unit, tuple(map(len, axes)), warps)
     programs = outer * -(-inner // rows) if across else -(-outer * inner // rows)
     return Batching(variant, programs, words)

@@ -41,7 +41,7 @@ class _Tile(NamedTuple):
         """Pointers to its part of an array."""
         base = pointer(address, dtype, aligned=level is Level.ELEMENT and not self.masks)
         start = self.start if level is Level.ELEMENT else f"{self.start} // {BLOCK}"
-        return f"{base} + {start} + {self.lanes[level]}"
+        return f"{base} + ({start} + {self.lanes[level]})"
 
     def real(self, x: str) -> str:
         """An integer at each element, and 0 past the end of the leaf."""
@@ -51,12 +51,12 @@ class _Tile(NamedTuple):
 @functools.lru_cache(maxsize=512)
 def element_stage(kernel: Kernel, many: bool, moves: bool) -> Source:
     """The stage for a lowered kernel. If it `moves`, an output's new place is not its old one."""
-    return _Writer(kernel, many).write(moves)
+    return _Writer(kernel, many, moves).write()
 
 
 class _Writer:
-    def __init__(self, kernel: Kernel, many: bool) -> None:
-        self.kernel = kernel
+    def __init__(self, kernel: Kernel, many: bool, moves: bool) -> None:
+        self.kernel, self.moves = kernel, moves
         self.f = f = Stage("elements", kernel, WARPS, many=many)
         program = f.let("tl.program_id(0).to(tl.int64)")
         if many:
@@ -66,9 +66,10 @@ class _Writer:
         self.begin = f.let(f"{program} * {chunk}")
         self.end = f.let(f"tl.minimum({self.begin} + {chunk}, {f.word('size')})")
         self.stored = [o for o in kernel.element_outputs if not o.accumulates]
-        slots: list[Node | Output] = [*kernel.streams, *self.stored]
-        self.addresses = {slot: f.address(slot) for slot in slots}
-        levels = [x.level for x in slots] + [node.level for node in kernel.element_nodes]
+        self.addresses: dict[Node | Output, str] = {n: f.address(n) for n in kernel.streams}
+        in_place = {} if moves else {node.attr: self.addresses[node] for node in kernel.streams}
+        self.addresses |= {o: in_place.get(o.slot) or f.address(o) for o in self.stored}
+        levels = [x.level for x in self.addresses] + [node.level for node in kernel.element_nodes]
         self.blocked = Level.GROUP in levels
         self.given = f.given()
 
@@ -83,14 +84,14 @@ class _Writer:
             f.do(f"{high} = tl.where({started}, {high}, {f.leaf})")
         f.leaf = low
 
-    def write(self, moves: bool) -> Source:
+    def write(self) -> Source:
         f, guard = self.f, self.kernel.guard
         if guard is None:
             self._work()
             return f.finish()
         with f.block(f"if {self.given[guard]}"):
             self._work()
-        if moves and self.stored:
+        if self.moves and self.stored:
             with f.block("else"):
                 self._keep()
         return f.finish()
@@ -98,7 +99,7 @@ class _Writer:
     def _work(self) -> None:
         """Whole tiles of aligned arrays go through vectors, and the rest element by element."""
         f = self.f
-        bits = " | ".join(a for slot, a in self.addresses.items() if slot.level is Level.ELEMENT)
+        bits = " | ".join({a: None for x, a in self.addresses.items() if x.level is Level.ELEMENT})
         middle = f.let(f"tl.where(({bits}) & 15 == 0, {multiple(self.end, TILE)}, {self.begin})")
         shares = [
             self._walk(self.begin, middle, whole=True),
