@@ -7,6 +7,7 @@ other setting for its threads.
 import argparse
 import importlib
 import os
+import re
 import subprocess
 import sys
 
@@ -28,7 +29,7 @@ def measure(suites, threads, only):
     for suite in suites:
         for make in importlib.import_module(f"suites.{suite}").races():
             race = make()
-            if only not in race.work:
+            if not re.search(only, race.work):
                 continue
             rivals = race.ours, *race.peers.values()
             ours, *theirs = harness.median_times(*rivals, turns=race.turns, before=race.before)
@@ -45,7 +46,7 @@ def main():
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}")
     parser.add_argument("--threads", type=int, nargs="+", help="by default 1 and 2 on a CPU")
     parser.add_argument("--device", default="cpu", help="a device of torch, such as cuda")
-    parser.add_argument("--only", default="", help="run only the work whose name has this text")
+    parser.add_argument("--only", default="", help="run only the work whose name has this pattern")
     args = parser.parse_args()
     allowed = SUITES if args.device == "cpu" else ON_ANY_DEVICE
     for suite in set(args.suites) - set(allowed):

@@ -8,6 +8,7 @@ from harness import DEVICE, Race
 import samebits.torch
 
 LARGE = [(1024, 1024)] * 32
+TINY = [(256,)] * 1000
 PARAMETERS = 32 * 2**20
 EIGHT_BYTES = {"weights": "stochastic", "moments": "bfloat16"}
 TEN_BYTES = {"weights": "kahan", "moments": "bfloat16"}
@@ -61,6 +62,21 @@ def after_backward(dtype, **options):
     return race
 
 
+def with_new_gradients():
+    """As in training, every gradient lies at another address than it did in the last step."""
+    rivals = [
+        kind(parameters(TINY, torch.float32), fused=True)
+        for kind in (samebits.torch.AdamW, torch.optim.AdamW)
+    ]
+
+    def move():
+        for p in (p for rival in rivals for p in rival.param_groups[0]["params"]):
+            p.grad = p.grad.clone()
+
+    work = "AdamW float32, 1,000 tensors of 256, new gradients"
+    return Race(work, rivals[0].step, {"torch fused": rivals[1].step}, turns=41, before=move)
+
+
 def races():
     race, wide, half = partial(partial, against_torch), torch.float32, torch.bfloat16
     yield race("AdamW float32, 32M", LARGE, wide, 1.2, 28, compiles=True)
@@ -69,7 +85,8 @@ def races():
     yield race("AdamW bf16, 8 bytes, 32M", LARGE, half, 1.6, 14, compiles=True, **EIGHT_BYTES)
     yield race("AdamW bf16, 7 bytes, 32M", LARGE, half, 1 / 1.5, 12.125, **SEVEN_BYTES)
     yield against_torchao
-    yield race("AdamW float32, 1,000 tensors of 256", [(256,)] * 1000, wide, 5.0)
+    yield race("AdamW float32, 1,000 tensors of 256", TINY, wide, 5.0)
+    yield with_new_gradients
     yield race("AdamW float32, GPT-2's shapes", GPT2, wide, None, 28)
     yield race("AdamW bf16, 8 bytes, GPT-2's shapes", GPT2, half, None, 14, **EIGHT_BYTES)
     yield partial(after_backward, wide)

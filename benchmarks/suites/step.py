@@ -42,5 +42,5 @@ def race(name, dtype, target, bytes_each):
 
 
 def races():
-    yield partial(race, "float32", torch.float32, 1.7, 36)
-    yield partial(race, "fp16 with a master copy", torch.float16, 1.8, 34)
+    yield partial(race, "float32", torch.float32, 1.7, 32)
+    yield partial(race, "fp16 with a master copy", torch.float16, 1.8, 32)

@@ -33,6 +33,8 @@ OPTIONS = {
 def tensors(seed):
     generator = torch.Generator().manual_seed(seed)
     found = {k: torch.randn(shape, generator=generator).bfloat16() for k, shape in SHAPES.items()}
+    if seed in (7, 8):  # So large that the norm takes a second pass.
+        found["c"][-1] *= 1000
     if seed == 3:
         found["a"][-1, -1] = torch.inf  # Only the last process sees it.
     return found

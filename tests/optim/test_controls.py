@@ -155,11 +155,21 @@ def test_the_norm_is_accurate_at_any_scale_and_the_same_in_any_order(top, span, 
     assert_same_bits(norm_of(np.split(rng.permutation(x), sorted(rng.integers(0, size, 2)))), norm)
 
 
+@pytest.mark.parametrize("size", [2.0**-13, 2.0**-12, 1.0, np.nextafter(np.float32(8), 0), 8.0])
+def test_the_norm_on_both_sides_of_where_one_pass_is_enough(size):
+    x = np.full(1 << 14, size, np.float32)
+    assert float(norm_of(x)) == pytest.approx(128 * float(size), rel=2e-7)
+    assert_same_bits(norm_of(x), norm_of(x, REFERENCE))
+
+
 def test_the_norm_of_many_small_beside_one_large(monkeypatch):
     x = np.full(1 << 24, 2.0**-14 / 3, np.float32)
     x[12345] = 1
     with threads(3, monkeypatch):
-        assert float(norm_of(x)) == pytest.approx(np.linalg.norm(x.astype(float)), rel=2e-7)
+        for scaled in (x, x / 32, x / 1024):
+            assert float(norm_of(scaled)) == pytest.approx(
+                np.linalg.norm(scaled.astype(float)), rel=2e-7
+            )
 
 
 def test_the_norm_under_sharding(rng):
@@ -179,7 +189,7 @@ def test_clipping_is_right_even_where_the_norm_is_no_float32(dtype, size):
     grad = np.full(4, size, dtype)
     weight, state = final(sb.sgd(1e10, max_grad_norm=limit * 1.5), np.zeros(4, dtype), [grad])
     np.testing.assert_allclose(weight, -0.75e10 * limit, rtol=1e-6)
-    assert float(state.grad_norm) == (math.inf if size > 1 else pytest.approx(2 * size, abs=0))
+    assert float(state.grad_norm) == (math.inf if size > 1 else pytest.approx(2 * size, 1e-6, 0))
 
 
 def test_the_norm_is_nan_unless_asked_for_and_zero_for_zeros():

@@ -21,7 +21,12 @@ from support import BF16, assert_same_bits, final, flushing, wild
 
 def run_script(code, **environment):
     """Runs code in a process of its own, where a crash or a hang fails just one test."""
-    command = [sys.executable, "-c", "import numpy as np, samebits as sb\n" + textwrap.dedent(code)]
+    command = [
+        sys.executable,
+        "-u",
+        "-c",
+        "import numpy as np, samebits as sb\n" + textwrap.dedent(code),
+    ]
     done = subprocess.run(
         command, env=os.environ | environment, capture_output=True, text=True, timeout=900
     )
@@ -44,9 +49,15 @@ def test_threads_follow_the_hosts_setting(threads):
             return len(os.listdir("/proc/self/task")) - before
         print(started(np.ones(10**6, np.float32)))
         torch.set_num_threads(5)
-        print(started(torch.ones(10**6) + 1))
+        print(started(torch.ones(10**6) + 1))  # It borrows torch's.
+        if os.fork() == 0:  # Where those are gone, and torch itself would wait for them for ever.
+            w = torch.from_numpy(np.ones(10**6, np.float32))
+            sb.softmax(w.view(1000, 1000))
+            print(len(os.listdir("/proc/self/task")), flush=True)
+            os._exit(0)
+        os.wait()
     """
-    assert run_script(code, OMP_NUM_THREADS=str(threads)) == [str(threads - 1), str(5 - threads)]
+    assert run_script(code, OMP_NUM_THREADS=str(threads)) == [str(threads - 1), "0", "5"]
 
 
 def test_a_forked_child_steps_with_threads_of_its_own():

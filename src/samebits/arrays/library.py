@@ -7,7 +7,7 @@ import ctypes
 import functools
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import array_api_compat
@@ -18,6 +18,9 @@ from samebits.arrays import dtypes
 Array: TypeAlias = Any
 """An array of NumPy, torch, JAX or any library that follows the array API standard."""
 Shape: TypeAlias = tuple[int, ...]
+
+FIRST_PROCESS = os.getpid()
+"""The process that imported us. Any other is a fork of it."""
 
 
 class Region(NamedTuple):
@@ -128,9 +131,9 @@ class HostLibrary(Library):
     can_lose_memory = False
     """Whether an array's memory can be taken away while its shape stays."""
 
-    def memory_flaw(self, array: Array) -> str | None:
-        """As `flaw`, for the one flaw that can arise without a change of layout."""
-        return None
+    def room(self, arrays: Sequence[Array]) -> Iterator[int]:
+        """If it can, the bytes that each array still has, from its first element on."""
+        raise NotImplementedError
 
     def is_lazy(self, array: Array) -> bool:
         """Whether the values are not the ones in memory, but their conjugates or negations."""
@@ -147,6 +150,14 @@ class HostLibrary(Library):
     def empty_like(self, array: Array, dtype: str) -> Array:
         """An uninitialised array with the shape and memory order of a dense `array`."""
         return self.xp.empty_like(array, dtype=self.dtype(dtype))
+
+    def openmp(self) -> int | None:
+        """The address of `GOMP_parallel`, if the library's own threads are an OpenMP team.
+
+        They spin for a while after each of its operations, so threads of ours would find the
+        cores taken.
+        """
+        return None
 
     def mark_written(self, arrays: Sequence[Array]) -> None:
         """Tell the library that the memory of `arrays` is about to change behind its back."""

@@ -54,7 +54,7 @@ class WriteGuard:
         self._regions, self._label = regions, label
         self._written = frozenset(written)
         self._filled = np.flatnonzero([math.prod(region.shape) for region in regions])
-        extents = [_extent(regions[i]) for i in self._filled.tolist()]
+        extents = [extent(regions[i]) for i in self._filled.tolist()]
         self._extents = np.array(extents, dtype=np.int64).reshape(-1, 2)
 
     def check(self, addresses: np.ndarray[Any, Any]) -> None:
@@ -75,7 +75,7 @@ class WriteGuard:
                     )
 
 
-def _extent(region: Region) -> tuple[int, int]:
+def extent(region: Region) -> tuple[int, int]:
     """The range of bytes that an array touches, counted from its first element."""
     spans = [(n - 1) * step for n, step in zip(region.shape, region.strides, strict=True)]
     return sum(min(s, 0) for s in spans), sum(max(s, 0) for s in spans) + region.itemsize

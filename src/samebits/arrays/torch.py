@@ -7,15 +7,17 @@ import ctypes
 import functools
 import math
 import mmap
-from collections.abc import Callable, Sequence
+import operator
+import os
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import array_api_compat.torch
 import numpy as np
 import torch
 
-from samebits.arrays import dtypes
-from samebits.arrays.library import Array, HostLibrary, Region, Shape
+from samebits.arrays import dtypes, memory
+from samebits.arrays.library import FIRST_PROCESS, Array, HostLibrary, Region, Shape
 
 _CPU = torch.device("cpu")
 _HUGE = 1 << 22  # Bytes.
@@ -33,16 +35,15 @@ class Torch(HostLibrary):
             return "is on the meta device and holds no values; move it to a real device"
         if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             return f"is a {type(array).__name__}, which is not supported; pass a plain tensor"
-        return self.memory_flaw(array)
-
-    def memory_flaw(self, array: Array) -> str | None:
-        span = array.numel()
-        if span and not array.is_contiguous():
-            span = 1 + sum((n - 1) * s for n, s in zip(array.shape, array.stride(), strict=True))
-        needed = (array.storage_offset() + span) * array.itemsize
-        if span and array.untyped_storage().nbytes() < needed:
+        if array.numel() and next(self.room([array])) < memory.extent(self.region(array))[1]:
             return "has had its storage freed or shrunk; restore the storage first"
         return None
+
+    def room(self, arrays: Sequence[Array]) -> Iterator[int]:
+        # Gradients move on every step, and there may be thousands, so no loop is Python's.
+        sizes = map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, arrays))
+        offsets = map(torch.Tensor.storage_offset, arrays), map(torch.Tensor.element_size, arrays)
+        return map(operator.sub, sizes, map(operator.mul, *offsets))
 
     def is_lazy(self, array: Array) -> bool:
         return bool(array.is_conj() or array.is_neg())
@@ -108,6 +109,16 @@ class Torch(HostLibrary):
             return allocate
         return lambda: _in_huge_pages(allocate())
 
+    def zeros(self, shape: Shape, dtype: str, like: Array) -> Array:
+        if like.is_cpu and like.is_contiguous():
+            return self.allocator(shape, dtype)().zero_()
+        return super().zeros(shape, dtype, like)
+
+    def openmp(self) -> int | None:
+        return (
+            _gomp_parallel() if os.getpid() == FIRST_PROCESS else None
+        )  # No team survives a fork.
+
     def mark_written(self, arrays: Sequence[Array]) -> None:
         torch.autograd.graph.increment_version(arrays)
 
@@ -118,6 +129,14 @@ def _in_huge_pages(array: torch.Tensor) -> torch.Tensor:
     start, size = array.data_ptr() + skipped, array.nbytes - skipped
     _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
     return array
+
+
+@functools.cache
+def _gomp_parallel() -> int | None:
+    if "parallel backend: OpenMP" not in torch.__config__.parallel_info():
+        return None
+    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return function and ctypes.cast(function, ctypes.c_void_p).value
 
 
 _libc = functools.cache(lambda: ctypes.CDLL(None))

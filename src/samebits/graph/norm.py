@@ -1,30 +1,44 @@
 """A Euclidean norm whose bits do not depend on how its elements are ordered or split.
 
-One pass finds the largest exponent. A second scales every element by that power of two, squares
-it and adds the squares as fixed-point integers, which is exact in any order. The scaling is also
-why nothing overflows or underflows on the way.
+Every element is scaled by one power of two and squared, and the squares are added as fixed-point
+integers, which is exact in any order. A first pass guesses that power, and finds the largest
+element. If the guess let a square overflow or left the sum too few digits, a second pass takes the
+power from that element, and then nothing can overflow or underflow.
 """
 
 from __future__ import annotations
 
 from samebits.graph.elementary import exponent_of, ldexp
-from samebits.graph.value import Value, apply, const, convert, is_finite, is_nan, sqrt, where, word
+from samebits.graph.value import (
+    Value,
+    apply,
+    bits_of,
+    const,
+    convert,
+    is_finite,
+    is_nan,
+    sqrt,
+    where,
+    word,
+)
 
 LIMBS = 3
-"""Integers of 24 bits in a square: enough for 2^39 elements to sum to float32's precision."""
+"""Integers of 24 bits in a square: enough for the norm of 2^36 elements to be within 1e-6."""
 
 _OFFSET = 1024  # Makes every exponent positive.
-_INFINITE, _NAN = 4096, 4097
+_INFINITE = 0x7F800000  # A larger code stands for NaN.
 
 
 def peak(x: Value) -> Value:
-    """The first pass: a code for the largest magnitude, which also tells of inf and NaN."""
-    special = where(is_nan(x), _NAN, const(_INFINITE, "int32"))
+    """A code for the largest magnitude, which also tells of inf and NaN."""
+    if x.dtype == "float32":  # The bits of what is not finite serve as its code.
+        return apply("peak", where(is_finite(x), exponent_of(x) + _OFFSET, bits_of(abs(x))))
+    special = where(is_nan(x), _INFINITE + 1, const(_INFINITE, "int32"))
     return apply("peak", where(is_finite(x), exponent_of(x) + _OFFSET, special))
 
 
 def all_finite(code: Value) -> Value:
-    """Whether the first pass met only finite values."""
+    """Whether `peak` met only finite values."""
     return code < _INFINITE
 
 
@@ -33,8 +47,18 @@ def shift(code: Value) -> Value:
     return (_OFFSET + 1) - code
 
 
+def guess(unit: Value) -> Value:
+    """A code that suits magnitudes below 4 to 8 times `unit`, as gradients mostly are."""
+    return exponent_of(unit) + (_OFFSET + 2)
+
+
+def suits(guessed: Value, code: Value, totals: list[Value]) -> Value:
+    """Whether the totals under a guessed code will do. `code` is that of `peak`."""
+    return (code <= guessed) & (scaled_norm(totals, guessed) >= 2.0**-6)
+
+
 def square_totals(x: Value, code: Value) -> list[Value]:
-    """The second pass: the sums of each limb of the scaled squares, the highest first."""
+    """The sums of each limb of the scaled squares, the highest first."""
     scaled = convert(ldexp(x, shift(code)), "float32")
     rest, totals = scaled * scaled * 2.0**20, []
     for _ in range(LIMBS):
@@ -50,7 +74,7 @@ def scaled_norm(totals: list[Value], code: Value) -> Value:
     for limb in reversed(totals[:-1]):
         total = total * 2.0**-24 + _to_float(limb)
     root = sqrt(total * 2.0**-20)
-    return where(code == _NAN, float("nan"), where(code == _INFINITE, float("inf"), root))
+    return where(code > _INFINITE, float("nan"), where(code == _INFINITE, float("inf"), root))
 
 
 def _to_float(total: Value) -> Value:

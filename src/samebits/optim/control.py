@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterable
 
 from samebits.arrays import dtypes
 from samebits.graph import norm
@@ -23,10 +24,12 @@ SHARED, LEAF = Level.SHARED, Level.LEAF
 _INT_MAX = 2**31 - 1
 
 PEAKS = {"now.peak": Spec("int32", ()), "now.culprit": Spec("int32", ())}
-TOTALS = {f"now.total{i}": Spec("int32", (2,)) for i in range(norm.LIMBS)}
+FIRST_TOTALS = {f"now.first{i}": Spec("int32", (2,)) for i in range(norm.LIMBS)}
+SECOND_TOTALS = {f"now.second{i}": Spec("int32", (2,)) for i in range(norm.LIMBS)}
+MEASURES = PEAKS | FIRST_TOTALS | SECOND_TOTALS
 HANDED_ON = {
-    **PEAKS,
-    **TOTALS,
+    **MEASURES,
+    "now.shift": ("int32", ()),
     "now.root": ("float32", ()),
     "now.scale": ("float32", ()),
     "now.closes": ("bool", ()),
@@ -63,7 +66,7 @@ def prepared_gradient(t: Tracer, controls: Controls, dtype: str, grad_dtype: str
     if not controls.clips:
         return grad * (1 / divisor)
     root = convert(t.read("now.root", "float32", SHARED), dtype)
-    shift = norm.shift(t.read("now.peak", "int32", SHARED))
+    shift = t.read("now.shift", "int32", SHARED)
     limit = t.read("max_grad_norm", dtype, SHARED)
     clips = ~(ldexp(root / divisor, -shift) <= limit) & (limit < math.inf)
     # The factor limit / norm may be too small for a float, so it is applied in two parts.
@@ -82,24 +85,42 @@ def _closes(t: Tracer, controls: Controls) -> Value:
     return t.read("run.pending", "int32", SHARED) >= controls.accumulate - 1
 
 
+def _guess(t: Tracer, controls: Controls) -> Value:
+    return norm.guess(_divisor(controls, t.read("run.loss_scale", "float32", SHARED)))
+
+
+def _read_all(t: Tracer, slots: Iterable[str]) -> list[Value]:
+    return [t.read(slot, "int32", SHARED) for slot in slots]
+
+
+def _guessed_well(t: Tracer, controls: Controls) -> Value:
+    peak = t.read("now.peak", "int32", SHARED)
+    return norm.suits(_guess(t, controls), peak, _read_all(t, FIRST_TOTALS))
+
+
 @functools.cache
-def peak_kernel(controls: Controls, dtype: str, grad_dtype: str | None) -> Kernel:
-    """Finds the largest gradient, and the first leaf with one that is not finite."""
+def first_pass(controls: Controls, dtype: str, grad_dtype: str | None) -> Kernel:
+    """Finds the largest gradient and the first leaf that is not finite, and sums the squares."""
     t = Tracer()
     grad = window_sum(t, controls, dtype, grad_dtype)
     t.write("now.peak", norm.peak(grad), SHARED)
     t.write("now.culprit", apply("peak", where(is_finite(grad), 0, _INT_MAX - t.rank())), SHARED)
+    if controls.clips:
+        for slot, total in zip(
+            FIRST_TOTALS, norm.square_totals(grad, _guess(t, controls)), strict=True
+        ):
+            t.write(slot, total, SHARED)
     return t.kernel(_closes(t, controls))
 
 
 @functools.cache
-def squares_kernel(controls: Controls, dtype: str, grad_dtype: str | None) -> Kernel:
-    """Sums the squares of the gradients."""
+def second_pass(controls: Controls, dtype: str, grad_dtype: str | None) -> Kernel:
+    """Sums the squares again, if the gradients were unusually large or small."""
     t = Tracer()
-    peak = t.read("now.peak", "int32", SHARED)
-    for i, total in enumerate(norm.square_totals(window_sum(t, controls, dtype, grad_dtype), peak)):
-        t.write(f"now.total{i}", total, SHARED)
-    return t.kernel(_closes(t, controls) & norm.all_finite(peak))
+    grad, peak = window_sum(t, controls, dtype, grad_dtype), t.read("now.peak", "int32", SHARED)
+    for slot, total in zip(SECOND_TOTALS, norm.square_totals(grad, peak), strict=True):
+        t.write(slot, total, SHARED)
+    return t.kernel(_closes(t, controls) & norm.all_finite(peak) & ~_guessed_well(t, controls))
 
 
 @functools.cache
@@ -122,9 +143,17 @@ def decision_kernel(controls: Controls) -> Kernel:
     if controls.skips or controls.clips:
         update("run.first_nonfinite", closes, where(finite, -1, _INT_MAX - read("now.culprit")))
     if controls.clips:
-        root = norm.scaled_norm([read(f"now.total{i}") for i in range(norm.LIMBS)], peak)
+        suits = _guessed_well(t, controls)
+        first, second = (
+            norm.scaled_norm(_read_all(t, x), peak) for x in (FIRST_TOTALS, SECOND_TOTALS)
+        )
+        root, shift = (
+            where(suits, first, second),
+            norm.shift(where(suits, _guess(t, controls), peak)),
+        )
         t.write("now.root", root, SHARED)
-        size = where(finite, ldexp(root / _divisor(controls, scale), -norm.shift(peak)), root)
+        t.write("now.shift", shift, SHARED)
+        size = where(finite, ldexp(root / _divisor(controls, scale), -shift), root)
         update("run.grad_norm", closes, size)
     if controls.dynamic_scale:
         new, good = loss_scale.adjust(controls.dynamic_scale, scale, read("run.good_steps"), finite)

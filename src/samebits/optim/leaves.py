@@ -44,6 +44,9 @@ class Roster(NamedTuple):
     slots: tuple[str, ...]
     """The names in the states of those that take part, end to end."""
 
+    def __hash__(self) -> int:
+        return hash((self.names[:1], self.has_input))  # Enough to tell them apart, and far quicker.
+
     def leaves(self) -> tuple[Leaf, ...]:
         """Those that take part."""
         ranks = itertools.compress(range(len(self.names)), self.takes_part)

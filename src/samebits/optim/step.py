@@ -29,15 +29,16 @@ def step_numbers(run: Run, settings: Sequence[Settings], lr_scale: Any = 1.0) ->
 
 def measures(controls: Controls) -> dict[str, Callable[..., Kernel]]:
     """The passes over the gradients that must end before any weight is updated."""
-    passes = {"peaks": control.peak_kernel} if controls.clips or controls.skips else {}
-    return {**passes, "totals": control.squares_kernel} if controls.clips else {**passes}
+    if controls.clips:
+        return {"first": control.first_pass, "second": control.second_pass}
+    return {"first": control.first_pass} if controls.skips else {}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Step(LeafTask):
     """One call of an optimizer. With `as_delta` the weights stay, and each leaf gets a "delta".
 
-    A `stage`, "peaks", "totals" or "update", is that part alone. It takes what the first two
+    A `stage`, "first", "second" or "update", is that part alone. It takes what the first two
     measure among its arrays, so that processes can combine their measures in between.
     """
 
@@ -46,7 +47,7 @@ class Step(LeafTask):
 
     @functools.cached_property
     def run_specs(self) -> Mapping[str, Spec]:
-        return RUN_SPECS | control.PEAKS | control.TOTALS if self.stage else RUN_SPECS
+        return RUN_SPECS | control.MEASURES if self.stage else RUN_SPECS
 
     def build(self, specs: Sequence[Spec]) -> Program:
         program, controls = Program(specs), self.controls

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import abc
+import itertools
+import math
+import operator
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,6 +38,7 @@ class Binding(abc.ABC):
         self._written = program.written if in_place else []
         self._watched = [i for i in self._written if task.is_watched(i)]
         self._guard = memory.WriteGuard(regions, self._written, task.label) if in_place else None
+        self._needed = [-math.inf if 0 in r.shape else memory.extent(r)[1] for r in regions]
         self._checked = b"\xff" * 8 * len(arrays)  # No array is at this address.
         self.strides, permuted = _with_rows_apart(program, regions), _permuted(program, regions)
         self._strided = [
@@ -93,9 +97,11 @@ class Binding(abc.ABC):
     def _check(self, arrays: list[Array], addresses: bytes) -> None:
         """Repeat the checks that depend on where the arrays are, for those that have moved."""
         if self._library.can_lose_memory:
-            for i in _differing(addresses, self._checked):
-                if flaw := self._library.memory_flaw(arrays[i]):
-                    raise TypeError(f"{self._task.label(i)} {flaw}.")
+            moved = _differing(addresses, self._checked)
+            room = self._library.room(list(map(arrays.__getitem__, moved)))
+            is_short = map(operator.lt, room, map(self._needed.__getitem__, moved))
+            for i in itertools.compress(moved, is_short):
+                raise TypeError(f"{self._task.label(i)} {self._library.flaw(arrays[i])}.")
         if self._guard is not None:
             self._guard.check(np.frombuffer(addresses, np.int64))
         self._checked = addresses
@@ -109,7 +115,7 @@ class Binding(abc.ABC):
         return copies
 
 
-def _differing(a: bytes, b: bytes) -> Iterable[int]:
+def _differing(a: bytes, b: bytes) -> Sequence[int]:
     """The positions at which two lists of addresses may differ."""
     if len(a) <= 32:
         return range(len(a) // 8)

@@ -138,7 +138,10 @@ class Optimizer(torch.optim.Optimizer):
         """The present parameters and states. Nothing is cached: wrappers swap both at will."""
         param_groups = param_groups or self.param_groups
         weights = list(itertools.chain.from_iterable(group["params"] for group in param_groups))
-        states = list(map(self.state.get, weights, itertools.repeat({})))
+        if len(self.state) == len(weights) and all(map(operator.is_, self.state, weights)):
+            states = list(self.state.values())  # A tensor's hash is a call of Python.
+        else:
+            states = list(map(self.state.get, weights, itertools.repeat({})))
         run_state = param_groups[0][RUN_STATE]
         if weights and run_state["step"].device != weights[0].device and not weights[0].is_meta:
             run_state.update({k: x.to(weights[0].device) for k, x in run_state.items()})

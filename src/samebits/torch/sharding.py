@@ -185,23 +185,22 @@ class ShardedBatch(Batch):
             )
         device = self.run_state["step"].device
         peaks = torch.zeros(len(control.PEAKS), dtype=torch.int32, device=device)
-        totals = torch.zeros(len(control.TOTALS), dtype=torch.int64, device=device)
+        totals = torch.zeros(2, len(control.FIRST_TOTALS), dtype=torch.int64, device=device)
         words = [*peaks, *totals.view(torch.int32).view(-1, 2)]
-        self.run_state.update(zip(control.PEAKS | control.TOTALS, words, strict=True))
-        combine = {"peaks": (peaks, dist.ReduceOp.MAX), "totals": (totals, dist.ReduceOp.SUM)}
-        for stage in stages:
-            counts = [stage == "peaks" or layout.is_first_copy(mesh) for layout in layouts]
+        self.run_state.update(zip(control.MEASURES, words, strict=True))
+
+        counts = [layout.is_first_copy(mesh) for layout in layouts]
+        active = active and [a and c for a, c in zip(active, counts, strict=True)]
+        grads = [grad if c else None for grad, c in zip(grads, counts, strict=True)]
+        for stage, sums in zip(stages, totals, strict=False):
             self._run(
-                Step,
-                False,
-                stage,
-                active=active and [a and c for a, c in zip(active, counts, strict=True)],
-                inputs=[g if c else None for g, c in zip(grads, counts, strict=True)],
-                numbers=numbers,
-                in_place=True,
+                Step, False, stage, active=active, inputs=grads, numbers=numbers, in_place=True
             )
             for group in mesh.get_all_groups():
-                dist.all_reduce(*combine[stage], group=group)
+                if stage == "first":
+                    dist.all_reduce(peaks, dist.ReduceOp.MAX, group)
+                if self.run.controls.clips:
+                    dist.all_reduce(sums, dist.ReduceOp.SUM, group)
 
     def _run(
         self,

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from samebits.arrays import dtypes
@@ -102,11 +104,8 @@ def _tile_loop(kernel: Kernel, tiling: Tiling, buffers: list[_Buffer]) -> Functi
     targets = dict(zip(kernel.element_outputs, pointers[len(sources) :], strict=True))
     scalars = load_carried(f, kernel, scratch)
     vectors: dict[Node, Halves] = {}
-    sums = {
-        output: f.variable(literal(0, "i64" if output.node.op == "total" else "i32", lanes))
-        for output in targets
-        if output.accumulates
-    }
+    sums = {o: f.variable(literal(0, "i32", lanes)) for o in targets if o.accumulates}
+    totals = {o: f.variable(literal(0, "i64", lanes)) for o in sums if o.node.op == "total"}
 
     def scalar(node: Node) -> Operand:
         return f.constant(node, 0) if node.op == "const" else scalars[node]
@@ -121,7 +120,7 @@ def _tile_loop(kernel: Kernel, tiling: Tiling, buffers: list[_Buffer]) -> Functi
         zero = literal(0, "i32", lanes)
         return [f.select(tiling.below(f, valid, h), halves(node)[h], zero) for h in (0, 1)]
 
-    with f.loop(first, last) as tile:
+    with _each_tile(f, first, last, [(sums[o], totals[o]) for o in totals]) as tile:
 
         def place(pointer: Operand, level: Level, dtype: str) -> Operand:
             count = tiling.size if level is Level.ELEMENT else 1
@@ -154,16 +153,31 @@ def _tile_loop(kernel: Kernel, tiling: Tiling, buffers: list[_Buffer]) -> Functi
                 larger = f.intrinsic("smax", *real_halves(node.args[0]))
                 sums[output].set(f.intrinsic("smax", sums[output].get(), larger))
             elif node.op == "total":
-                both = f.cast("zext", f.op("add", *real_halves(node.args[0])), "i64")
-                sums[output].set(f.op("add", sums[output].get(), both))
+                sums[output].set(
+                    f.op("add", sums[output].get(), f.op("add", *real_halves(node.args[0])))
+                )
             elif output.level is Level.GROUP:
                 f.store(scalar(node), place(pointer, output.level, node.dtype))
             else:
                 tiling.store(f, halves(node), place(pointer, output.level, node.dtype), node.dtype)
 
-    for output, partial in sums.items():
+    for output, partial in (sums | totals).items():
         _publish(f, output, partial, targets[output])
     return f
+
+
+@contextlib.contextmanager
+def _each_tile(
+    f: Function, first: Operand, last: Operand, sums: list[tuple[Variable, Variable]]
+) -> Iterator[Operand]:
+    """A loop over tiles. It empties each narrow sum into its wide one before it can wrap."""
+    run = 2**32 // (2 * 2**24) if sums else 2**62
+    with f.loop(first, last, run) as start:
+        with f.loop(start, f.intrinsic("smin", f.op("add", start, run), last)) as tile:
+            yield tile
+        for narrow, wide in sums:
+            wide.set(f.op("add", wide.get(), f.cast("zext", narrow.get(), "i64")))
+            narrow.set(narrow.like)
 
 
 def _publish(f: Function, output: Output, partial: Variable, target: Operand) -> None:

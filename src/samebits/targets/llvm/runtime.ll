@@ -7,8 +7,9 @@
 %Derived = type { i64, i64 }       ; an earlier entry of the address table, and an offset from it
 %Stage = type { ptr, i64, ptr }    ; function, number of chunks, each chunk's first piece
 %Piece = type { ptr, i64, i64 }    ; record, begin, end
-%Job = type { ptr, ptr, i64 }      ; stage, address table, next chunk
-%Pool = type { ptr, i64, ptr }     ; lock of whoever uses the pool, number of workers, their table
+%Job = type { ptr, ptr, i64, i64 } ; stage, address table, next chunk, places left in a team
+%Pool = type { ptr, i64, ptr, ptr }
+;   lock of whoever uses the pool, number of workers, their table; or, last, GOMP_parallel
 %Worker = type { ptr, ptr, ptr, i64 }  ; lock to wake it, lock that tells it is done, job, number
 
 declare ptr @malloc(i64)
@@ -96,9 +97,36 @@ wait:
   br label %wait
 }
 
+; What each thread of an OpenMP team does.
+define internal void @join(ptr %job) #0 {
+entry:
+  %left.at = getelementptr %Job, ptr %job, i64 0, i32 3
+  %left = atomicrmw sub ptr %left.at, i64 1 monotonic
+  %welcome = icmp sgt i64 %left, 0
+  br i1 %welcome, label %help, label %done
+help:
+  %thread = sub i64 %left, 1
+  call void @work(ptr %job, i64 %thread)
+  br label %done
+done:
+  ret void
+}
+
 ; Does a job on this thread and on up to `threads - 1` workers, if nobody else is using them.
 define internal void @share(ptr %job, i64 %threads, ptr %pool) #0 {
 entry:
+  %parallel.at = getelementptr %Pool, ptr %pool, i64 0, i32 3
+  %parallel = load ptr, ptr %parallel.at
+  %is.team = icmp ne ptr %parallel, null
+  %several = icmp sgt i64 %threads, 1
+  %borrows = and i1 %is.team, %several
+  br i1 %borrows, label %borrow, label %own
+borrow:  ; The whole team is called, since OpenMP would end the threads that a smaller one leaves out.
+  %left.at = getelementptr %Job, ptr %job, i64 0, i32 3
+  store i64 %threads, ptr %left.at
+  call void %parallel(ptr @join, ptr %job, i32 0, i32 0)
+  ret void
+own:
   %lock = load ptr, ptr %pool
   %size.at = getelementptr %Pool, ptr %pool, i64 0, i32 1
   %size = load atomic i64, ptr %size.at acquire, align 8

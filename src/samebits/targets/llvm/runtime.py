@@ -80,7 +80,7 @@ class Runtime:
         self.run = signature(self.code.address("run"))
         """Takes a plan, inputs, results, two lists of numbers, threads, `pool`. Frees the GIL."""
         self._workers = np.zeros((MAX_THREADS - 1, 4), np.uint64)
-        self._pool = np.zeros(3, np.uint64)
+        self._pool = np.zeros(4, np.uint64)
         self.pool: int = self._pool.ctypes.data
         self._reset()
         _keep_forever(self)
@@ -89,7 +89,7 @@ class Runtime:
 
     def _reset(self) -> None:
         """Start with no workers, as a forked child does."""
-        self._pool[:] = _allocate_lock(), 0, self._workers.ctypes.data
+        self._pool[:] = _allocate_lock(), 0, self._workers.ctypes.data, 0
         self._growing = threading.Lock()
         self._started = 0
 
@@ -110,6 +110,12 @@ class Runtime:
         self._workers[index] = wake, finished, 0, index + 1
         if _start_thread(self.code.address("serve"), self._workers[index].ctypes.data) == -1:
             raise RuntimeError("The system refused another thread. Lower the number of threads.")
+
+
+@functools.cache
+def team_pool(parallel: int) -> ctypes.Array[ctypes.c_uint64]:
+    """What `Runtime.run` takes as a pool, to borrow the threads of this `GOMP_parallel`."""
+    return (ctypes.c_uint64 * 4)(0, 0, 0, parallel)
 
 
 runtime_for = functools.cache(Runtime)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from samebits.arrays.library import Array, HostLibrary
 from samebits.targets.binding import Binding
 from samebits.targets.llvm.machine import Machine, host
 from samebits.targets.llvm.plan import Plan
-from samebits.targets.llvm.runtime import runtime_for
+from samebits.targets.llvm.runtime import runtime_for, team_pool
 from samebits.targets.llvm.survey import surveyor
 from samebits.targets.program import Program, Spec
 from samebits.targets.target import Arguments, Executable, Target, Task
@@ -44,9 +45,13 @@ class _Call(Binding):
 
     def run(self, arguments: bytes, results: bytes, numbers: Sequence[Any]) -> None:
         library, plan, runtime = self._library, self._plan, self._runtime
-        threads = runtime.reserve(min(plan.chunks, library.threads())) if plan.chunks > 1 else 1
+        threads, pool = 1, runtime.pool
+        if plan.chunks > 1:
+            threads = min(plan.chunks, library.threads())
+            if parallel := library.openmp():
+                pool = ctypes.addressof(team_pool(parallel))
+            else:
+                threads = runtime.reserve(threads)
         singles, doubles = plan.pack(numbers)
-        if not runtime.run(
-            plan.address, arguments, results, singles, doubles, threads, runtime.pool
-        ):
+        if not runtime.run(plan.address, arguments, results, singles, doubles, threads, pool):
             raise MemoryError("There is no memory left for the kernels' working space.")
