@@ -15,6 +15,8 @@ from triton.compiler import ASTSource
 from samebits.targets.triton.source import Source
 from samebits.targets.triton.stages import WARP
 
+_THREAD_REGISTERS, _PROGRAM_REGISTERS = 255, 1 << 16
+
 
 def function_of(source: Source) -> Callable[..., None]:
     """The function that a source defines. Triton reads its text back through `inspect`."""
@@ -33,8 +35,11 @@ def compile_for(source: Source, capability: int) -> Any:
     Every parameter is an int64, so no launch can ask for another specialisation.
     """
     function = triton.JITFunction(function_of(source))
+    options = {"num_warps": source.warps, "enable_fp_fusion": False, "sanitize_overflow": False}
+    if "tl.float64" in source.text:  # Given no limit, ptxas spills to save a few registers.
+        options["maxnreg"] = min(_THREAD_REGISTERS, _PROGRAM_REGISTERS // (source.warps * WARP))
     return triton.compile(
         ASTSource(function, dict.fromkeys(function.arg_names, "i64")),
         target=GPUTarget("cuda", capability, WARP),
-        options={"num_warps": source.warps, "enable_fp_fusion": False, "sanitize_overflow": False},
+        options=options,
     )
