@@ -1,4 +1,4 @@
-"""Under autodiff and compilers, values and gradients have the bits of NumPy's backward functions."""
+"""Under autodiff and compilers, values and gradients have the bits that NumPy gets."""
 
 import functools
 

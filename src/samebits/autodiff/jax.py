@@ -20,7 +20,7 @@ def run(
     arrays, numbers = task.checked(library, arrays, numbers)
     is_traced = any(isinstance(x, jax.core.Tracer) for x in arrays + numbers)
     if is_traced and task.has_backward and not task.is_linear:
-        return _with_backward(task, arrays, numbers)  # type: ignore[no-any-return]
+        return _with_backward(task, arrays, numbers)
     return task.run(arrays, numbers)
 
 

@@ -165,7 +165,7 @@ def log_softmax_backward(
     dtype: Any = None,
     compiled: bool = True,
 ) -> Array:
-    """As `softmax_backward`, for `y = log_softmax(x)`: (grad - exp(y) * sum(grad)) / temperature."""
+    """As `softmax_backward`, for `log_softmax`: (grad - exp(y) * sum(grad)) / temperature."""
     arrays = [grad, y]
     return _softmax("log_softmax_backward", arrays, axis, temperature, dtype, None, None, compiled)
 

@@ -119,7 +119,7 @@ def _differing(a: bytes, b: bytes) -> Sequence[int]:
     """The positions at which two lists of addresses may differ."""
     if len(a) <= 32:
         return range(len(a) // 8)
-    return np.flatnonzero(np.frombuffer(a, np.int64) != np.frombuffer(b, np.int64)).tolist()  # type: ignore[no-any-return]
+    return np.flatnonzero(np.frombuffer(a, np.int64) != np.frombuffer(b, np.int64)).tolist()
 
 
 def _with_rows_apart(program: Program, regions: list[Region]) -> dict[int, Shape]:

@@ -103,7 +103,7 @@ def _tensors_of(tree: Tree, skeleton: Skeleton) -> Iterator[torch.Tensor]:
     if skeleton[0] == "tensor":
         yield tree
     for i, child in enumerate(skeleton[3:]):
-        key = i if skeleton[0] == "sequence" else skeleton[2][i]
+        key: Any = i if skeleton[0] == "sequence" else skeleton[2][i]
         yield from _tensors_of(getattr(tree, key) if skeleton[0] == "record" else tree[key], child)
 
 

@@ -65,7 +65,7 @@ def apply_policy(
     for layer, (own, _) in layers.items():
         layer.__dict__["_samebits_policy"] = own
         if not isinstance(layer, _Layer):
-            layer.__class__ = _layer_class(type(layer))
+            layer.__class__ = _layer_class(type(layer))  # type: ignore[arg-type]
     return module
 
 
@@ -139,7 +139,7 @@ class _Layer:
 
 
 def _new_layer(original: type[nn.Module]) -> Any:
-    return object.__new__(_layer_class(original))
+    return object.__new__(_layer_class(original))  # type: ignore[arg-type]
 
 
 @functools.cache

@@ -102,7 +102,7 @@ class _Layout:
     def local(self, x: Any, label: str) -> Any:
         """This process's part of a tensor that is laid out so, or of a whole one."""
         if not is_distributed(x):
-            return x[self.rows(len(x))] if self.parts > 1 and getattr(x, "ndim", 0) else x
+            return x[self.rows(len(x))] if self.parts > 1 and x is not None and x.ndim else x
         if (x.device_mesh, tuple(x.placements)) != (self.mesh, self.placements):
             raise ValueError(
                 f"{label} is placed as {tuple(x.placements)} on {x.device_mesh}, but should be "

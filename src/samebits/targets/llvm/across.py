@@ -169,7 +169,7 @@ class Across(RowWriter):
         for buffer in self.tensors:
             if buffer in nodes or buffer in step.outputs:
                 self.tiling.prefetch(
-                    f, self._place(buffer, ahead, tile), dtype_of(buffer), far=True
+                    f, self._place(buffer, ahead, tile), dtype_of(buffer), ahead=0, cache=2
                 )
         number = f.op("add", f.op("mul", position, self.batch), tile)
 

@@ -171,17 +171,25 @@ class Along(RowWriter):
         return a, b
 
     def _prefetch(self, step: Pass, places: dict[Buffer, Operand]) -> None:
-        """While the longest pass computes, memory brings what the others would wait for."""
+        """While the longest pass computes, memory brings what the others would wait for.
+
+        Of only two, the first brings the outputs and the second the next inputs, so that reads and
+        writes overlap.
+        """
         f, number = self.f, self.passes.index(step)
         work = [[*self.nodes_of(other)[0], *other.outputs] for other in self.passes]
+        longest = work.index(max(work, key=len))
+        are_two = len(work) == 2 and bool(work[-1])
         for buffer, place in places.items():
             first = next(i for i, items in enumerate(work) if buffer in items)
-            dtype, longest = dtype_of(buffer), work.index(max(work, key=len))
-            if number == longest == first:
+            bringer = longest if not are_two else 0 if first else len(work) - 1
+            dtype = dtype_of(buffer)
+            if number == bringer == first:
                 self.tiling.prefetch(f, place, dtype)
-            elif number == longest:
+            elif number == bringer:
                 batch = f.op("mul", f.op("mul", self.batch, self.length), int(first < number))
-                self.tiling.prefetch(f, f.at(place, batch, dtypes.itemsize(dtype)), dtype, far=True)
+                later = f.at(place, batch, dtypes.itemsize(dtype))
+                self.tiling.prefetch(f, later, dtype, ahead=0, cache=1 if are_two else 2)
 
     def _fold(self, reduction: Node, vectors: Operand) -> Operand:
         """Reduce a vector of each row to a lane of each. Every round halves the lanes of a row."""

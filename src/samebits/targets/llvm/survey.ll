@@ -8,6 +8,43 @@ declare ptr @PyList_GetItem(ptr, i64)
 declare ptr @PyObject_Type(ptr)
 declare void @Py_DecRef(ptr)
 declare void @PyErr_Clear()
+declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
+
+define internal i1 @is.known(ptr %item, ptr %type.a, ptr %type.b) #0 {
+  %type = call ptr @PyObject_Type(ptr %item)
+  call void @Py_DecRef(ptr %type)
+  %is.a = icmp eq ptr %type, %type.a
+  %is.b = icmp eq ptr %type, %type.b
+  %known = or i1 %is.a, %is.b
+  ret i1 %known
+}
+
+; Most of the time goes into cache misses, so this asks for later tensors: first for the Python
+; object, then for what its third word points to. Should that be no pointer, the hint is ignored.
+define internal void @foresee(ptr %list, i64 %count, i64 %i, ptr %type.a, ptr %type.b) #0 {
+entry:
+  %far = add i64 %i, 16
+  %exists = icmp slt i64 %far, %count
+  br i1 %exists, label %object, label %done
+object:
+  %far.item = call ptr @PyList_GetItem(ptr %list, i64 %far)
+  call void @llvm.prefetch.p0(ptr %far.item, i32 0, i32 3, i32 1)
+  %near = add i64 %i, 8
+  %item = call ptr @PyList_GetItem(ptr %list, i64 %near)
+  %known = call i1 @is.known(ptr %item, ptr %type.a, ptr %type.b)
+  br i1 %known, label %tensor, label %done
+tensor:
+  %line.0.at = getelementptr ptr, ptr %item, i64 2
+  %line.0 = load ptr, ptr %line.0.at
+  %line.1 = getelementptr i8, ptr %line.0, i64 64
+  %line.2 = getelementptr i8, ptr %line.0, i64 128
+  call void @llvm.prefetch.p0(ptr %line.0, i32 0, i32 3, i32 1)
+  call void @llvm.prefetch.p0(ptr %line.1, i32 0, i32 3, i32 1)
+  call void @llvm.prefetch.p0(ptr %line.2, i32 0, i32 3, i32 1)
+  br label %done
+done:
+  ret void
+}
 
 ; Writes `count` addresses, and at most `room` words of layouts. Returns the number of words, or
 ; -1 if they do not fit, an item is not of the two given types, or `export` refuses it.
@@ -22,12 +59,9 @@ next:
   %more = icmp slt i64 %i, %count
   br i1 %more, label %fetch, label %done
 fetch:
+  call void @foresee(ptr %list, i64 %count, i64 %i, ptr %type.a, ptr %type.b)
   %item = call ptr @PyList_GetItem(ptr %list, i64 %i)
-  %type = call ptr @PyObject_Type(ptr %item)
-  call void @Py_DecRef(ptr %type)
-  %is.a = icmp eq ptr %type, %type.a
-  %is.b = icmp eq ptr %type, %type.b
-  %known = or i1 %is.a, %is.b
+  %known = call i1 @is.known(ptr %item, ptr %type.a, ptr %type.b)
   br i1 %known, label %read, label %refuse
 read:
   %status = call i32 %export(ptr %item, ptr %tensor.at)

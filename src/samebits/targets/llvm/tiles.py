@@ -10,8 +10,6 @@ from samebits.targets.llvm.ir import Function, Operand, element_of, vector
 
 Halves: TypeAlias = tuple[Operand, Operand]
 
-_AHEAD = 2048  # Bytes.
-
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
@@ -48,13 +46,12 @@ class Tiling:
         bound = f.splat(f.cast("trunc", count, "i32"), self.lanes)
         return f.op("icmp slt", vector(self.positions(half)), bound)
 
-    def prefetch(self, f: Function, pointer: Operand, dtype: str, *, far: bool = False) -> None:
-        """Ask for a later tile, or for this one if it is `far` from being used.
-
-        The CPU's own prefetcher stops at the end of each page.
-        """
+    def prefetch(
+        self, f: Function, pointer: Operand, dtype: str, *, ahead: int = 2048, cache: int = 1
+    ) -> None:
+        """Ask for the tile that lies some bytes ahead: the CPU's prefetcher stops at each page."""
         for line in range(0, self.size * dtypes.itemsize(dtype), 64):
-            f.prefetch(f.at(pointer, line if far else _AHEAD + line), cache=2 if far else 1)
+            f.prefetch(f.at(pointer, ahead + line), cache)
 
     def load(
         self, f: Function, pointer: Operand, dtype: str, count: Operand | None = None
