@@ -152,7 +152,7 @@ def test_one_layout_at_two_alignments(gpu, rng):
         ((2, 5, 37), "bfloat16", {}),
         ((3, 8200), "float16", {"reduction": "sum"}),
         ((6, 16), "float32", {"reduction": "none", "label_smoothing": 0.1, "z_loss": 1e-2}),
-        ((4, 9), "float64", {"denominator": 7.0}),
+        ((4, 9), "float64", {"denominator": torch.tensor(7.0)}),
         ((0, 9), "float32", {}),
     ],
     ids=str,

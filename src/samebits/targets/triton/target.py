@@ -83,8 +83,13 @@ class _Call(Binding):
     ) -> None:
         """Upload the table. A number that is on the device is copied into it there."""
         wanted = [(numbers[position], dtype) for position, dtype in self._program.numbers]
-        self._pack(table.data, 0, *[0.0 if torch.is_tensor(x) else x for x, _ in wanted])
+        self._pack(table.data, 0, *[0.0 if _is_on_device(x) else x for x, _ in wanted])
         self._driver.upload(table, memory)
         for i, (number, dtype) in enumerate(wanted):
-            if isinstance(number, torch.Tensor):
+            if _is_on_device(number):
                 memory[i : i + 1].view(TORCH.dtype(dtype))[0].copy_(number.detach())
+
+
+def _is_on_device(number: Any) -> bool:
+    """A CPU tensor counts as a Python number: copying it would wait for the device."""
+    return isinstance(number, torch.Tensor) and not TORCH.is_readable(number)
