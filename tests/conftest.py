@@ -1,3 +1,9 @@
+import os
+
+# Threads that spin while they wait take the cores from the other test processes.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import functools
 
 import hypothesis

@@ -244,11 +244,11 @@ RULES = {
 EVERY_MOMENT = {
     "adam": {"amsgrad": True, "weight_decay": 0.1},
     "sgd": {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1},
-    "rmsprop": {"momentum": 0.9, "centered": True, "maximize": True},
+    "rmsprop": {"momentum": 0.9, "maximize": True},
     "adagrad": {"lr_decay": 0.1, "initial_accumulator_value": 0.1},
     "lion": {"weight_decay": 0.1},
 }
-"""Arguments with which a rule uses all that it has."""
+"""Arguments with which a rule uses all that it can under any storage."""
 
 
 def some(cases, always):

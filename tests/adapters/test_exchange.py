@@ -100,11 +100,15 @@ def test_what_does_not_fit_is_refused_and_changes_nothing(rng):
         samebits.torch.to_functional(torch.optim.Adam(weights.values()))
 
 
-def test_to_and_from_stock_optax(rng):
+@pytest.mark.parametrize("inject", [lambda make: make, optax.inject_hyperparams])
+def test_to_and_from_stock_optax(rng, inject):
     start, gradients = rng.normal(size=9), rng.normal(size=(9, 9))
     with jax.enable_x64():
         rate = lambda step: 0.5 ** (3.0 + step)  # noqa: E731
-        stock, ours = optax.adamw(rate), samebits.optax.adamw(rate)
+        stock, ours = (
+            inject(optax.adamw)(rate, weight_decay=rate),
+            samebits.optax.adamw(rate, weight_decay=rate),
+        )
         expected, _ = optax_steps(stock, start, stock.init(start), gradients)
         params, state = optax_steps(stock, start, stock.init(start), gradients[:3])
         state = samebits.optax.from_stock(ours, state, params)
@@ -131,3 +135,20 @@ def test_stock_states_of_half_weights_and_what_optax_cannot_hold(rng):
         samebits.optax.to_stock(ours, state, params, like=before)
     with pytest.raises(TypeError, match="not a chain"):
         samebits.optax.from_stock(optax.chain(ours), before, params)
+
+
+def test_a_stock_state_keeps_our_names_and_cannot_restart_a_schedule():
+    model = torch.nn.Linear(2, 2)
+    stock = torch.optim.SGD(model.named_parameters(prefix="module"), 0.5, 0.9, weight_decay=1)
+    for p in model.parameters():
+        p.grad = torch.zeros_like(p)
+    ours = samebits.torch.SGD(model.named_parameters(), overrides={"bias": {"weight_decay": 0}})
+    ours.load_state_dict(stock.state_dict())
+    before = [p.clone() for p in model.parameters()]
+    ours.step()
+    assert_same_bits([model.weight, model.bias], [before[0] / 2, before[1]])
+
+    stock.step()
+    scheduled = samebits.torch.SGD(model.parameters(), sb.schedules.constant(0.1, 5), 0.9)
+    with pytest.raises(ValueError, match="no count of steps"):
+        scheduled.load_state_dict(stock.state_dict())

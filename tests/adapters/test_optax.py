@@ -171,3 +171,15 @@ def test_our_apply_updates_keeps_dtypes_and_passes_over_none():
     new = sbo.apply_updates(params, {"w": jnp.float32([1, 0]), "frozen": None, "activation": None})
     assert_same_bits(new.pop("w"), as_dtype([2, 1], "bfloat16"))
     assert all(new[name] is params[name] for name in new)
+
+
+def test_apply_if_finite_on_half_weights_with_float32_gradients():
+    w, tx = jnp.ones(4, jnp.bfloat16), optax.apply_if_finite(sbo.sgd(0.5), 3)
+    for grad, expected in ((1.0, 0.5), (jnp.nan, 1)):
+        updates, _ = tx.update(jnp.full(4, grad, jnp.float32), tx.init(w), w)
+        assert optax.apply_updates(w, updates).tolist() == [expected] * 4
+
+
+def test_the_functional_names_are_refused():
+    with pytest.raises(TypeError, match="no argument 'lr'"):
+        sbo.adamw(0.1, lr=0.5)

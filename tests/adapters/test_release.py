@@ -70,7 +70,15 @@ def test_release_survives_copying_loading_and_new_groups():
 def test_hooks_go_with_their_optimizer():
     net = model()
     samebits.torch.SGD(net.parameters(), release_gradients=True)
+    net(torch.ones(8).bfloat16()).sum().backward()
+    assert net[0].weight.grad is not None
+
+
+def test_a_newer_optimizer_takes_the_parameters_over():
+    net = model()
+    older = samebits.torch.SGD(net.parameters(), release_gradients=True)
     fit(net, samebits.torch.SGD(net.parameters()))
+    assert not older.state
 
 
 def test_a_second_backward_is_refused():

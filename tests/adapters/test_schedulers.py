@@ -113,3 +113,34 @@ def test_a_schedule_as_lr_resumes_and_follows_a_plateau():
     assert opt.get_lr() == [SCHEDULE([7])[0] / 2, 0.25]
     with pytest.raises(ValueError, match="already has a schedule"):
         sbt.ScheduleLR(opt, SCHEDULE)
+
+
+@pytest.mark.parametrize("own", [0.25, sb.schedules.constant(0.25)], ids=["number", "schedule"])
+def test_schedulers_reach_a_rate_in_overrides(own):
+    weight = torch.zeros(1)
+    weight.grad = torch.ones(1)
+    opt = sbt.SGD([("w", weight)], 0.1, overrides={"w": {"lr": own}})
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(opt, 0.5)
+    for _ in range(3):
+        opt.step()
+        scheduler.step()
+    assert weight == -0.25 * 1.75
+
+
+@pytest.mark.parametrize(("ours_first", "saved_at"), [(True, 8), (True, 2), (False, 2), (False, 8)])
+def test_resuming_inside_a_sequence_of_schedulers(ours_first, saved_at):
+    def make():
+        opt = sbt.SGD([torch.zeros(1)], 0.01)
+        parts = [sbt.ScheduleLR(opt, SCHEDULE), torch.optim.lr_scheduler.ConstantLR(opt, 0.1, 50)]
+        return opt, torch.optim.lr_scheduler.SequentialLR(
+            opt, parts[:: 1 if ours_first else -1], [5]
+        )
+
+    def rates(opt, scheduler, count):
+        return [(opt.get_lr(), opt.step(), scheduler.step())[0] for _ in range(count)]
+
+    first, second = make(), make()
+    rates(*first, saved_at)
+    for old, new in zip(first, second, strict=True):
+        new.load_state_dict(old.state_dict())
+    assert rates(*second, 9) == rates(*first, 9)

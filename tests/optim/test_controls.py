@@ -217,8 +217,18 @@ def test_the_scale_grows_backs_off_and_raises_at_its_floor():
     policy = sb.LossScale(1.0, growth_interval=2, minimum=0.125, maximum=2.0)
     params, opt = {"a": np.ones(1), "b": np.ones(1)}, sb.sgd(loss_scale=policy)
     bad = params | {"b": np.full(1, math.nan)}
-    run = train(opt, params, [params] * 4 + [bad, params] + [bad] * 3)
-    assert [float(next(run)[1].loss_scale) for _ in range(8)] == [1, 2, 2, 2, 1, 1, 0.5, 0.25]
+    run = train(opt, params, [params] * 4 + [bad, params] + [bad] * 4)
+    assert [float(next(run)[1].loss_scale) for _ in range(9)] == [
+        1,
+        2,
+        2,
+        2,
+        1,
+        1,
+        0.5,
+        0.25,
+        0.125,
+    ]
     with pytest.raises(FloatingPointError, match="'b' is not finite"):
         next(run)
 
@@ -229,6 +239,28 @@ def test_the_scale_grows_backs_off_and_raises_at_its_floor():
     assert (state.loss_scale, state.skipped, state.step) == (0.125, 5, 0)
     with pytest.raises(FloatingPointError, match="'b' is not finite"):
         opt.check(state)
+
+
+def test_a_run_goes_on_after_the_error_at_the_floor():
+    weight, opt = np.ones(1), sb.sgd(loss_scale=sb.LossScale(1.0, minimum=1.0), accumulate=2)
+    state = opt.init(weight)
+    step = functools.partial(opt.step, weight, state=state, donate=True)
+    step(np.full(1, math.inf))
+    with pytest.raises(FloatingPointError):
+        step(np.ones(1))
+    step(np.ones(1))
+    step(np.ones(1))
+    assert (state.step, state.skipped, state.good_steps) == (1, 1, 1)
+
+
+@pytest.mark.parametrize("scale", [None, 1024.0, sb.LossScale(2.0, maximum=4.0)], ids=str)
+def test_a_state_with_another_loss_scale_is_refused_until_it_is_converted(scale):
+    weight, opt = np.ones(1), sb.sgd(1.0, loss_scale=scale)
+    state = sb.sgd(loss_scale=8.0).init(weight)
+    with pytest.raises(ValueError, match="loss scale is 8, which does not fit"):
+        opt.step(weight, weight, state)
+    weight, state = opt.convert(weight, state)
+    assert opt.step(weight, weight * state.loss_scale, state)[0] == 0
 
 
 def test_scale_trains_a_pure_float16_model():

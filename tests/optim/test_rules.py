@@ -158,10 +158,14 @@ def test_nesterov_needs_plain_momentum(options):
             make(nesterov=True, **options)
 
 
-def test_centered_rmsprop_survives_a_constant_gradient():
-    opt = sb.rmsprop(1e-6, 0.5, centered=True, moments="bfloat16")
-    weight, _ = final(opt, np.zeros(64, np.float32), [np.full(64, 0.3, np.float32)] * 100)
+def test_centered_rmsprop(rng):
+    make = functools.partial(sb.rmsprop, 1e-6, 0.5, centered=True)
+    weight, _ = final(make(), np.zeros(64, np.float32), [np.full(64, 0.3, np.float32)] * 100)
     assert ((weight < 0) & (weight > -0.1)).all()
+    backends = [REFERENCE, NATIVE, Backend("jax", True)]
+    assert_backends_agree(make, *problem(rng, {"w": ((99,), "bfloat16")}, 12), backends)
+    with pytest.raises(ValueError, match="Pass moments='float32'"):
+        make(overrides={"w": {"moments": "int8"}})
 
 
 MISTAKES = {

@@ -96,6 +96,14 @@ def test_int8_moments_are_close_and_unbiased_over_their_whole_range(rng):
     np.testing.assert_allclose(square.mean(0, float), abs(block), rtol=4e-3)
 
 
+def test_int8_moments_at_every_exponent(rng):
+    x = np.ldexp(rng.uniform(1, 1.8, (213, 32)), np.arange(-85, 128)[:, None]) / 2 ** rng.integers(
+        0, 3, 32
+    )
+    for moment in through_int8(x):
+        assert abs(moment / x - 1).max() <= 1 / 16
+
+
 @pytest.mark.parametrize("top", [1e-30, 1.0, 1e38])
 def test_an_int8_square_never_collapses_and_zero_stays_zero(top):
     signed, square = through_int8(np.array([top, 2e-38, 0, -top] * 8))

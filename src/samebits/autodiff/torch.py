@@ -14,6 +14,7 @@ from samebits.arrays import dtypes
 from samebits.arrays.library import Library
 from samebits.arrays.torch import TORCH
 from samebits.autodiff.function import CONSTANT_NUMBERS, Function, make
+from samebits.targets.dynamo import READS_THE_HOST
 from samebits.targets.eager import Smooth
 from samebits.targets.program import Spec
 
@@ -136,7 +137,7 @@ def _parse(text: str) -> Function:
     return make(*ast.literal_eval(text))
 
 
-@torch.library.custom_op("samebits::function", mutates_args=())
+@torch.library.custom_op("samebits::function", mutates_args=(), tags=READS_THE_HOST)
 def _op(task: str, arrays: list[Tensor], numbers: list[Tensor]) -> list[Tensor]:
     function = _parse(task)
     return [x.contiguous() for x in function.run(*function.checked(TORCH, arrays, list(numbers)))]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 import statistics
 from pathlib import Path
 from typing import Annotated
@@ -120,6 +121,8 @@ def _check_plot(path: Path) -> None:
         raise typer.BadParameter("end the name in .png, .svg or .pdf.", param_hint="--plot")
     if not path.parent.is_dir():
         raise typer.BadParameter(f"there is no folder {path.parent}.", param_hint="--plot")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise typer.BadParameter(f"{path} cannot be written.", param_hint="--plot")
 
 
 def _draw(outcomes: dict[str, list[Outcome]], path: Path) -> None:

@@ -48,13 +48,14 @@ def flush_subnormals(roots: list[Node], *, hardware: bool) -> list[Node]:
             raw[node] = node.with_args(raw[arg] for arg in node.args)
         (floor, grain), layout = _bound(node, bounds), dtypes.FORMATS[node.dtype]
         if floor < layout.min_exponent and not in_hardware:
-            flushed[node] = (Value(raw[node]) * 1 if hardware else _flush(raw[node])).node
+            flushed[node] = (Value(raw[node]) * 1 if hardware else flushed_form(raw[node])).node
         floor = max(floor, layout.min_exponent)
         bounds[node] = _Bound(floor, max(grain, floor - layout.fraction_bits))
     return [flushed[root] for root in roots]
 
 
-def _flush(node: Node) -> Value:
+def flushed_form(node: Node) -> Value:
+    """The value of a node, with the rule written out for its result."""
     result = Value(node)
     tiny = 2.0 ** dtypes.FORMATS[node.dtype].min_exponent
     if node.op not in ("mul", "div", "convert"):  # A subnormal sum is exact.

@@ -7,7 +7,7 @@ from typing import Any, Unpack
 
 import optax
 
-from samebits.arrays import dtypes
+from samebits.arrays import arguments, dtypes
 from samebits.optax.transform import transformation
 from samebits.optim.factory import Factory
 from samebits.optim.rules.adagrad import ADAGRAD
@@ -27,7 +27,11 @@ class OptaxOptions(Options, total=False):
 
 def _flat(options: Mapping[str, Any]) -> dict[str, Any]:
     """optax.inject_hyperparams hands `**options` back as one argument of that name."""
-    return {**options.get("options", {}), **{k: x for k, x in options.items() if k != "options"}}
+    flat = {**options.get("options", {}), **{k: x for k, x in options.items() if k != "options"}}
+    for name in flat.keys() - OptaxOptions.__annotations__.keys():
+        hint = arguments.suggestion(name, ["learning_rate", *OptaxOptions.__annotations__])
+        raise TypeError(f"The optimizer takes no argument {name!r}. {hint}")
+    return flat
 
 
 def _with_dtype(name: str, dtype: Any, options: Mapping[str, Any]) -> dict[str, Any]:

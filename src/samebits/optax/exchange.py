@@ -17,6 +17,13 @@ from samebits.optim.rules.adam import ADAM
 from samebits.optim.state import OptimizerState, spec_of
 
 _Node = TypeVar("_Node")
+_SCHEDULED = (  # By name, since optax does not export them all.
+    "ScaleByScheduleState",
+    "WeightDecaySchedule",
+    "WrappedScheduleState",
+    "InjectHyperparamsState",
+    "InjectStatefulHyperparamsState",
+)
 
 
 def to_functional(state: Tree) -> OptimizerState:
@@ -91,9 +98,16 @@ def to_stock(tx: optax.GradientTransformation, state: Tree, params: Tree, *, lik
     like = _replaced(
         like, optax.ScaleByAdamState, optax.ScaleByAdamState(jnp.array(ours.step), mu, nu)
     )
-    return _replaced(
-        like, optax.ScaleByScheduleState, optax.ScaleByScheduleState(jnp.array(ours.step))
-    )
+    return _at_count(like, ours.step)
+
+
+def _at_count(node: Tree, count: Any) -> Tree:
+    """A state of optax with all its schedules at a step."""
+    children, structure = jax.tree.flatten(node, is_leaf=lambda child: child is not node)
+    if children and children[0] is node:
+        return node
+    node = structure.unflatten(_at_count(child, count) for child in children)
+    return node._replace(count=jnp.array(count)) if type(node).__name__ in _SCHEDULED else node
 
 
 def _adam(tx: Any) -> Transformation:

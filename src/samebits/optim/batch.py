@@ -15,11 +15,12 @@ from samebits.optim.settings import Run, Settings
 from samebits.optim.state import (
     LeafState,
     initial_leaf_state,
+    initial_run_state,
     leaf_specs,
     moment_names,
     spec_of,
 )
-from samebits.optim.step import Step, can_check, check_loss_scale, step_numbers
+from samebits.optim.step import Step, can_check, check_loss_scale, scale_fits, step_numbers
 from samebits.optim.transfer import Convert, Masters
 from samebits.targets import dispatch
 
@@ -62,9 +63,19 @@ class Batch:
         # A weight without a gradient may still have accumulated ones, if it has a state.
         active = list(map(bool, self.states)) if self.run.controls.accumulate > 1 else None
         numbers = step_numbers(self.run, self.settings, lr_scale)
+        if can_check(self.run_state) and not self._scale_fits():
+            raise ValueError(
+                f"The state's loss scale is {float(self.run_state['loss_scale']):g}, which does not "
+                "fit this optimizer's loss_scale. Use the option that made the state, or convert it."
+            )
         self._run_step(delta, active, grads, numbers, in_place)
-        if self.run.controls.dynamic_scale and can_check(self.run_state):
+        is_dynamic = self.run.controls.dynamic_scale and can_check(self.run_state)
+        if is_dynamic and not int(self.run_state["pending"]):
             check_loss_scale(self.run, self.run_state, self.names)
+
+    def _scale_fits(self) -> bool:
+        scale = self.run_state["loss_scale"]  # One of another shape is refused with the rest.
+        return scale.ndim > 0 or scale_fits(self.run, float(scale))
 
     def _run_step(
         self,
@@ -128,9 +139,15 @@ class Batch:
             {slot: spec_of(array) for slot, array in state.items()} != specs
             for state, specs in zip(self.states, wanted, strict=True)
         ]
-        if any(foreign):
+        scale = self.run_state["loss_scale"]
+        rescales = not self._scale_fits()
+        if rescales or any(foreign):
             self._require_closed_window()
         self._run(Convert, active=foreign)
+        if rescales:
+            library, fresh = library_of(scale, "loss_scale"), initial_run_state(self.run)
+            for name in ("loss_scale", "good_steps"):
+                self.run_state[name] = library.from_numpy(fresh[name], library.device(scale))
         for i in itertools.compress(range(len(foreign)), foreign):
             state = self.states[i]
             if not state.keys() >= wanted[i].keys():  # Accumulation is new.

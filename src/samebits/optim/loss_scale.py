@@ -7,7 +7,7 @@ import math
 
 from samebits.arrays import arguments
 from samebits.arrays.arguments import Interval
-from samebits.graph.value import Value, maximum, minimum, where
+from samebits.graph.value import Value, const, maximum, minimum, where
 
 SCALES = Interval(2.0**-64, 2.0**64, "[]")
 """The loss scales allowed: their reciprocals and multiples stay far from float32's limits."""
@@ -49,8 +49,10 @@ class LossScale:
 
 
 def adjust(policy: LossScale, scale: Value, good: Value, finite: Value) -> tuple[Value, Value]:
-    """The next scale and count of finite steps in a row."""
+    """The next scale and count of finite steps in a row, or -1 after an overflow at the floor."""
+    good = maximum(good, 0)
     grows = good + 1 >= policy.growth_interval
     grown = where(grows, minimum(scale * policy.growth_factor, policy.maximum), scale)
     shrunk = maximum(scale * policy.backoff_factor, policy.minimum)
-    return where(finite, grown, shrunk), where(finite & ~grows, good + 1, 0)
+    stuck = where(~finite & (scale <= policy.minimum), const(-1, "int32"), 0)
+    return where(finite, grown, shrunk), where(finite & ~grows, good + 1, stuck)

@@ -62,9 +62,9 @@ class Int8(MomentStorage):
         byte = convert(t.read(name + self.suffix, "int8"), "int32")
         exponent = convert(t.read(f"{name}{self.suffix}_scale", "int8", Level.GROUP), "int32") & 255
         code = byte & (255 if is_square else 127)
-        fine, coarse = _origins(exponent, is_square)
-        bits = minimum((code << _STEP) + fine, (code << (_STEP + _TAPER)) + coarse)
-        bits = where(code == 0, 0, bits)
+        origin, gap = _ladder(exponent, is_square)
+        above = minimum(code << _STEP, (code << (_STEP + _TAPER)) - gap)
+        bits = where(code == 0, 0, origin + above)
         return convert(bitcast(bits if is_square else bits | (byte & -(2**31)), "float32"), dtype)
 
     def write(self, t: Tracer, name: str, value: Value, is_square: bool, noise: Noise) -> None:
@@ -76,8 +76,8 @@ class Int8(MomentStorage):
             bits = bits_of(abs(value))
             exponent = apply("block_max", bits) >> 23
         exponent = maximum(exponent, _LOWEST)
-        fine, coarse = _origins(exponent, is_square)
-        steps = maximum(bits - fine, apply("sar", bits - coarse, _TAPER))
+        origin, gap = _ladder(exponent, is_square)
+        steps = maximum(bits - origin, apply("sar", bits - (origin - gap), _TAPER))
         code = apply("sar", steps + (noise(name) << (_STEP - 16)), _STEP)
         code = maximum(code, minimum(bits, 1) if is_square else 0)
         if not is_square:
@@ -91,12 +91,11 @@ _STEP, _TAPER = 19, 2  # A step is 2^19 float32 ulps above the knee, and 2^2 tim
 _LOWEST = 41  # From this exponent up, every code is a normal number.
 
 
-def _origins(exponent: Value, is_square: bool) -> tuple[Value, Value]:
-    """The bits that code 0 would have on the line of fine steps, and on that of coarse ones."""
-    codes, fine_codes = (255, 124) if is_square else (127, 60)
+def _ladder(exponent: Value, is_square: bool) -> tuple[Value, int]:
+    """The bits that code 0 would have if all steps were fine, and how much lower it really is."""
+    codes, fine = (255, 124) if is_square else (127, 60)
     top = where(exponent == 255, QUIET_NAN, (exponent + 1) << 23)
-    knee = top - (fine_codes << _STEP)
-    return top - (codes << _STEP), knee - ((codes - fine_codes) << (_STEP + _TAPER))
+    return top - (codes << _STEP), (codes - fine) * ((1 << _TAPER) - 1) << _STEP
 
 
 MOMENT_STORAGES = {"float32": MomentStorage(), "bfloat16": BFloat16(), "int8": Int8()}

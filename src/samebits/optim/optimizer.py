@@ -142,7 +142,10 @@ class Optimizer:
         return structure.unflatten(batch.weights), state_of(batch, structure)
 
     def convert(self, params: Tree, state: OptimizerState) -> tuple[Tree, OptimizerState]:
-        """Parameters and state of the same rule, moved from any storage to this optimizer's."""
+        """Parameters and state of the same rule, moved from any storage to this optimizer's.
+
+        A loss scale that does not fit this optimizer's `loss_scale` starts anew.
+        """
         batch, structure = self._batch(params, state)
         batch.convert()
         return structure.unflatten(batch.weights), state_of(batch, structure)

@@ -41,6 +41,9 @@ class Rule:
             raise ValueError(f"limits names {name!r}, which {self.name} does not take. {hint}")
         self.limits = {name: Interval(*x) for name, x in {"lr": (0, math.inf), **limits}.items()}
 
+    def check_storage(self, hyperparameters: Mapping[str, Any], moments: str) -> None:
+        """Raise if the rule cannot work with moments kept so."""
+
     def split(self, hyperparameters: Mapping[str, Any]) -> tuple[Form, list[Any]]:
         """Check hyperparameters, and part what shapes the graph from the numbers that feed it."""
         form: list[tuple[str, str, Any]] = []

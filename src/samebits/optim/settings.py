@@ -123,6 +123,7 @@ def leaf_settings(rule: Rule, values: Mapping[str, Any]) -> Settings:
     form, numbers = rule.split(values)
     weights = arguments.choice("weights", values["weights"], WEIGHT_STORAGES)
     moments = arguments.choice("moments", values["moments"], MOMENT_STORAGES)
+    rule.check_storage(values, moments)
     return Settings(Recipe(rule, form, weights, moments, len(numbers), schedule), numbers)
 
 

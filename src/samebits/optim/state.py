@@ -30,7 +30,7 @@ class OptimizerState(NamedTuple):
         skipped: How many were left out because a gradient was not finite.
         grad_norm: The last norm, unscaled and before clipping. NaN without `max_grad_norm`.
         loss_scale: What to multiply the next loss by. 1 without `loss_scale`.
-        good_steps: Finite steps since the loss scale last changed.
+        good_steps: Finite steps since the loss scale last changed. -1 if it cannot fall further.
         pending: Gradients accumulated since the last step.
         first_nonfinite: The position of the first leaf whose last gradient was not finite, or -1.
         seed: The seed of the rounding noise, as two words.

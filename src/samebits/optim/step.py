@@ -120,14 +120,19 @@ class Step(LeafTask):
 def check_loss_scale(run: Run, state: Mapping[str, Array], names: Sequence[str]) -> None:
     """Raise FloatingPointError if gradients overflow although the loss scale is at its floor."""
     policy = run.controls.dynamic_scale
-    if policy is None or (rank := int(state["first_nonfinite"])) < 0:
-        return
-    if float(state["loss_scale"]) <= dtypes.rounded(policy.minimum, "float32"):
+    if policy and int(state["good_steps"]) < 0:
         raise FloatingPointError(
-            f"The gradient of {names[rank]!r} is not finite, and the loss scale has fallen to its "
-            f"floor of {policy.minimum:g}, so scaling is not the cause. Look for an overflow or a "
-            "NaN in the forward pass or the data, or lower the learning rate."
+            f"The gradient of {names[int(state['first_nonfinite'])]!r} is not finite, although the "
+            f"loss scale is at its floor of {policy.minimum:g}, so scaling is not the cause. Look "
+            "for an overflow or a NaN in the forward pass or the data, or lower the learning rate."
         )
+
+
+def scale_fits(run: Run, scale: float) -> bool:
+    """Whether a state's loss scale is one that these options can lead to."""
+    policy = run.controls.dynamic_scale
+    low, high = (policy.minimum, policy.maximum) if policy else (run.initial_scale,) * 2
+    return dtypes.rounded(low, "float32") <= scale <= dtypes.rounded(high, "float32")
 
 
 def can_check(state: Mapping[str, Array]) -> bool:

@@ -18,6 +18,9 @@ from samebits.arrays.trees import Tree
 Skeleton: TypeAlias = tuple[Any, ...]
 """A tree without its tensors and floats, as nested tuples of constants."""
 
+READS_THE_HOST = (torch.Tag.cudagraph_unsafe,)
+"""The tags of an op that reads numbers in Python, which a CUDA graph would freeze."""
+
 _known: list[Any] = []
 
 
@@ -107,14 +110,14 @@ def _tensors_of(tree: Tree, skeleton: Skeleton) -> Iterator[torch.Tensor]:
         yield from _tensors_of(getattr(tree, key) if skeleton[0] == "record" else tree[key], child)
 
 
-@torch.library.custom_op("samebits::update", mutates_args=("subjects",))
+@torch.library.custom_op("samebits::update", mutates_args=("subjects",), tags=READS_THE_HOST)
 def _update(
     key: int, subjects: list[torch.Tensor], others: list[torch.Tensor], numbers: torch.Tensor
 ) -> None:
     _run(key, subjects + others, numbers)
 
 
-@torch.library.custom_op("samebits::compute", mutates_args=())
+@torch.library.custom_op("samebits::compute", mutates_args=(), tags=READS_THE_HOST)
 def _compute(
     key: int, subjects: list[torch.Tensor], others: list[torch.Tensor], numbers: torch.Tensor
 ) -> list[torch.Tensor]:

@@ -79,13 +79,7 @@ def to_stock(optimizer: Optimizer) -> StateDict:
         {slot: x.clone() for slot, x in state.items()} | {"step": state["step"].float().cpu()}
         for state in whole.only(held).moments()
     ]
-    ours = {
-        *settings.DEFAULTS,
-        "schedule",
-        "release_gradients",
-        groups.FORMAT_KEY,
-        groups.RUN_STATE,
-    }
+    ours = {*settings.DEFAULTS, *groups.OWN_KEYS}
     param_groups = []
     for group, lr in zip(optimizer.state_dict()["param_groups"], optimizer.get_lr(), strict=True):
         for pattern, changes in (group["overrides"] or {}).items():

@@ -30,6 +30,9 @@ FORMAT_KEY = "samebits_format"
 RUN_STATE = "run_state"
 """The key of the run's scalars. Every group holds the same dict of them."""
 
+FIRST_LR = "first_lr"
+"""The key of the rate with which a group was made."""
+
 SWITCHES = {
     "release_gradients": False,
     "foreach": None,
@@ -38,6 +41,9 @@ SWITCHES = {
     "differentiable": False,
 }
 """What the torch form takes beside the arguments of the functional one."""
+
+OWN_KEYS = (FORMAT_KEY, RUN_STATE, FIRST_LR, "schedule", "release_gradients")
+"""Beside the options, what our groups hold and torch's do not."""
 
 _CLASSES = {"loss_scale": LossScale, "numerics": Numerics}
 
@@ -74,19 +80,35 @@ def _schedule(config: str) -> Schedule:
 
 def leaf_arguments(group: Group) -> Group:
     """A group with its schedules as the functional form takes them."""
+    lr = group["lr"]
+    if isinstance(overrides := group["overrides"], dict):
+        group = group | {
+            "overrides": {k: _revived_override(x, group) for k, x in overrides.items()}
+        }
     if group["schedule"]:
         schedule = _schedule(group["schedule"])
-        lr = arguments.hyperparameter("lr", group["lr"], arguments.NOT_NEGATIVE)
-        group = group | {"lr": settings.Scaled(schedule, lr / (schedule.peak or 1.0))}
-    if isinstance(overrides := group["overrides"], dict):
-        group = group | {"overrides": {k: _revived_override(x) for k, x in overrides.items()}}
+        group = group | {"lr": settings.Scaled(schedule, _ratio(lr, schedule.peak or 1.0))}
     return group
 
 
-def _revived_override(changes: Any) -> Any:
-    if isinstance(changes, dict) and isinstance(changes.get("lr"), dict):
-        return changes | {"lr": _schedule(json.dumps(changes["lr"]))}
-    return changes
+def _ratio(lr: Any, base: float) -> Any:
+    return arguments.hyperparameter("lr", lr, arguments.NOT_NEGATIVE) / base
+
+
+def _revived_override(changes: Any, group: Group) -> Any:
+    """An override's own rate changes in proportion to the group's, which schedulers write."""
+    if not isinstance(changes, dict) or "lr" not in changes:
+        return changes
+    lr, base = changes["lr"], group.get(FIRST_LR, 1.0)
+    if not base:
+        raise ValueError(
+            "overrides sets an lr, which schedulers would scale with the group's. But that starts "
+            "at 0. Give the group a rate above 0, or use parameter groups."
+        )
+    factor = _ratio(group["lr"], base)
+    if isinstance(lr, dict):
+        return changes | {"lr": settings.Scaled(_schedule(json.dumps(lr)), factor)}
+    return changes | {"lr": arguments.hyperparameter("lr", lr, arguments.NOT_NEGATIVE) * factor}
 
 
 @functools.lru_cache(maxsize=64)

@@ -45,6 +45,9 @@ def restore(
     for group, ours in zip(groups, live, strict=True):
         if version is None and ours["schedule"]:  # The saved rate is some scheduler's present one.
             group["lr"] = ours["lr"]
+        if version is None:  # Our overrides and noise go by our own names.
+            group.pop("param_names", None)
+            group.update({k: x for k, x in ours.items() if k == "param_names"})
         group["release_gradients"] = ours["release_gradients"]  # It changes no bit.
         grouping.check_group(rule, group)
     run, settings, names, choices = grouping.read(rule, groups)
@@ -89,8 +92,13 @@ def _expect(label: str, state: Mapping[str, Any], wanted: Mapping[str, object]) 
 
 def _adopt(batch: Batch) -> None:
     """Convert torch.optim's states: float counts, and moments in the dtype of their weight."""
-    counts = []
+    counts, is_scheduled = [], any(settings.recipe.schedule for settings in batch.settings)
     for name, weight, state in zip(batch.names, batch.weights, batch.states, strict=True):
+        if is_scheduled and "step" not in state:
+            raise ValueError(
+                "The saved state has no count of steps, so the schedule given as lr would start "
+                "again. Pass a number as lr, and use ScheduleLR with last_epoch."
+            )
         count = float(state.pop("step", 1))  # SGD counts no steps, but has taken one.
         if not (count.is_integer() and 0 <= count < 2**31):
             raise ValueError(f"The saved step of {name!r} is {count}, which is not a count.")

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import torch
 from torch.optim.optimizer import ParamsT, StateDict
 
+from samebits.arrays import arguments
 from samebits.optim import settings
 from samebits.optim.batch import Batch
 from samebits.optim.rule import Rule
@@ -42,9 +43,11 @@ class Optimizer(torch.optim.Optimizer):
 
     rule: ClassVar[Rule]
 
-    def __init__(self, params: ParamsT, **arguments: Any) -> None:
-        switches = {name: arguments.pop(name, value) for name, value in groups.SWITCHES.items()}
-        values = settings.with_defaults(self.rule, arguments)
+    def __init__(self, params: ParamsT, **given: Any) -> None:
+        for name in self.rule.defaults.keys() & {*groups.OWN_KEYS, *groups.SWITCHES, "params"}:
+            raise TypeError(f"{self.rule.name} takes {name!r}, a key of every group. Rename it.")
+        switches = {name: given.pop(name, value) for name, value in groups.SWITCHES.items()}
+        values = settings.with_defaults(self.rule, given)
         settings.run_settings(values)
         defaults = groups.to_plain(values) | switches | {groups.FORMAT_KEY: groups.FORMAT}
         groups.check_group(self.rule, defaults)
@@ -60,6 +63,7 @@ class Optimizer(torch.optim.Optimizer):
                 first = self.param_groups[0]
                 whole |= {k: first[k] for k in settings.RUN_OPTIONS if k not in param_group}
                 whole[RUN_STATE] = first[RUN_STATE]
+            whole.setdefault(groups.FIRST_LR, float(arguments.scalar("lr", whole["lr"])))
             groups.check_group(self.rule, whole)
             run = settings.run_settings(groups.run_arguments([*self.param_groups, whole]))
             if not self.param_groups:
@@ -109,7 +113,7 @@ class Optimizer(torch.optim.Optimizer):
         grads = [p.grad for p in weights]
         _allocate_now(self, tuple(grad is not None for grad in grads))
         states: list[Any] = [self.state[p] if p in self.state else {} for p in weights]  # noqa: SIM401
-        keys = [*self.rule.defaults, *settings.DEFAULTS, "schedule", "param_names"]
+        keys = [*self.rule.defaults, *settings.DEFAULTS, "schedule", "param_names", groups.FIRST_LR]
         plain = [
             {key: group[key] for key in keys if key in group}
             | {"params": [None] * len(group["params"])}

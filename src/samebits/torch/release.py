@@ -9,11 +9,14 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
 
 from samebits.arrays import arguments
 from samebits.optim.settings import Run
 from samebits.torch import groups, sharding
 from samebits.torch.groups import Group
+
+_hooks = WeakIdKeyDictionary()
 
 
 def check(group: Group, run: Run) -> None:
@@ -49,6 +52,8 @@ class Release:
         A frozen parameter cannot be hooked. If it thaws, `step` updates it in the ordinary way.
         """
         _remove(self._handles)
+        for group in param_groups if _hooks else ():  # A parameter has one optimizer: the newest.
+            _remove([_hooks.pop(p) for p in group["params"] if p in _hooks])
         if not any(group["release_gradients"] for group in param_groups):
             return
         members = itertools.chain.from_iterable(
@@ -57,7 +62,8 @@ class Release:
         for (group, p), name in zip(members, groups.names_of(param_groups), strict=True):
             if group["release_gradients"] and p.requires_grad:
                 hook = functools.partial(_on_gradient, weakref.ref(self), name)
-                self._handles.append(p.register_post_accumulate_grad_hook(hook))
+                _hooks[p] = p.register_post_accumulate_grad_hook(hook)
+                self._handles.append(_hooks[p])
         self._groups = param_groups
 
     def take(self, name: str, weight: torch.Tensor) -> None:

@@ -45,15 +45,16 @@ class ScheduleLR(lr_scheduler.LRScheduler):
         return [dtypes.rounded(rate * ratio, "float32") for ratio in ratios]
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"schedule": self.schedule.to_config()}
+        rates = [float(group["lr"]) for group in self.optimizer.param_groups]
+        return super().state_dict() | {"schedule": self.schedule.to_config(), "rates": rates}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(
-            state_dict | {"schedule": schedules.from_config(state_dict["schedule"])}
-        )
-        # The constructor wrote the rate of step 0, perhaps over one that was loaded before.
-        for group, rate in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
+        state = state_dict | {"schedule": schedules.from_config(state_dict["schedule"])}
+        # The constructor wrote the rate of step 0, perhaps over one that was loaded before. The
+        # saved rates need not be the schedule's: in a SequentialLR, another may have set them.
+        for group, rate in zip(self.optimizer.param_groups, state.pop("rates"), strict=True):
             group["lr"] = group["lr"].fill_(rate) if torch.is_tensor(group["lr"]) else rate
+        super().load_state_dict(state)
 
 
 class ReduceLROnPlateau(lr_scheduler.ReduceLROnPlateau):

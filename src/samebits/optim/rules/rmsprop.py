@@ -46,7 +46,7 @@ def _rmsprop(
     if bias_correction:
         boost = 1 / ops.bias_correction(alpha, step)
         v, mean = v * boost, None if mean is None else mean * boost
-    if mean is not None:  # Rounding, of narrow moments above all, can make the difference negative.
+    if mean is not None:  # Rounding can make the difference negative.
         v = ops.where(v > mean * mean, v - mean * mean, v)
     descent = grad / (ops.sqrt(v + eps) if eps_in_sqrt else ops.sqrt(v) + eps)
 
@@ -58,7 +58,16 @@ def _rmsprop(
     return -descent if momentum_after_lr else -lr * descent, new
 
 
+def _check_storage(hyperparameters: Mapping[str, Any], moments: str) -> None:
+    if hyperparameters["centered"] and moments != "float32":
+        raise ValueError(
+            f"centered=True takes the difference of two moments, of which moments={moments!r} "
+            "would leave mostly rounding noise. Pass moments='float32'."
+        )
+
+
 RMSPROP = _rmsprop
+RMSPROP.check_storage = _check_storage  # type: ignore[method-assign]
 
 
 def rmsprop(
@@ -81,6 +90,7 @@ def rmsprop(
         w = w - lr * b
 
     `centered` takes the square of the running mean of g from v. Where rounding leaves nothing of
-    v, and torch would give NaN or divide by `eps` alone, that step is not centered.
+    v, and torch would give NaN or divide by `eps` alone, that step is not centered. It needs
+    `moments="float32"`.
     """
     return RMSPROP(lr, alpha, eps, weight_decay, momentum, centered, maximize, **options)

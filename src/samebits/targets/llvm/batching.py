@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from samebits.arrays.library import Shape
 from samebits.graph import rows
 from samebits.graph.kernel import Kernel
 from samebits.graph.rows import TILE, Rows
@@ -49,15 +48,3 @@ def batching(kernel: Kernel, shape: Rows, chunk: int) -> Batching:
     variant = Variant(across, depth, (inner if across else length) % TILE != 0, keeps)
     workspace = keeps * kept + across * partial_bytes(kernel, depth)
     return Batching(variant, Geometry(length, inner, batch), units, units_a_chunk, workspace)
-
-
-def stride_table(shape: Shape, strides: Shape) -> list[int]:
-    """Where the rows of an array begin: a count of axes, then (length, stride), the last first."""
-    axes: list[list[int]] = []
-    for length, stride in reversed(list(zip(shape, strides, strict=True))):
-        if axes and axes[-1][0] * axes[-1][1] == stride:
-            axes[-1][0] *= length
-        elif length != 1:
-            axes.append([length, stride])
-    axes = axes or [[1, 0]]
-    return [len(axes), *(x % 2**64 for axis in axes for x in axis)]

@@ -11,13 +11,14 @@ import numpy as np
 
 from samebits.arrays import dtypes
 from samebits.arrays.library import Shape
+from samebits.arrays.memory import stride_table
 from samebits.graph.kernel import Kernel
 from samebits.graph.lowering import lower
 from samebits.graph.rows import Rows
 from samebits.targets.llvm import ir
 from samebits.targets.llvm.across import Across
 from samebits.targets.llvm.along import Along
-from samebits.targets.llvm.batching import Batching, batching, stride_table
+from samebits.targets.llvm.batching import Batching, batching
 from samebits.targets.llvm.elementwise import element_stage
 from samebits.targets.llvm.machine import Code, Machine
 from samebits.targets.llvm.rowwise import Variant

@@ -97,7 +97,7 @@ class _DLPackSurvey:
             for x in arrays:
                 if type(x) not in self._types:
                     return None
-                layout.append((x.dtype, x.shape, x.stride(), x.is_cpu))
+                layout.append((x.dtype, x.shape, x.stride(), x.get_device(), x.is_cpu))
                 addresses.append(x.data_ptr())
         except RuntimeError:  # It is sparse, or in some other way has no plain memory.
             return None

@@ -35,7 +35,7 @@ def _shorten_flush(node: Node) -> Node:
     if node.op != "where" or node.dtype not in dtypes.WIDE:
         return node
     result = node.args[2]
-    if flush._flush(result).node is not node:
+    if flush.flushed_form(result).node is not node:
         return node
     if result.op == "mul" and result.attr == LOOSE:  # A flush would stand between it and its sum.
         return result

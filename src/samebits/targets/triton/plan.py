@@ -15,10 +15,10 @@ import numpy as np
 
 from samebits.arrays import dtypes
 from samebits.arrays.library import Shape
+from samebits.arrays.memory import stride_table
 from samebits.graph.kernel import Kernel
 from samebits.graph.node import Node
 from samebits.graph.rows import Rows
-from samebits.targets.llvm.batching import stride_table
 from samebits.targets.program import Launch, Program
 from samebits.targets.triton.batching import batching, tensors_of
 from samebits.targets.triton.elementwise import MAX_CHUNK, TILE, element_stage

@@ -27,12 +27,8 @@ class Triton(Target):
 
     def __init__(self, driver: Driver) -> None:
         super().__init__(TORCH)
-        self.driver, self._survey = driver, surveyor(TORCH)
-
-    def inspect(self, arrays: list[Array], task: Task) -> Arguments:
-        arguments = self._survey(arrays, task)  # Its layouts may not tell one GPU from another.
-        devices = frozenset(map(torch.Tensor.get_device, arrays))
-        return Arguments(arrays, (arguments.layout, devices), arguments.addresses)
+        self.driver = driver
+        self.inspect = surveyor(TORCH)  # type: ignore[method-assign, assignment]
 
     def prepare(
         self, program: Program, arguments: Arguments, task: Task, *, in_place: bool
