@@ -13,7 +13,10 @@ import pytest
 from samebits.targets import dispatch
 from samebits.targets.llvm import target
 
-from support import MACHINES
+from support import MACHINES, Backend
+
+SLOW_TO_START = [Backend("jax", False), Backend("xla", True)]
+"""XLA compiles for seconds on these, so without --full each test runs only its first case there."""
 
 hypothesis.settings.register_profile(
     "quick",
@@ -34,9 +37,17 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--full"):
-        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("full")])
-        items[:] = [x for x in items if not x.get_closest_marker("full")]
+    if config.getoption("--full"):
+        return
+    seen, kept, dropped = set(), [], []
+    for item in items:
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        slow = [(item.function, x) for x in values if isinstance(x, Backend) and x in SLOW_TO_START]
+        is_wide = item.get_closest_marker("full") or seen.intersection(slow)
+        (dropped if is_wide else kept).append(item)
+        seen.update(slow)
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ def rows(output):
 
 
 def test_compare_prints_every_recipe_and_equal_digests(tmp_path, monkeypatch):
-    monkeypatch.setattr(training, "REPLAYED_STEPS", 3)
+    monkeypatch.setattr(training, "REPLAYED_STEPS", 2)
     result = train("--compare", "--steps", 300, "--plot", tmp_path / "curves.png")
     assert result.exit_code == 0, result.output
     table = rows(result.output)

@@ -59,7 +59,7 @@ def assert_runs_agree(runs):
 
 
 @pytest.mark.parametrize(
-    "case", some(range(len(SWITCHES)), [0, 7, 14]), ids=lambda i: label(SWITCHES[i])
+    "case", some(range(len(SWITCHES)), [7, 14]), ids=lambda i: label(SWITCHES[i])
 )
 def test_every_switch_dtype_and_storage(rng, case):
     """Each combination of switches runs on every dtype, and the storages take turns."""
@@ -89,7 +89,7 @@ def test_every_switch_dtype_and_storage(rng, case):
     assert_runs_agree(runs)
 
 
-@pytest.mark.parametrize("dtype", ["float64", "complex64"])
+@pytest.mark.parametrize("dtype", some(["float64", "complex64"], ["complex64"]))
 def test_jax_one_operation_at_a_time_and_wide_dtypes(rng, dtype):
     params, gradients = problem(rng, {"a": ((7,), dtype), "b": ((7,), "bfloat16")}, 1)
     assert_backends_agree(

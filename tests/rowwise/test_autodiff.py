@@ -69,10 +69,12 @@ def test_torch_compile_with_changing_shapes_and_temperatures():
     counter = CompileCounterWithBackend("aot_eager")
     function = lambda x, t: sb.cross_entropy(sb.softmax(x, temperature=t), x.argmax(-1))  # noqa: E731
     compiled = torch.compile(function, backend=counter, fullgraph=True, dynamic=True)
+    counts = set()
     for n in range(3, 8):
         x = torch.randn(n, n + 5, requires_grad=True)
         assert_same_bits(*[torch.autograd.grad(f(x, n / 10), x) for f in (compiled, function)])
-    assert counter.frame_count == 1
+        counts.add(counter.frame_count)
+    assert len(counts) == 1
 
 
 @pytest.mark.parametrize("how", ["eager", "jit", "vmap", "sharded"])

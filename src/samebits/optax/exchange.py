@@ -106,7 +106,7 @@ def _at_count(node: Tree, count: Any) -> Tree:
     children, structure = jax.tree.flatten(node, is_leaf=lambda child: child is not node)
     if children and children[0] is node:
         return node
-    node = structure.unflatten(_at_count(child, count) for child in children)
+    node = jax.tree.unflatten(structure, [_at_count(child, count) for child in children])
     return node._replace(count=jnp.array(count)) if type(node).__name__ in _SCHEDULED else node
 
 

@@ -65,8 +65,9 @@ class Batch:
         numbers = step_numbers(self.run, self.settings, lr_scale)
         if can_check(self.run_state) and not self._scale_fits():
             raise ValueError(
-                f"The state's loss scale is {float(self.run_state['loss_scale']):g}, which does not "
-                "fit this optimizer's loss_scale. Use the option that made the state, or convert it."
+                f"The state's loss scale is {float(self.run_state['loss_scale']):g}, which does "
+                "not fit this optimizer's loss_scale. Use the option that made the state, or "
+                "convert the state."
             )
         self._run_step(delta, active, grads, numbers, in_place)
         is_dynamic = self.run.controls.dynamic_scale and can_check(self.run_state)

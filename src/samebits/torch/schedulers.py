@@ -49,7 +49,9 @@ class ScheduleLR(lr_scheduler.LRScheduler):
         return super().state_dict() | {"schedule": self.schedule.to_config(), "rates": rates}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        state = state_dict | {"schedule": schedules.from_config(state_dict["schedule"])}
+        state: dict[str, Any] = state_dict | {
+            "schedule": schedules.from_config(state_dict["schedule"])
+        }
         # The constructor wrote the rate of step 0, perhaps over one that was loaded before. The
         # saved rates need not be the schedule's: in a SequentialLR, another may have set them.
         for group, rate in zip(self.optimizer.param_groups, state.pop("rates"), strict=True):

@@ -27,8 +27,10 @@ class Triton(Target):
 
     def __init__(self, driver: Driver) -> None:
         super().__init__(TORCH)
-        self.driver = driver
-        self.inspect = surveyor(TORCH)  # type: ignore[method-assign, assignment]
+        self.driver, self._survey = driver, surveyor(TORCH)
+
+    def inspect(self, arrays: list[Array], task: Task) -> Arguments:
+        return self._survey(arrays, task)
 
     def prepare(
         self, program: Program, arguments: Arguments, task: Task, *, in_place: bool
