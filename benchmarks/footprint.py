@@ -1,6 +1,7 @@
 """Start-up time, and how time and memory grow. Each row is measured in a process of its own."""
 
 import json
+import os
 import resource
 import statistics
 import subprocess
@@ -8,9 +9,9 @@ import sys
 import time
 
 
-def in_new_process(function, *args):
+def in_new_process(function, *args, **environment):
     command = [sys.executable, __file__, function.__name__, json.dumps(args)]
-    return json.loads(subprocess.check_output(command))
+    return json.loads(subprocess.check_output(command, env=os.environ | environment))
 
 
 def peak_bytes():
@@ -21,15 +22,15 @@ def peak_bytes():
 
 def start_up():
     start = time.perf_counter()
-    import ml_dtypes
-    import numpy as np
-
     import samebits as sb
 
     imported = time.perf_counter()
-    weight, opt = np.ones(1000, ml_dtypes.bfloat16), sb.adamw()
+    import ml_dtypes
+    import numpy as np
+
+    weight, opt, ready = np.ones(1000, ml_dtypes.bfloat16), sb.adamw(), time.perf_counter()
     opt.step(weight, weight, opt.init(weight))
-    return imported - start, time.perf_counter() - imported
+    return imported - start, ready - imported, time.perf_counter() - ready
 
 
 def growth(count, size, storage):
@@ -55,9 +56,10 @@ def growth(count, size, storage):
 
 
 def main():
-    imports, steps = zip(*(in_new_process(start_up) for _ in range(7)), strict=True)
-    print(f"import samebits, with NumPy: {statistics.median(imports):.2f} s")
-    print(f"First step, with compilation: {statistics.median(steps):.2f} s\n")
+    columns = zip(*(in_new_process(start_up) for _ in range(7)), strict=True)
+    labels = "import samebits, with NumPy", "import ml_dtypes", "First step, with compilation"
+    for label, times in zip(labels, columns, strict=True):
+        print(f"{label}: {statistics.median(times):.2f} s\n")
     print("| Tensors | Parameters | Storage | First step, ms | Step, ms | Peak MB | Bytes each |")
     print("|---" * 7 + "|")
     seven = {"weights": "master24", "moments": "int8"}
@@ -67,11 +69,14 @@ def main():
         "8 bytes": {"weights": "stochastic", "moments": "bfloat16"},
         "7 bytes": seven,
         "7 bytes, released": seven | {"release_gradients": True},
+        "7 bytes, released and unmapped": seven | {"release_gradients": True},
     }
     rows = [(n, 256, "8 bytes") for n in (1000, 3000, 10_000)]
     rows += [(n, 10**6, "8 bytes") for n in (32, 100)] + [(320, 10**6, name) for name in storages]
     for count, size, name in rows:
-        first, later, peak = in_new_process(growth, count, size, storages[name])
+        # glibc would keep a freed gradient's pages, unless told to map large blocks one by one.
+        environment = {"MALLOC_MMAP_THRESHOLD_": "131072"} if "unmapped" in name else {}
+        first, later, peak = in_new_process(growth, count, size, storages[name], **environment)
         times = "| " if "released" in name else f"{first * 1e3:.0f} | {later * 1e3:.3g}"
         memory = f"{peak / 1e6:.0f} | {peak / count / size:.2f}"
         print(f"| {count:,} | {count * size:,} | {name} | {times} | {memory} |", flush=True)

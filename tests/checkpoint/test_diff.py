@@ -92,7 +92,7 @@ def test_every_kind_of_difference(pair):
 
 @pytest.mark.parametrize("dtype", [*dtypes.HALVES, *elements.EIGHT_BITS, *elements.PACKED])
 def test_ulps_are_places_in_the_sorted_list_of_all_values(dtype, rng, forge):
-    width, kind = elements.width(dtype), elements.NUMPY[dtype]
+    width, kind = elements.width(dtype), dtypes.NUMPY[dtype]
     with np.errstate(all="ignore"):
         values = np.arange(2**width).astype(f"u{kind.itemsize}").view(kind).astype(np.float64)
     nan = np.isnan(values)

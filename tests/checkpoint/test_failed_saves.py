@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 import samebits as sb
+from samebits.arrays import dtypes
 from samebits.checkpoint import elements
 from samebits.checkpoint.reader import reading
 
@@ -136,7 +137,7 @@ def test_bad_paths(tmp_path):
         ({"a": "text"}, TypeError, "'a' is a str, not an array or a number"),
         ({"a": np.array([None])}, TypeError, "'a' has dtype object"),
         ({"a": np.ones(1, ">f4")}, TypeError, "'a' has dtype >f4"),
-        ({"a": np.ones(2, elements.NUMPY["float4_e2m1fn"])}, TypeError, "has dtype float4"),
+        ({"a": np.ones(2, dtypes.NUMPY["float4_e2m1fn"])}, TypeError, "has dtype float4"),
         ({"a": np.ma.ones(1)}, TypeError, "'a' is a masked array"),
         ({"a": torch.ones(1).to_sparse()}, TypeError, "'a' is a sparse"),
         ({"a": torch.ones(1, device="meta")}, TypeError, "'a' is on the meta device"),

@@ -42,7 +42,7 @@ TORCH = Backend("torch", True)
 
 def patterns(rng, shape, dtype):
     """Random bits, and so NaNs with payloads and subnormals too."""
-    kind = elements.NUMPY[dtype]
+    kind = dtypes.NUMPY[dtype]
     data = rng.integers(2 if dtype == "bool" else 256, size=(*shape, kind.itemsize), dtype=np.uint8)
     return data.view(kind).reshape(shape)
 
@@ -57,7 +57,7 @@ def raw(tree):
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_every_dtype_and_shape_keeps_its_bits(library, rng, path):
     backend = Backend(library, False)
-    kinds = filter(backend.has, dtypes.NUMPY)
+    kinds = filter(backend.has, dtypes.NAMES)
     tree = {dtype: [patterns(rng, shape, dtype) for shape in SHAPES] for dtype in kinds}
     tree["signalling"] = np.array([0x7F800001, 0xFFC12345, 1], np.uint32).view(np.float32)
     sb.save(path, tree)
@@ -226,7 +226,7 @@ def test_saving_holds_one_tensor_at_a_time(kind, path):
 
 
 def test_the_safetensors_library_reads_ours_and_we_read_its(rng, path):
-    tree = {d: patterns(rng, (3, 5), d) for d in dtypes.NUMPY} | {"empty": np.ones((0, 2))}
+    tree = {d: patterns(rng, (3, 5), d) for d in dtypes.NAMES} | {"empty": np.ones((0, 2))}
     sb.save(path, tree)
     theirs = safetensors.torch.load(path.read_bytes())
     pairs = tree | {"complex128": tree["complex128"].view(np.float64).reshape(3, 5, 2)}

@@ -35,7 +35,7 @@ def run_script(code, **environment):
 
 
 def test_importing_loads_no_framework_and_no_compiler():
-    code = "import sys; print(*{'torch', 'jax', 'llvmlite'} & sys.modules.keys())"
+    code = "import sys; print(*{'torch', 'jax', 'llvmlite', 'ml_dtypes'} & sys.modules.keys())"
     assert run_script(code) == []
 
 

@@ -6,7 +6,6 @@ import array
 import functools
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 HALVES = ("bfloat16", "float16")
@@ -16,10 +15,18 @@ INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32
 COMPONENTS = {"complex64": "float32", "complex128": "float64"}
 """The dtype of the real and imaginary parts of each complex dtype."""
 
-NUMPY: dict[str, np.dtype[Any]] = {
-    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
-    for name in ("bool", *INTEGERS, *FLOATS, *COMPONENTS)
-}
+NAMES = ("bool", *INTEGERS, *FLOATS, *COMPONENTS)
+
+
+class _NumPyDtypes(dict[str, np.dtype[Any]]):
+    def __missing__(self, name: str) -> np.dtype[Any]:
+        import ml_dtypes  # It takes several times as long to import as all the rest.
+
+        return self.setdefault(name, np.dtype(getattr(ml_dtypes, name)))
+
+
+NUMPY = _NumPyDtypes({name: np.dtype(name) for name in NAMES if name != "bfloat16"})
+"""NumPy's dtype for each name, those of ml_dtypes included."""
 
 
 class Format(NamedTuple):
@@ -58,7 +65,7 @@ _numpy_name = functools.cache(str)  # A foreign byte order prints as ">f4": righ
 
 def itemsize(dtype: str) -> int:
     """Bytes in one element."""
-    return NUMPY[dtype].itemsize
+    return 2 if dtype in HALVES else NUMPY[dtype].itemsize
 
 
 def real(dtype: str) -> str:

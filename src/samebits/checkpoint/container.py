@@ -13,6 +13,7 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any, BinaryIO, NamedTuple
 
+from samebits.arrays import dtypes
 from samebits.checkpoint import elements
 from samebits.checkpoint.elements import Form
 
@@ -165,7 +166,7 @@ def _entry(name: str, fields: Any, base: int) -> Entry:
         )
     form = Form(_DTYPES[code], tuple(shape))
     # NumPy multiplies out the other axes even of an empty array.
-    if math.prod(filter(None, shape)) * elements.NUMPY[form.dtype].itemsize >= 2**63:
+    if math.prod(filter(None, shape)) * dtypes.NUMPY[form.dtype].itemsize >= 2**63:
         raise corrupted(f"{name!r} is {form}, which no array can be")
     if form.bits != 8 * (end - start):
         raise corrupted(f"{name!r} is {form} but has {end - start:,} bytes")

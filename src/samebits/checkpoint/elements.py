@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from samebits.arrays import dtypes
@@ -36,8 +35,6 @@ CODES = {
 }
 """What a header calls each dtype."""
 
-NUMPY = dtypes.NUMPY | {name: np.dtype(getattr(ml_dtypes, name)) for name in EIGHT_BITS | PACKED}
-
 
 class Form(NamedTuple):
     """The dtype and shape of a tensor."""
@@ -61,7 +58,7 @@ class Form(NamedTuple):
 
 def width(dtype: str) -> int:
     """The bits that one element takes in a file."""
-    return ml_dtypes.finfo(NUMPY[dtype]).bits if dtype in PACKED else 8 * NUMPY[dtype].itemsize
+    return int(PACKED[dtype][1]) if dtype in PACKED else 8 * dtypes.itemsize(dtype)
 
 
 def is_float(dtype: str) -> bool:
@@ -86,6 +83,6 @@ def from_bytes(data: Host, dtype: str) -> Host:
     """The inverse of `to_bytes`, as a flat array. Packed elements are read lowest bit first."""
     if dtype in PACKED:
         bits = np.unpackbits(data, bitorder="little").reshape(-1, width(dtype))
-        return np.packbits(bits, axis=1, bitorder="little").reshape(-1).view(NUMPY[dtype])
+        return np.packbits(bits, axis=1, bitorder="little").reshape(-1).view(dtypes.NUMPY[dtype])
     size = width(dtypes.real(dtype)) // 8
-    return data.view(f"<u{size}").astype(f"u{size}", copy=False).view(NUMPY[dtype])
+    return data.view(f"<u{size}").astype(f"u{size}", copy=False).view(dtypes.NUMPY[dtype])

@@ -31,7 +31,7 @@ def digest(tree: Tree) -> str:
 def canonical_bits(host: Host) -> Host:
     """The elements in row-major order as little-endian integers, every NaN as all ones."""
     dtype = dtypes.real(dtypes.name_of(host.dtype))
-    parts = np.ascontiguousarray(host).reshape(-1).view(elements.NUMPY[dtype])
+    parts = np.ascontiguousarray(host).reshape(-1).view(dtypes.NUMPY[dtype])
     bits = parts.view(f"i{parts.itemsize}")
     if elements.is_float(dtype):
         # Where there is no -0, its pattern is the only NaN, and all ones is a number.

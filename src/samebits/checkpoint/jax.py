@@ -43,7 +43,7 @@ class JaxLeaf(Leaf):
         return np.asarray(array if in_place else jax.device_put(array, may_alias=False))
 
     def like(self, host: Host) -> Any:
-        if self.form.dtype in dtypes.NUMPY:
+        if self.form.dtype in dtypes.NAMES:
             JAX.dtype(self.form.dtype)  # Raises where JAX would narrow 64 bits quietly.
         # An array that was free to follow the others into a jitted call must stay so.
         sharding = self._array.sharding if getattr(self._array, "committed", True) else None

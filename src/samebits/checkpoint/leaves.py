@@ -59,7 +59,7 @@ class _Number(Leaf):
 
 
 def _python_type(dtype: str) -> type:
-    return type(np.zeros((), elements.NUMPY[dtype]).item())
+    return type(np.zeros((), dtypes.NUMPY[dtype]).item())
 
 
 class _Array(Leaf):
@@ -70,7 +70,7 @@ class _Array(Leaf):
     def to_host(self) -> Host:
         if self.form.dtype in elements.EIGHT_BITS:  # torch hands NumPy no float8.
             data = self._library.to_numpy(self._library.bitcast(self._array, "uint8"))
-            return data.view(elements.NUMPY[self.form.dtype])
+            return data.view(dtypes.NUMPY[self.form.dtype])
         return self._library.to_numpy(self._array)
 
     def like(self, host: Host) -> Any:
@@ -122,6 +122,6 @@ def _leaf(value: Any, label: str) -> Leaf:
             f"{label} is a {type(value).__name__}, not an array or a number. Leave it out of the "
             "tree; for the state of a torch optimizer, see samebits.torch.to_functional."
         )
-    if leaf.form.dtype not in elements.NUMPY or leaf.form.dtype in elements.PACKED:
+    if leaf.form.dtype not in (*dtypes.NAMES, *elements.EIGHT_BITS):
         raise TypeError(f"{label} has dtype {value.dtype}. Convert it to a plain numeric dtype.")
     return leaf

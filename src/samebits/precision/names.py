@@ -13,7 +13,7 @@ _ALIASES = {
     "half": "float16",  # On any device.
     "full": "float32",
     "double": "float64",
-    **{name: name for name in dtypes.NUMPY},
+    **{name: name for name in dtypes.NAMES},
 }
 _ROLES = {"p": "param", "params": "param", "c": "compute", "o": "output"}
 _ROLES |= {role: role for role in _ROLES.values()}
@@ -23,7 +23,7 @@ def dtype_name(argument: str, dtype: Any) -> str:
     """The name of a dtype in any spelling, or of any library's dtype object."""
     if not isinstance(dtype, str):
         name = dtypes.name_of(dtype)
-        if name not in dtypes.NUMPY:
+        if name not in dtypes.NAMES:
             raise TypeError(f"{argument} must be a dtype or its name, got {dtype!r}.")
         return name
     name = dtype.strip().lower()

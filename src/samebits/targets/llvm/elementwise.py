@@ -131,7 +131,7 @@ def _tile_loop(kernel: Kernel, tiling: Tiling, buffers: list[_Buffer]) -> Functi
                 continue
             if node.op == "input" and node.level is Level.ELEMENT:
                 pointer = place(sources[node], node.level, node.dtype)
-                tiling.prefetch(f, pointer, node.dtype)
+                tiling.prefetch(f, pointer, node.dtype, ahead=4096 if len(sources) < 3 else 2048)
                 vectors[node] = tiling.load(f, pointer, node.dtype)
             elif node.op == "input":
                 pointer = place(sources[node], node.level, node.dtype)
