@@ -98,7 +98,7 @@ class Decay(Schedule):
     def decay(self, position: Position) -> Value:
         """The rate at a position counted from the end of the warm-up."""
 
-    def trace(self, position: Position) -> Value:
+    def _trace(self, position: Position) -> Value:
         rate = const(self.start_lr, position.fraction.dtype)
         if self.length:
             rate = self.decay(position.since(self.warmup_steps))
@@ -183,7 +183,7 @@ class Constant(Schedule):
     def peak(self) -> float:
         return self.lr
 
-    def trace(self, position: Position) -> Value:
+    def _trace(self, position: Position) -> Value:
         rate = const(self.lr, position.fraction.dtype)
         return _warmed_up(position, self.warmup_steps, self.warmup_start_factor, self.lr, rate)
 
@@ -199,10 +199,10 @@ class Join(Schedule):
     def peak(self) -> float:
         return max(schedule.peak for schedule in self.schedules)
 
-    def trace(self, position: Position) -> Value:
-        rate = self.schedules[0].trace(position)
+    def _trace(self, position: Position) -> Value:
+        rate = self.schedules[0]._trace(position)
         for schedule, start in zip(self.schedules[1:], self.boundaries, strict=True):
-            rate = where(position.whole >= start, schedule.trace(position.since(start)), rate)
+            rate = where(position.whole >= start, schedule._trace(position.since(start)), rate)
         return rate
 
     def to_config(self) -> dict[str, Any]:

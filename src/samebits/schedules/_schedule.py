@@ -43,7 +43,7 @@ class Schedule(abc.ABC):
     kind: ClassVar[str]
 
     @abc.abstractmethod
-    def trace(self, position: Position) -> Value:
+    def _trace(self, position: Position) -> Value:
         """The formula."""
 
     @property
@@ -130,7 +130,7 @@ def rate_kernel(schedule: Schedule, step_dtype: str, dtype: str, level: Level) -
     """Writes the "rate" at each "step"."""
     t = Tracer()
     position, valid = _position(t.read("step", step_dtype, level), dtype)
-    t.write("rate", where(valid, schedule.trace(position), float("nan")), level)
+    t.write("rate", where(valid, schedule._trace(position), float("nan")), level)
     return t.kernel()
 
 
