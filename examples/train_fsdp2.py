@@ -60,4 +60,5 @@ for step in range(args.steps):
 
 weights, state = get_state_dict(model, optimizer)
 dcp.save({"model": weights, "optimizer": state}, checkpoint_id=args.checkpoint)
+dist.barrier()  # No process may leave while another still talks to it.
 dist.destroy_process_group()

@@ -13,7 +13,7 @@ import pytest
 from samebits.targets import dispatch
 from samebits.targets.llvm import target
 
-from support import MACHINES, Backend
+from support import MACHINES, Backend, some
 
 SLOW_TO_START = [Backend("jax", False), Backend("xla", True)]
 """XLA compiles for seconds on these, so without --full each test runs only its first case there."""
@@ -23,7 +23,7 @@ hypothesis.settings.register_profile(
     derandomize=True,
     deadline=None,
     database=None,
-    max_examples=30,
+    max_examples=20,
     suppress_health_check=[hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.register_profile(
@@ -61,7 +61,7 @@ def rng():
     return np.random.default_rng(0)
 
 
-@pytest.fixture(params=MACHINES)
+@pytest.fixture(params=some(MACHINES, ["host", "written-out-flush", "plain-x86-64"]))
 def each_machine(request, monkeypatch):
     """Makes the llvm target generate code for each CPU that this one can stand in for."""
     monkeypatch.setattr(target, "host", lambda: MACHINES[request.param])

@@ -20,6 +20,7 @@ def rows(output):
 
 def test_compare_prints_every_recipe_and_equal_digests(tmp_path, monkeypatch):
     monkeypatch.setattr(training, "REPLAYED_STEPS", 2)
+    monkeypatch.setattr(training, "POINTS", 3)
     result = train("--compare", "--steps", 300, "--plot", tmp_path / "curves.png")
     assert result.exit_code == 0, result.output
     table = rows(result.output)
@@ -38,7 +39,7 @@ def test_any_file_is_learned_and_differing_digests_fail(tmp_path, monkeypatch):
     path.write_bytes("größer\r\n".encode("utf-16") * 200)
     calls = iter(range(100))
     monkeypatch.setattr(sb, "digest", lambda tree: str(next(calls)))
-    monkeypatch.setattr(training, "REPLAYED_STEPS", 1)
+    monkeypatch.setattr(training, "REPLAYED_STEPS", 0)
     result = train(path, "--steps", 300)
     assert rows(result.output)["master"][1] < 0.5
     assert (result.exit_code, "The digests differ" in result.output) == (1, True)

@@ -7,7 +7,17 @@ import pytest
 from samebits import ops
 from samebits.graph.value import convert
 
-from support import BACKENDS, REFERENCE, any_bits, as_dtype, assert_same_bits, edges, evaluate, ulps
+from support import (
+    BACKENDS,
+    REFERENCE,
+    any_bits,
+    as_dtype,
+    assert_same_bits,
+    edges,
+    evaluate,
+    some,
+    ulps,
+)
 
 DTYPES = ["float32", "float64"]
 
@@ -94,7 +104,7 @@ def test_special_values_are_those_of_c(dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("function", [ops.exp, ops.log, ops.cos, ops.power])
+@pytest.mark.parametrize("function", some([ops.exp, ops.log, ops.cos, ops.power], [ops.power]))
 def test_same_bits_on_every_backend(rng, function, dtype):
     def sample():
         ordinary = as_dtype(rng.normal(size=3000) * 2 ** rng.uniform(-3, 9, 3000), dtype)

@@ -39,7 +39,9 @@ from support import (
 ALL_DTYPES = [*dtypes.FLOATS, *dtypes.COMPONENTS]
 
 
-@pytest.mark.parametrize("case", range(len(SWITCHES)), ids=lambda i: label(SWITCHES[i]))
+@pytest.mark.parametrize(
+    "case", some(range(len(SWITCHES)), [0, 5, 10, 15]), ids=lambda i: label(SWITCHES[i])
+)
 def test_every_option(rng, case, full):
     """Over the cases, every storage and every dtype has its turn."""
     chosen = [dtypes.HALVES[case % 2], ALL_DTYPES[2 + case // 2 % 4]]
@@ -146,3 +148,13 @@ def test_any_hyperparameters_at_any_count(lr, betas, eps, dtype, seed, count):
         results.append(opt.step(params, grads, state))
     assert_same_bits(*results)
     assert results[0][1].counts == min(count + 1, 2**31 - 1)
+
+
+@pytest.mark.full
+def test_more_elements_than_an_int32_counts():
+    """It needs 9 GB."""
+    weight = np.ones(2**31 + 1, dtypes.NUMPY["bfloat16"])
+    opt = sb.sgd(0.5, weights="stochastic", max_grad_norm=np.inf)
+    _, state = opt.step(weight, weight.copy(), opt.init(weight), donate=True)
+    assert state.grad_norm == pytest.approx(2**15.5, rel=1e-6)
+    assert weight.view(np.int16).min() == weight.view(np.int16).max() == 0x3F00

@@ -17,7 +17,7 @@ import samebits as sb
 from samebits.arrays import dtypes
 from samebits.schedules import constant, cosine, exponential, from_config, join, linear, wsd
 
-from support import BACKENDS, as_dtype, assert_same_bits, final, host, ulps
+from support import BACKENDS, as_dtype, assert_same_bits, final, host, some, ulps
 
 LAST = 2**31 - 1
 COMMON = {"start_lr": 1e-3, "stop_lr": 1e-8, "num_steps": 10**6, "warmup_steps": 10**4}
@@ -115,7 +115,9 @@ def test_any_schedule_is_accurate_and_falls(make, start, ratio, length, warmup):
 
 
 @pytest.mark.parametrize("dtype", dtypes.WIDE)
-@pytest.mark.parametrize("schedule", [LONG[0], LONG[3], LONG[4], JOINED], ids=lambda s: s.kind)
+@pytest.mark.parametrize(
+    "schedule", some([LONG[0], LONG[3], LONG[4], JOINED], [LONG[0]]), ids=lambda s: s.kind
+)
 def test_same_bits_everywhere(rng, schedule, dtype):
     steps = np.concatenate([telling_steps(rng, LONG[0], 300), np.arange(1000, dtype=np.int32)])
     steps = steps[:1400].reshape(2, 7, 100)

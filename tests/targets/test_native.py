@@ -16,7 +16,7 @@ import samebits.torch
 from samebits.optim.update import update_kernel
 from samebits.targets.llvm import machine, plan, runtime
 
-from support import BF16, assert_same_bits, final, flushing, wild
+from support import BF16, assert_same_bits, final, flushing, some, wild
 
 
 def run_script(code, **environment):
@@ -39,7 +39,7 @@ def test_importing_loads_no_framework_and_no_compiler():
     assert run_script(code) == []
 
 
-@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("threads", some([1, 3], [3]))
 def test_threads_follow_the_hosts_setting(threads):
     code = """
         import os, torch
@@ -150,7 +150,9 @@ def test_no_row_kernel_touches_memory_outside_its_arrays():
     assert set(run_script(FENCES + code)) == {"True"}
 
 
-@pytest.mark.parametrize("kind", ["compiled", "strided", "eager", "torch"])
+@pytest.mark.parametrize(
+    "kind", some(["compiled", "strided", "eager", "torch"], ["compiled", "strided", "eager"])
+)
 def test_ctrl_c_never_parts_weights_and_state(kind):
     """Each step subtracts one from every weight and adds one to a moment."""
     code = f"""

@@ -15,6 +15,8 @@ from samebits.optim.settings import Options
 
 BATCH = 128
 REPLAYED_STEPS = 20
+POINTS = 20
+"""How often in a run the held-out loss is measured."""
 MIN_BYTES = 20 * (model.CONTEXT + 1)
 
 RECIPES: dict[str, tuple[str, Options]] = {
@@ -75,7 +77,7 @@ def run(text: bytes, recipe: str, steps: int, seed: int, advance: Callable[[], o
         params, state = opt.step(params, grads, state, donate=True)
         if step <= REPLAYED_STEPS:
             first_grads.append(grads)
-        if step % max(1, steps // 20) == 0 or step == steps:
+        if step % max(1, steps // POINTS) == 0 or step == steps:
             curve[step] = model.loss_and_grads(params, *held_out)[0]
         advance()
 
