@@ -153,7 +153,7 @@ def test_no_row_kernel_touches_memory_outside_its_arrays():
 @pytest.mark.parametrize(
     "kind", some(["compiled", "strided", "eager", "torch"], ["compiled", "strided", "eager"])
 )
-def test_ctrl_c_never_parts_weights_and_state(kind):
+def test_ctrl_c_never_parts_weights_and_state(kind, full):
     """Each step subtracts one from every weight and adds one to a moment."""
     code = f"""
         import optree, random, signal
@@ -174,7 +174,7 @@ def test_ctrl_c_never_parts_weights_and_state(kind):
             step = ours.step
         step()
         signal.signal(signal.SIGALRM, signal.default_int_handler)
-        for _ in range(150):
+        for _ in range({3000 if full and kind != "eager" else 150}):
             try:
                 signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 8e-3))
                 while True:

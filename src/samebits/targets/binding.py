@@ -87,11 +87,14 @@ class Binding(abc.ABC):
             addresses = table.tobytes()
         if self._watched:
             library.mark_written(list(map(arrays.__getitem__, self._watched)))
+        copied = [(arrays[i], copies[i]) for i in self._written if i in copies] if copies else ()
         try:
             self.run(addresses, results, numbers)
-        finally:
-            if copies:
-                assign_all(library, [(arrays[i], copies[i]) for i in self._written if i in copies])
+            if copied:
+                assign_all(library, copied)
+        except KeyboardInterrupt:  # Before the run or after it, the copies fit the other arrays.
+            assign_all(library, copied)
+            raise
         return fresh
 
     def _check(self, arrays: list[Array], addresses: bytes) -> None:
