@@ -7,8 +7,10 @@ import signal
 import stat
 import subprocess
 import sys
+import zlib
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -37,11 +39,15 @@ import sys, numpy as np, samebits as sb
 
 class Stalls:
     dtype, shape = np.dtype("int32"), (1,)
+    is_checksummed = False
     def __array_namespace__(self, api_version=None):
         return np
     def __dlpack__(self, **_):
-        print("halfway", flush=True)
-        sys.stdin.read()
+        if self.is_checksummed:
+            print("halfway", flush=True)
+            sys.stdin.read()
+        self.is_checksummed = True
+        return np.ones(1, np.int32).__dlpack__()
 
 sb.save(sys.argv[1], [np.ones(1 << 20, np.int32), Stalls()])
 """
@@ -58,6 +64,57 @@ def test_a_killed_process(kept):
     with pytest.raises(ValueError, match="is not a safetensors file"):
         sb.load(partial)
     partial.unlink()
+
+
+def after_checksumming(monkeypatch, array, count, action):
+    """Acts as another thread might, once the array's present bytes have been read `count` times."""
+    crc32, wanted, seen = zlib.crc32, np.asarray(array).tobytes(), []
+
+    def watched(data, *start):
+        checksum = crc32(data, *start)
+        if bytes(data) == wanted:
+            seen.append(checksum)
+            if len(seen) == count:
+                action()
+        return checksum
+
+    monkeypatch.setattr(zlib, "crc32", watched)
+    return seen
+
+
+@pytest.mark.parametrize("library", [np, torch])
+@pytest.mark.parametrize("moment", "ab", ids=["between the leaves", "after both"])
+def test_a_step_during_a_save(library, moment, kept, monkeypatch):
+    tree = {"a": library.ones(4), "b": library.zeros(4)}
+
+    def step():
+        tree["a"] += 2
+        tree["b"] += 2
+
+    after_checksumming(monkeypatch, tree[moment], 1, step)
+    with pytest.raises(RuntimeError, match=r"'a' changed while .* save the copy"):
+        sb.save(kept, tree)
+
+
+def test_a_step_between_the_last_checksum_and_the_write(path, monkeypatch):
+    x = np.ones(4)
+    after_checksumming(monkeypatch, x, 2, lambda: x.fill(2))
+    sb.save(path, x)
+    assert (sb.load(path, like=x).tolist(), x.tolist()) == ([1] * 4, [2] * 4)
+
+
+def test_a_donation_during_a_save(kept, monkeypatch):
+    tree = {"a": jnp.ones(4), "b": jnp.zeros(4)}
+    after_checksumming(monkeypatch, tree["a"], 1, tree["b"].delete)
+    with pytest.raises(RuntimeError, match=r"'b' changed while .* save the copy"):
+        sb.save(kept, tree)
+
+
+def test_a_jax_leaf_is_read_once(path, monkeypatch):
+    x = jnp.ones(4)
+    seen = after_checksumming(monkeypatch, x, 0, None)
+    sb.save(path, x)
+    assert len(seen) == 1
 
 
 def test_a_disk_that_takes_no_more(kept):

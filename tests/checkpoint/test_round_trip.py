@@ -18,7 +18,7 @@ import torch
 import samebits as sb
 from samebits.arrays import dtypes, trees
 from samebits.arrays.library import library_of
-from samebits.checkpoint import elements
+from samebits.checkpoint import elements, saving
 
 from support import (
     BF16,
@@ -213,7 +213,8 @@ def test_a_donated_tree_serves_as_like_but_cannot_be_saved(path):
 
 
 @pytest.mark.parametrize("kind", ["transposed", "sharded"])
-def test_saving_holds_one_tensor_at_a_time(kind, path):
+def test_saving_holds_one_tensor_at_a_time(kind, path, monkeypatch):
+    monkeypatch.setattr(saving, "PIECE", 100_001)
     x = np.ones((512, 1024), np.float32)
     tree = [x.T if kind == "transposed" else jax.device_put(x, sharding("x")) for _ in range(8)]
     tracemalloc.start()
@@ -223,6 +224,7 @@ def test_saving_holds_one_tensor_at_a_time(kind, path):
     finally:
         tracemalloc.stop()
     assert x.nbytes <= peak < 1.5 * x.nbytes
+    assert sb.digest(sb.load(path)) == sb.digest(tree)
 
 
 def test_the_safetensors_library_reads_ours_and_we_read_its(rng, path):

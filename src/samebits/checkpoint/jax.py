@@ -17,6 +17,8 @@ from samebits.checkpoint.leaves import Leaf
 class JaxLeaf(Leaf):
     """A `jax.Array` or a `jax.ShapeDtypeStruct`. A random key is stored as its words."""
 
+    is_immutable = True
+
     def __init__(self, array: Any, label: str) -> None:
         if isinstance(array, jax.core.Tracer):
             raise TypeError(f"{label} is traced and has no values yet. Call this outside jax.jit.")

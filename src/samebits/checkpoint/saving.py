@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import zlib
+from typing import BinaryIO
 
 from samebits.arrays.trees import Tree
 from samebits.checkpoint import container, elements, manifest
+from samebits.checkpoint.elements import Host
 from samebits.checkpoint.files import PathLike, path_of, replacing
-from samebits.checkpoint.leaves import readable_leaves
+from samebits.checkpoint.leaves import Leaf, readable_leaves
+
+PIECE = 16 << 20
+"""Bytes written at a time: enough that a saving thread seldom waits for the interpreter's lock."""
 
 
 def save(path: PathLike, tree: Tree) -> None:
@@ -21,6 +26,10 @@ def save(path: PathLike, tree: Tree) -> None:
         path: The file to write, in a folder that exists.
         tree: Arrays of any libraries, Python numbers and JAX random keys, in any containers. Each
             is stored under its path joined with dots, as in "params.block.0.w".
+
+    Raises:
+        RuntimeError: A leaf changed meanwhile, as it does when another thread steps in place.
+        PermissionError: The file at `path` is read-only.
 
     Example:
         >>> import tempfile, numpy as np, samebits as sb
@@ -40,11 +49,42 @@ def save(path: PathLike, tree: Tree) -> None:
     room = len(manifest.encode_header(forms, checksums))
 
     with replacing(path) as file:
+        # If no leaf changes between two passes, there was a moment when all had these bits.
+        expected = {
+            name: zlib.crc32(_read(name, leaves[name]).data, checksums[name])
+            for name in order
+            if not getattr(leaves[name], "is_immutable", False)
+        }
         file.seek(room)
         for name in order:
-            data = elements.to_bytes(leaves[name].to_host()).data
-            checksums[name] = zlib.crc32(data, checksums[name])
-            file.write(data)
-            del data  # Before the next one is made.
+            checksums[name] = _write(file, _read(name, leaves[name]), checksums[name])
+            if name in expected and checksums[name] != expected[name]:
+                raise _changed(name)
         file.seek(0)
         file.write(manifest.encode_header(forms, checksums))
+
+
+def _read(name: str, leaf: Leaf) -> Host:
+    """A leaf's bytes, which may be its own memory."""
+    try:
+        return elements.to_bytes(leaf.to_host())
+    except (RuntimeError, ValueError) as error:
+        if leaf.flaw():  # It had none at the start, so it has been donated since.
+            raise _changed(name) from error
+        raise
+
+
+def _write(file: BinaryIO, data: Host, checksum: int) -> int:
+    """Continue the file and the checksum with the same bytes, whoever writes to `data`."""
+    for start in range(0, data.size, PIECE):
+        piece = data[start : start + PIECE].tobytes()
+        checksum = zlib.crc32(piece, checksum)
+        file.write(piece)
+    return checksum
+
+
+def _changed(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"The leaf {name!r} changed while it was being saved, so nothing was saved. To save while "
+        "training goes on, copy the tree between two steps and save the copy."
+    )
