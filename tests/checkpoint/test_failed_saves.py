@@ -176,6 +176,16 @@ def test_links_permissions_and_long_names_are_respected(tmp_path):
     assert (sb.load(target, like=0), stat.S_IMODE(target.stat().st_mode)) == (2, 0o600)
 
 
+@pytest.mark.parametrize(
+    ("mode", "allowed"), [(0o444, True), (0o644, False)], ids=["root", "other"]
+)
+def test_a_read_only_file(mode, allowed, kept, monkeypatch):
+    kept.chmod(mode)
+    monkeypatch.setattr(os, "access", lambda *_: allowed)
+    with pytest.raises(PermissionError, match=r"read-only.*Make it writable.*run\.safetensors"):
+        sb.save(kept, NEW)
+
+
 def test_bad_paths(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     for path in tmp_path, tmp_path / "pipe", f"{tmp_path}/new/", "":

@@ -26,12 +26,16 @@ def path_of(path: PathLike) -> str:
 def replacing(path: str) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path` once the block has ended and it is on the disk.
 
-    As with `open(path, "wb")`, a symbolic link is followed and a file keeps its permissions.
+    As with `open(path, "wb")`, a symbolic link is followed, a file keeps its permissions, and a
+    read-only file is refused. That holds for root too.
     """
     target = os.path.realpath(path)
     old = os.stat(target).st_mode if os.path.lexists(target) else None
     if not os.path.basename(path) or not (old is None or stat.S_ISREG(old)):
         raise ValueError(f"{path!r} names a folder, a pipe or a device. Give the path of a file.")
+    if old is not None and not (old & 0o222 and os.access(target, os.W_OK)):
+        problem = "The file is read-only, so nothing was saved. Make it writable, or save elsewhere"
+        raise PermissionError(errno.EACCES, problem, path)
     folder, name = os.path.split(target)
     temporary = os.path.join(folder, f".{name[:48]}.{os.urandom(6).hex()}.partial")
     try:
