@@ -6,6 +6,7 @@ import os
 import pickle
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import jax
@@ -100,7 +101,11 @@ def entry(dtype="U8", shape=(4,), offsets=(0, 4)):
         ({"a": entry("F4", [8])}, "holds 'a' as float4_e2m1fn, whose elements share bytes"),
         ({"a": entry(), "__metadata__": {"step": 1}}, "other things than strings"),
         ({"a": entry(), "__metadata__": []}, "is not a JSON object"),
-        (b'{"a":1,"a":2}', "names 'a' twice"),
+        (b'{"__metadata__":null,"__metadata__":{}}', "names '__metadata__' twice"),
+        (b'{"a":{"shape":[],"shape":[]}}', "names 'shape' twice"),
+        (b'{"__metadata__":{},}', "is not valid JSON"),
+        (b"{}{}", "is not valid JSON"),
+        (b'{"a":{"note":"\xff"}}', "is not valid JSON"),
         (b'{"\xff":1}', "is not valid JSON"),
         pytest.param(b'{"a":' + b"[" * 100_000, "is not valid JSON", id="deep"),
     ],
@@ -108,6 +113,54 @@ def entry(dtype="U8", shape=(4,), offsets=(0, 4)):
 def test_headers_that_lie(header, message, forge):
     with pytest.raises(ValueError, match=message):
         sb.load(forge(header, b"1234"))
+
+
+def ours(key, text):
+    metadata = {"samebits.format": "1", "samebits.crc32": "{}", "samebits.complex128": "[]"}
+    return json.dumps({"__metadata__": metadata | {f"samebits.{key}": text}})
+
+
+@pytest.mark.parametrize(
+    ("header", "message"),
+    [
+        (lambda lists, _: " " * 64 + lists, "is not a JSON object"),
+        (lambda _, objects: objects, "the entry of '0' is"),
+        (lambda lists, _: f'{{"a":{lists}}}', "more than 65,536 parts"),
+        (lambda lists, _: f'{{"\N{GRINNING FACE}":{{"shape":{lists}}}}}', "more than 65,536 parts"),
+        (lambda lists, _: f'{{"__metadata__":{lists}}}', "more than 65,536 parts"),
+        (lambda _, objects: f'{{"__metadata__":{objects}}}', "other things than strings"),
+        (lambda lists, _: ours("crc32", f'{{"a":{lists}}}'), "more than 65,536 parts"),
+        (lambda _, objects: ours("crc32", objects), "does not hold checksums"),
+        (lambda _, objects: ours("crc32", objects.replace("{}", '"00000000"')), "disagree"),
+        (lambda lists, _: ours("complex128", lists), "does not list pairs"),
+    ],
+)
+def test_junk_is_refused_before_it_is_built(header, message, junk, forge):
+    path = forge(header(*junk).encode())
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=message):
+            sb.load(path)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 3 * path.stat().st_size
+
+
+@pytest.fixture(scope="module")
+def junk():
+    """A list of empty lists and an object of empty objects, of about 2 MB each."""
+    objects = ",".join(f'"{i}":{{}}' for i in range(200_000))
+    return "[" + "[]," * 700_000 + "[]]", "{" + objects + "}"
+
+
+def test_strings_and_spaces_may_have_any_length(forge):
+    long = '\N{GRINNING FACE},"[\\' * 70_000
+    fields = {"note": long, "more": [{"é": None}] * 1000} | entry()
+    header = {long: fields, "__metadata__": {long: long}}
+    for escaped in False, True:
+        text = json.dumps(header, ensure_ascii=escaped).replace("[4]", f"[4{' ' * 200_000}]")
+        assert sb.load(forge(text.encode(), b"1234"))[long].tobytes() == b"1234"
 
 
 def test_headers_that_other_writers_may_make(forge):

@@ -16,6 +16,8 @@ from typing import Any, BinaryIO, NamedTuple
 from samebits.arrays import dtypes
 from samebits.checkpoint import elements
 from samebits.checkpoint.elements import Form
+from samebits.checkpoint.flaws import FileFlaw, corrupted, truncated
+from samebits.checkpoint.scanner import Scanner
 
 METADATA = "__metadata__"
 MAX_HEADER = 100_000_000
@@ -35,23 +37,6 @@ _OTHER_FORMATS = {
     b"{": "JSON, such as the index of a model in several files",
     b"<": "HTML or XML, such as a failed download leaves",
 }
-
-
-class FileFlaw(Exception):
-    """What is wrong with a file, in words that follow its name."""
-
-
-def corrupted(detail: str) -> FileFlaw:
-    """The flaw of a file that contradicts itself."""
-    return FileFlaw(f"is corrupted: {detail}. Use another copy or an earlier checkpoint.")
-
-
-def truncated(size: int, needed: int) -> FileFlaw:
-    """The flaw of a file that ends early."""
-    return FileFlaw(
-        f"is truncated: it has {size:,} bytes but needs {needed:,}. Copy it again, or use an "
-        "earlier checkpoint."
-    )
 
 
 class Entry(NamedTuple):
@@ -88,14 +73,17 @@ def read_header(file: BinaryIO) -> tuple[dict[str, Entry], dict[str, str]]:
     size = os.fstat(file.fileno()).st_size
     length = _header_length(file.read(64), size)
     file.seek(_PREFIX)
-    header = from_json(file.read(length), "its header")
-    metadata = header.pop(METADATA, None) if isinstance(header, dict) else ()
-    if not isinstance(metadata := {} if metadata is None else metadata, dict):
-        raise corrupted("its header or its metadata is not a JSON object")
-    if not all(isinstance(value, str) for value in metadata.values()):
-        raise corrupted("its metadata holds other things than strings")
+    header = Scanner(file.read(length), "its header")
+    if header.peek() != "{":
+        raise corrupted("its header is not a JSON object")
+    found, metadata = {}, {}
+    for name in header.members():
+        if name == METADATA:
+            metadata = _metadata(header)
+        else:
+            found[name] = _entry(name, header.value(), _PREFIX + length)
+    header.finish()
 
-    found = {name: _entry(name, fields, _PREFIX + length) for name, fields in header.items()}
     entries = dict(sorted(found.items(), key=lambda item: (item[1].start, item[1].form.bits)))
     end = _PREFIX + length
     for name, (form, start) in entries.items():
@@ -119,24 +107,6 @@ def to_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
-def from_json(text: str | bytes, label: str) -> Any:
-    """JSON from a file, in which no key may repeat."""
-    try:
-        text = text if isinstance(text, str) else text.decode()
-        return json.loads(text, object_pairs_hook=_without_repeats)
-    except (ValueError, RecursionError) as error:
-        raise corrupted(f"{label} is not valid JSON ({error})") from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result = {}
-    for key, value in pairs:
-        if key in result:
-            raise corrupted(f"its header names {key!r} twice")
-        result[key] = value
-    return result
-
-
 def _header_length(head: bytes, size: int) -> int:
     length = int.from_bytes(head[:_PREFIX], "little")
     if length > MAX_HEADER or head[_PREFIX:].lstrip()[:1] not in (b"{", b""):
@@ -147,6 +117,19 @@ def _header_length(head: bytes, size: int) -> int:
     if _PREFIX + length > size:
         raise truncated(size, _PREFIX + length)
     return length
+
+
+def _metadata(header: Scanner) -> dict[str, str]:
+    if header.peek() != "{":
+        if header.value() is not None:
+            raise corrupted("its metadata is not a JSON object")
+        return {}
+    metadata = {}
+    for key in header.members():
+        if header.peek() != '"':
+            raise corrupted("its metadata holds other things than strings")
+        metadata[key] = header.value()
+    return metadata
 
 
 def _entry(name: str, fields: Any, base: int) -> Entry:

@@ -8,8 +8,10 @@ import zlib
 from collections.abc import Mapping
 
 from samebits.checkpoint import container
-from samebits.checkpoint.container import Entry, FileFlaw, corrupted
+from samebits.checkpoint.container import Entry
 from samebits.checkpoint.elements import Form
+from samebits.checkpoint.flaws import FileFlaw, corrupted
+from samebits.checkpoint.scanner import Scanner
 
 VERSION = 1
 _FORMAT, _CHECKSUMS, _COMPLEX = _KEYS = "samebits.format", "samebits.crc32", "samebits.complex128"
@@ -59,25 +61,36 @@ def _check_version(version: str) -> None:
 
 
 def _checksums(entries: Mapping[str, Entry], text: str) -> dict[str, int]:
-    listed = container.from_json(text, _CHECKSUMS)
-    if not isinstance(listed, dict) or not all(
-        isinstance(x, str) and re.fullmatch("[0-9a-f]{8}", x) for x in listed.values()
-    ):
-        raise corrupted(f"{_CHECKSUMS} does not hold checksums")
-    if odd := listed.keys() ^ entries.keys():
-        raise corrupted(f"its tensors and its checksums disagree on whether it holds {min(odd)!r}")
-    return {name: int(x, 16) for name, x in listed.items()}
+    listed, checksums = Scanner(text, _CHECKSUMS), {}
+    flaw = corrupted(f"{_CHECKSUMS} does not hold checksums")
+    if listed.peek() != "{":
+        raise flaw
+    for name in listed.members():
+        if not (isinstance(x := listed.value(), str) and re.fullmatch("[0-9a-f]{8}", x)):
+            raise flaw
+        if name not in entries:
+            raise _disagreement(name)
+        checksums[name] = int(x, 16)
+    listed.finish()
+    if missing := entries.keys() - checksums.keys():
+        raise _disagreement(min(missing))
+    return checksums
+
+
+def _disagreement(name: str) -> FileFlaw:
+    return corrupted(f"its tensors and its checksums disagree on whether it holds {name!r}")
 
 
 def _with_complex(entries: Mapping[str, Entry], text: str) -> dict[str, Entry]:
-    names, result = container.from_json(text, _COMPLEX), dict(entries)
+    listed, result = Scanner(text, _COMPLEX), dict(entries)
     flaw = corrupted(f"{_COMPLEX} does not list pairs of float64")
-    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+    if listed.peek() != "[":
         raise flaw
-    for name in names:
-        match result.get(name):
+    for name in listed.items():
+        match isinstance(name, str) and result.get(name):
             case Entry(Form("float64", (*shape, 2)), start):
                 result[name] = Entry(Form("complex128", tuple(shape)), start)
             case _:
                 raise flaw
+    listed.finish()
     return result

@@ -12,9 +12,9 @@ from typing import BinaryIO
 import numpy as np
 
 from samebits.checkpoint import container, elements, manifest
-from samebits.checkpoint.container import FileFlaw
 from samebits.checkpoint.elements import Host
 from samebits.checkpoint.files import PathLike, path_of
+from samebits.checkpoint.flaws import FileFlaw, corrupted, truncated
 
 
 class Reader:
@@ -44,11 +44,11 @@ class Reader:
                 self._file.seek(position)
                 count = self._file.readinto(piece.data)  # type: ignore[attr-defined]
                 if count < piece.size:
-                    raise container.truncated(os.fstat(self._file.fileno()).st_size, end)
+                    raise truncated(os.fstat(self._file.fileno()).st_size, end)
                 if self._checksums:
                     checksum = zlib.crc32(piece.data, checksum)
                     if position + count == end and checksum != self._checksums[name]:
-                        raise container.corrupted(f"{name!r} does not match its checksum")
+                        raise corrupted(f"{name!r} does not match its checksum")
                 yield piece
 
     @contextlib.contextmanager
