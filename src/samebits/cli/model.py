@@ -29,11 +29,6 @@ def initial_params(rng: np.random.Generator, dtype: str) -> Params:
     return {name: x.astype(half).astype(dtypes.NUMPY[dtype]) for name, x in params.items()}
 
 
-def windows(text: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
-    """The contexts that begin at `starts`, and the byte after each."""
-    return text[starts[:, None] + np.arange(CONTEXT)], text[starts + CONTEXT]
-
-
 def loss_and_grads(
     params: Params, contexts: Tensor, labels: Tensor, scale: float = 1.0
 ) -> tuple[float, Params]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
 import statistics
@@ -16,6 +17,7 @@ from rich.table import Column, Table
 
 import samebits as sb
 from samebits.cli import backends, training
+from samebits.cli.text import opening
 from samebits.cli.training import RECIPES, Outcome
 
 
@@ -44,32 +46,25 @@ def train(
         raise typer.BadParameter(f"choose from {', '.join(RECIPES)}.", param_hint="--recipe")
     if plot is not None:
         _check_plot(plot)
-    text, console = _read(text_file), Console(highlight=False)
+    console = Console(highlight=False)
 
     outcomes: dict[str, list[Outcome]] = {name: [] for name in (RECIPES if compare else [recipe])}
-    with Progress(console=Console(stderr=True), transient=True) as progress:
+    with contextlib.ExitStack() as stack:
+        try:
+            text = stack.enter_context(opening(text_file))
+        except ValueError as error:
+            raise typer.BadParameter(str(error), param_hint="TEXT_FILE") from None
+        progress = stack.enter_context(Progress(console=Console(stderr=True), transient=True))
         bar = progress.add_task("", total=len(outcomes) * seeds * steps)
         for name, runs in outcomes.items():
             progress.update(bar, description=f"Training ({name})")
             for seed in range(seeds):
                 runs.append(training.run(text, name, steps, seed, lambda: progress.advance(bar)))
-    console.print(_results(outcomes, f"{steps:,} steps of AdamW on {len(text):,} bytes of text"))
+    console.print(_results(outcomes, f"{steps:,} steps of AdamW on {text.size:,} bytes of text"))
     if plot is not None:
         _draw(outcomes, plot)
     if not _replay(console, recipe, steps, outcomes[recipe][0]):
         raise typer.Exit(1)
-
-
-def _read(path: Path | None) -> bytes:
-    if path is None:
-        from pydoc_data.topics import topics
-
-        return "\n".join(topics.values()).encode()
-    text = path.read_bytes()
-    if len(text) < training.MIN_BYTES:
-        problem = f"it has {len(text)} bytes. Give a file of at least {training.MIN_BYTES}."
-        raise typer.BadParameter(problem, param_hint="TEXT_FILE")
-    return text
 
 
 def _results(outcomes: dict[str, list[Outcome]], title: str) -> Table:

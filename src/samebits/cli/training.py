@@ -11,13 +11,13 @@ import samebits as sb
 from samebits.arrays import trees
 from samebits.cli import model
 from samebits.cli.model import Params, Tensor
+from samebits.cli.text import Text
 from samebits.optim.settings import Options
 
 BATCH = 128
 REPLAYED_STEPS = 20
 POINTS = 20
 """How often in a run the held-out loss is measured."""
-MIN_BYTES = 20 * (model.CONTEXT + 1)
 
 RECIPES: dict[str, tuple[str, Options]] = {
     "float32": ("float32", {}),
@@ -56,12 +56,11 @@ def optimizer(recipe: str, steps: int, seed: int, *, compiled: bool = True) -> s
     return sb.adamw(schedule, **options)
 
 
-def run(text: bytes, recipe: str, steps: int, seed: int, advance: Callable[[], object]) -> Outcome:
+def run(text: Text, recipe: str, steps: int, seed: int, advance: Callable[[], object]) -> Outcome:
     """Train on the first nine tenths of `text`, and measure the loss on the rest."""
-    data = np.frombuffer(text, np.uint8)
-    seen, unseen = np.split(data, [len(data) * 9 // 10])
-    last = len(unseen) - model.CONTEXT - 1
-    held_out = model.windows(unseen, np.unique(np.linspace(0, last, 8192).astype(int)))
+    seen = text.size * 9 // 10
+    last = text.size - seen - model.CONTEXT - 1
+    held_out = text.windows(seen + np.unique(np.linspace(0, last, 8192).astype(int)))
     rng = np.random.default_rng(seed)
     first_params = model.initial_params(rng, RECIPES[recipe][0])
     params = {name: x.copy() for name, x in first_params.items()}
@@ -70,10 +69,8 @@ def run(text: bytes, recipe: str, steps: int, seed: int, advance: Callable[[], o
 
     curve, first_grads = {}, []
     for step in range(1, steps + 1):
-        starts: Tensor = rng.integers(len(seen) - model.CONTEXT, size=BATCH)
-        _, grads = model.loss_and_grads(
-            params, *model.windows(seen, starts), float(state.loss_scale)
-        )
+        starts: Tensor = rng.integers(seen - model.CONTEXT, size=BATCH)
+        _, grads = model.loss_and_grads(params, *text.windows(starts), float(state.loss_scale))
         params, state = opt.step(params, grads, state, donate=True)
         if step <= REPLAYED_STEPS:
             first_grads.append(grads)

@@ -1,0 +1,66 @@
+"""The text that the small model learns, which may be larger than memory."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from samebits.cli.model import CONTEXT, Tensor
+
+WINDOW = CONTEXT + 1
+MIN_BYTES = 20 * WINDOW
+MAX_STREAM = 1 << 30
+"""The most bytes taken from a pipe or a device, which must be kept in memory."""
+SMALL = 1 << 24
+"""A file that claims no more bytes is read whole: pipes, /proc and /sys do not tell their size."""
+
+
+class Text:
+    """The bytes of a file that can seek."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.size = file, file.seek(0, os.SEEK_END)
+        if self.size < MIN_BYTES:
+            raise ValueError(f"it has {self.size} bytes. Give a file of at least {MIN_BYTES}.")
+
+    def windows(self, starts: Tensor) -> tuple[Tensor, Tensor]:
+        """The contexts that begin at `starts`, and the byte after each."""
+        data = b"".join(map(self._window, starts.tolist()))
+        if len(data) < WINDOW * len(starts):
+            raise OSError("The text file has shrunk. Train on a copy that nothing writes to.")
+        rows = np.frombuffer(data, np.uint8).reshape(-1, WINDOW)
+        return rows[:, :-1], rows[:, -1].copy()
+
+    def _window(self, start: int) -> bytes:
+        self._file.seek(start)
+        return self._file.read(WINDOW)
+
+
+@contextlib.contextmanager
+def opening(path: Path | None) -> Iterator[Text]:
+    """A file's text, or Python's documentation. Raises ValueError if its length will not do."""
+    if path is None:
+        from pydoc_data.topics import topics
+
+        yield Text(io.BytesIO("\n".join(topics.values()).encode()))
+    else:
+        with open(path, "rb", buffering=0) as file:
+            yield Text(file if os.fstat(file.fileno()).st_size > SMALL else _in_memory(file))
+
+
+def _in_memory(file: BinaryIO) -> BinaryIO:
+    copy = io.BytesIO()
+    while piece := file.read(1 << 16):
+        if copy.tell() + len(piece) > MAX_STREAM:
+            raise ValueError(
+                f"it is a pipe or a device with more than {MAX_STREAM:,} bytes. Write the text to "
+                "a file, which may have any size."
+            )
+        copy.write(piece)
+    return copy
