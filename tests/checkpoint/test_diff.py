@@ -182,6 +182,42 @@ def test_trouble_exits_with_2(flags, pair, tmp_path):
     assert diff(a).exit_code == 2
 
 
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (MemoryError(), "Out of memory"),
+        (KeyError("a fault"), "KeyError: 'a fault'"),
+        (EOFError(), "EOFError"),
+        (SystemExit(1), "SystemExit"),
+    ],
+)
+def test_no_failure_passes_for_a_difference(error, message, pair, monkeypatch):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr(comparison, "reading", fail)
+    result = diff(*pair(1, 1))
+    assert (result.exit_code, message in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("sink", ["typer's pipe", "rich's pipe", "/dev/full"])
+def test_output_that_cannot_be_written(sink, pair):
+    if sink.endswith("pipe"):
+        reader, writer = os.pipe()
+        os.close(reader)
+    elif os.path.exists(sink):
+        writer = os.open(sink, os.O_WRONLY)
+    else:
+        pytest.skip(f"This system has no {sink}.")
+    arguments = ["--help"] if sink == "rich's pipe" else pair(1, 1)
+    command = [sys.executable, "-m", "samebits", "diff", *arguments]
+    buffered = os.environ | {"PYTHONUNBUFFERED": ""}
+    with open(writer, "wb") as output:
+        result = subprocess.run(command, stdout=output, stderr=subprocess.PIPE, env=buffered)
+    message = b"samebits: [Errno 28] No space left on device\n" if sink == "/dev/full" else b""
+    assert (result.returncode, result.stderr) == (2, message)
+
+
 CAPPED = """
 import sys
 sys.path.append(sys.argv.pop(1))

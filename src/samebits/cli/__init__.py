@@ -1,15 +1,54 @@
 """The `samebits` command."""
 
-from typing import Annotated
+import contextlib
+import sys
+import traceback
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import samebits
 from samebits.cli.check import check
 from samebits.cli.diff import diff
 from samebits.cli.train import train
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+class _Commands(TyperGroup):
+    """Keeps exit code 1 for "the bits differ". Any trouble exits with 2."""
+
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().main(*args, **kwargs)
+        except SystemExit as stop:
+            # typer and rich exit with 1 of their own accord, as when a pipe is closed.
+            if stop.code in (0, 2) or isinstance(stop.__context__, typer.Exit):
+                raise
+            _report(stop.__context__ or stop)
+        except Exception as error:
+            _report(error)
+        sys.exit(2)
+
+
+def _report(error: BaseException) -> None:
+    with contextlib.suppress(OSError, MemoryError):
+        if isinstance(error, MemoryError):
+            typer.echo("samebits: Out of memory. Free some, or raise the limit.", err=True)
+        elif not isinstance(error, OSError):
+            traceback.print_exception(error)
+        elif not isinstance(error, BrokenPipeError):  # The reader has all that it wants.
+            typer.echo(f"samebits: {error}", err=True)
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:  # Unless it is closed, Python tries again at its end and exits with 120.
+            with contextlib.suppress(OSError):
+                stream.close()
+
+
+app = typer.Typer(
+    cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
 app.command()(train)
 app.command()(check)
 app.command()(diff)
