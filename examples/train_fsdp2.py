@@ -5,6 +5,7 @@ torchrun --standalone --nproc-per-node=2 examples/train_fsdp2.py
 
 import argparse
 import os
+import sys
 from pydoc_data.topics import topics
 
 import torch
@@ -62,3 +63,9 @@ weights, state = get_state_dict(model, optimizer)
 dcp.save({"model": weights, "optimizer": state}, checkpoint_id=args.checkpoint)
 dist.barrier()  # No process may leave while another still talks to it.
 dist.destroy_process_group()
+
+# A thread of torch's gloo backend may still be freeing a tensor, which aborts the process if Python
+# is shutting down. So leave without the shutdown.
+sys.stdout.flush()
+sys.stderr.flush()
+os._exit(0)

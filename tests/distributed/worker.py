@@ -3,6 +3,7 @@
 import datetime
 import functools
 import json
+import os
 import pathlib
 import sys
 
@@ -167,3 +168,8 @@ def main(rank, world, folder, *scenes):
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    # A thread of torch's gloo backend may still be freeing a tensor, which aborts the process if
+    # Python is shutting down. So leave without the shutdown.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)
