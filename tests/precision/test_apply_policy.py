@@ -1,6 +1,8 @@
 """apply_policy gives an existing module the rules of a layer."""
 
 import copy
+import dataclasses
+import functools
 import inspect
 import pickle
 
@@ -32,6 +34,10 @@ class Model(nn.Module):
 
 
 TOKENS = torch.arange(6)
+COMPILED = functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
+EAGER_AND_COMPILED = pytest.mark.parametrize(
+    "way", [lambda x: x, COMPILED], ids=["eager", "compiled"]
+)
 
 
 def output_dtypes(model):
@@ -93,7 +99,7 @@ def test_an_integer_submodule_reads_its_weights_wide_and_none_is_stale():
 @pytest.mark.parametrize(
     "way",
     [
-        lambda model: torch.compile(model, fullgraph=True, backend="aot_eager"),
+        COMPILED,
         lambda model: lambda x: checkpoint(model, x, use_reentrant=False),
     ],
     ids=["compiled", "recomputed"],
@@ -106,6 +112,25 @@ def test_the_same_gradients_another_way(way):
         sb.cross_entropy(logits, TOKENS).backward()
         results.append([logits, *(p.grad for p in model.parameters())])
     assert_same_bits(*results)
+
+
+@EAGER_AND_COMPILED
+def test_a_float32_loss_is_not_rounded(way):
+    from transformers.utils import ModelOutput
+
+    @dataclasses.dataclass
+    class Output(ModelOutput):
+        loss: torch.Tensor | None = None
+        logits: torch.Tensor | None = None
+
+    class Scored(nn.Module):
+        def forward(self, x):
+            loss = x.float().sum() + 10.76178
+            return loss, {"loss": loss}, Output(loss, x.float())
+
+    bare, named, output = way(apply_policy(Scored(), "mixed_bfloat16"))(torch.ones(1))
+    assert_same_bits([bare, named["loss"], output.loss], [torch.tensor(11.76178)] * 3)
+    assert output.logits.dtype == torch.bfloat16
 
 
 def test_copies_keep_the_policy():

@@ -122,3 +122,22 @@ def test_casts_are_differentiable():
     for derivative in (jax.grad, jax.jacfwd):
         gradient = derivative(lambda x: (cast(x) ** 2).sum().astype(F32))(jnp.array([1.0, 3.0]))
         assert_same_bits(gradient, expected)
+
+
+@pytest.mark.parametrize("library", [np, torch, jnp])
+@pytest.mark.parametrize(
+    ("policy", "source", "shape", "expected"),
+    [
+        ("mixed_bfloat16", F32, (), F32),
+        ("float16", F32, (), F32),
+        ("mixed_bfloat16", F32, (1,), BF16),
+        ("mixed_bfloat16", F16, (), BF16),
+        ("float32", F16, (), F32),
+        ("c=f32,o=bf16", F32, (), BF16),
+        ("c=bf16,o=f16", F32, (), F16),
+    ],
+)
+def test_a_layer_leaves_a_wide_scalar_wide(library, policy, source, shape, expected):
+    policy, x = sb.Policy.parse(policy), library.ones(shape, dtype=getattr(library, source))
+    assert dtypes.name_of(policy.wrap(lambda: [x])()[0].dtype) == expected
+    assert dtypes.name_of(policy.cast_to_output(x).dtype) == policy.output

@@ -82,18 +82,23 @@ def cast(x: Array, dtype: str) -> Array:
 
 def cast_tree(tree: Tree, dtype: str, *, variables: bool) -> Tree:
     """`cast` on each array of a tree, and if asked on what its variables store."""
-    return _cast_node(tree, dtype, variables)[0]
+    return map_arrays(lambda x: cast(x, dtype), tree, variables=variables)
 
 
-def _cast_node(tree: Tree, dtype: str, variables: bool) -> tuple[Tree, bool]:
-    """The cast tree, and whether anything changed: Dynamo cannot ask `is` of a container."""
+def map_arrays(function: Callable[[Array], Array], tree: Tree, *, variables: bool) -> Tree:
+    """A function of each array of a tree, and if asked of what its variables store."""
+    return _map_node(function, tree, variables)[0]
+
+
+def _map_node(function: Callable[[Array], Array], tree: Tree, variables: bool) -> tuple[Tree, bool]:
+    """The new tree, and whether anything changed: Dynamo cannot ask `is` of a container."""
     if is_array(tree):
-        result = cast(tree, dtype)
+        result = function(tree)
         return result, result is not tree
     if isinstance(tree, Box):
-        return (tree.like(cast(tree.array, dtype)), True) if variables else (tree, False)
+        return (tree.like(function(tree.array)), True) if variables else (tree, False)
     children, rebuild = _children(tree)
-    pairs = [_cast_node(child, dtype, variables) for child in children]
+    pairs = [_map_node(function, child, variables) for child in children]
     if any(changed for _, changed in pairs):
         return rebuild([child for child, _ in pairs]), True
     return tree, False  # It stays the caller's own container, who may expect writes to it.

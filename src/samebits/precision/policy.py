@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import Any, ParamSpec
 
 from samebits.arrays import arguments, dtypes
+from samebits.arrays.library import Array
 from samebits.arrays.trees import Tree
 from samebits.precision import scope
-from samebits.precision.casts import cast_tree
+from samebits.precision.casts import cast, cast_tree, map_arrays
 from samebits.precision.names import dtype_name, parse_roles
 
 P = ParamSpec("P")
@@ -77,6 +78,8 @@ class Policy:
         The scope has the `compute` dtype. Where there is no scope yet and `compute` is `param`,
         none is opened. A `Variable` among the inputs is passed on, to be read in the scope.
 
+        Where `output` is `compute`, a 0-d result in a wider dtype, such as a loss, keeps it.
+
         A layer whose `compute` is not floating, such as integer preprocessing, turns the scope off
         and leaves its inputs alone, even inside a mixed layer.
 
@@ -93,17 +96,26 @@ class Policy:
             if not casts:
                 with scope.autocast(None):
                     return function(*args, **kwargs)
-            outputs = run_layer(self, function, args, kwargs)
-            return cast_tree(outputs, self.output, variables=False)
+            return run_layer(self, function, args, kwargs)
 
         return layer
 
 
 def run_layer(policy: Policy, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Call a function on cast inputs, in the scope that the policy calls for."""
+    """Call a function on cast inputs, in the scope that the policy calls for. Cast its results."""
     is_floating = policy.compute in dtypes.FLOATS
     args, kwargs = cast_tree((args, kwargs), policy.compute, variables=False)
     if is_floating and policy.compute == policy.param and scope.current() == scope.ABSENT:
-        return function(*args, **kwargs)
-    with scope.autocast(policy.compute if is_floating else None):
-        return function(*args, **kwargs)
+        results = function(*args, **kwargs)
+    else:
+        with scope.autocast(policy.compute if is_floating else None):
+            results = function(*args, **kwargs)
+    return map_arrays(lambda x: _cast_result(policy, x), results, variables=False)
+
+
+def _cast_result(policy: Policy, x: Array) -> Array:
+    source = dtypes.name_of(x.dtype)
+    is_wider = source == "float64" or (source == "float32" and policy.output in dtypes.HALVES)
+    if is_wider and not x.shape and policy.output == policy.compute:
+        return x
+    return cast(x, policy.output)

@@ -14,7 +14,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from samebits.arrays import arguments, dtypes
 from samebits.precision import scope
-from samebits.precision.casts import cast, cast_tree
+from samebits.precision.casts import cast
 from samebits.precision.policy import Policy, run_layer
 
 M = TypeVar("M", bound=nn.Module)
@@ -27,7 +27,7 @@ def apply_policy(
 
     Parameters are stored in the `param` dtype, and read like a `Variable` during a forward pass.
     Every submodule casts its floating inputs to its `compute` dtype. The module itself, and each
-    submodule that an override names, casts its outputs.
+    submodule that an override names, casts its outputs as `Policy.wrap` does.
 
     Parameters stay the same objects, so ties and `state_dict` keys survive. Buffers are neither
     converted nor cast, since a write to a cast would be lost. Batch and instance norms keep
@@ -150,8 +150,7 @@ def _layer_class(original: type[nn.Module]) -> Any:
         policy = self.__dict__.get("_samebits_policy")
         if policy is None:
             return original.forward(self, *args, **kwargs)
-        outputs = run_layer(policy, functools.partial(original.forward, self), args, kwargs)
-        return cast_tree(outputs, policy.output, variables=False)
+        return run_layer(policy, functools.partial(original.forward, self), args, kwargs)
 
     members = {"forward": forward, "_original": original, "__module__": original.__module__}
     return type(original.__name__, (_Layer, original), members)
