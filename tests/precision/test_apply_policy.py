@@ -133,6 +133,26 @@ def test_a_float32_loss_is_not_rounded(way):
     assert output.logits.dtype == torch.bfloat16
 
 
+class Cos(nn.Module):
+    def forward(self, x):
+        return x.cos()
+
+
+@EAGER_AND_COMPILED
+def test_deferred_casts_give_an_override_unrounded_inputs(way):
+    model, x = nn.Sequential(nn.Sequential(Cos())), torch.tensor([997.0, 999.0])
+    for options, seen in ({"defer_casts": True}, x), ({}, x.bfloat16().float()):
+        apply_policy(model, "c=bf16,o=f32", {Cos: "float32"}, **options)
+        assert_same_bits(way(pickle.loads(pickle.dumps(model)))(x), seen.cos())
+
+
+def test_a_module_of_one_dtype_does_not_defer():
+    model = apply_policy(Model(), "mixed_bfloat16", {"attend*": "float32"}, defer_casts=True)
+    x = torch.ones(2, 8, dtype=torch.bfloat16)
+    assert model.attend(x, x, x)[0].dtype == torch.float32  # The pattern names its child too.
+    assert model.block(x.float()).dtype == torch.bfloat16
+
+
 def test_copies_keep_the_policy():
     model = apply_policy(Model().eval(), "mixed_float16")
     for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):

@@ -101,10 +101,18 @@ class Policy:
         return layer
 
 
-def run_layer(policy: Policy, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def run_layer(
+    policy: Policy,
+    function: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    *,
+    cast_inputs: bool = True,
+) -> Any:
     """Call a function on cast inputs, in the scope that the policy calls for. Cast its results."""
     is_floating = policy.compute in dtypes.FLOATS
-    args, kwargs = cast_tree((args, kwargs), policy.compute, variables=False)
+    if cast_inputs:
+        args, kwargs = cast_tree((args, kwargs), policy.compute, variables=False)
     if is_floating and policy.compute == policy.param and scope.current() == scope.ABSENT:
         results = function(*args, **kwargs)
     else:

@@ -21,7 +21,11 @@ M = TypeVar("M", bound=nn.Module)
 
 
 def apply_policy(
-    module: M, policy: Policy | str, overrides: Mapping[Any, Policy | str] | None = None
+    module: M,
+    policy: Policy | str,
+    overrides: Mapping[Any, Policy | str] | None = None,
+    *,
+    defer_casts: bool = False,
 ) -> M:
     """Make a module and each of its submodules a layer of a policy, in place. Returns the module.
 
@@ -38,9 +42,12 @@ def apply_policy(
         policy: A policy, or a name that `Policy.parse` reads.
         overrides: Other policies for submodules and all that is in them. A key is a pattern for
             names, a type or a tuple of types, as in `{nn.LayerNorm: "float32"}`. A later key wins.
+        defer_casts: If True, a module leaves its inputs as they are when it contains a submodule
+            with another `compute` dtype. Otherwise they are rounded before they reach that one.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"apply_policy takes an nn.Module, got a {type(module).__name__}.")
+    defer_casts = arguments.flag("defer_casts", defer_casts)
     chosen = {key: _as_policy(value) for key, value in (overrides or {}).items()}
     names = [name for name, _ in module.named_modules(remove_duplicate=False)]
     for key in chosen:
@@ -64,6 +71,9 @@ def apply_policy(
         _convert(tensor, dtype)
     for layer, (own, _) in layers.items():
         layer.__dict__["_samebits_policy"] = own
+        layer.__dict__["_samebits_defers"] = defer_casts and any(
+            layers[inner][0].compute != own.compute for inner in layer.modules()
+        )
         if not isinstance(layer, _Layer):
             layer.__class__ = _layer_class(type(layer))  # type: ignore[arg-type]
     return module
@@ -150,7 +160,9 @@ def _layer_class(original: type[nn.Module]) -> Any:
         policy = self.__dict__.get("_samebits_policy")
         if policy is None:
             return original.forward(self, *args, **kwargs)
-        return run_layer(policy, functools.partial(original.forward, self), args, kwargs)
+        function = functools.partial(original.forward, self)
+        defers = self.__dict__.get("_samebits_defers", False)  # An older pickle lacks it.
+        return run_layer(policy, function, args, kwargs, cast_inputs=not defers)
 
     members = {"forward": forward, "_original": original, "__module__": original.__module__}
     return type(original.__name__, (_Layer, original), members)
