@@ -3,8 +3,10 @@
 import copy
 import dataclasses
 import functools
+import gc
 import inspect
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -153,9 +155,20 @@ def test_a_module_of_one_dtype_does_not_defer():
     assert model.block(x.float()).dtype == torch.bfloat16
 
 
+def test_a_class_dies_with_its_last_module():
+    kind = type("Made", (nn.Linear,), {})
+    kind.instance = apply_policy(kind(2, 2), "mixed_bfloat16")  # As torch's parametrize ties them.
+    kind.instance(torch.ones(2))
+    alive = weakref.ref(kind)
+    del kind
+    gc.collect()
+    assert alive() is None
+
+
 def test_copies_keep_the_policy():
     model = apply_policy(Model().eval(), "mixed_float16")
     for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert type(other) is type(model)
         assert other.head.weight is other.embed.weight
         assert_same_bits(other(TOKENS), model(TOKENS))
     assert apply_policy(model, "float32")(TOKENS)["logits"].dtype == torch.float32

@@ -75,7 +75,7 @@ def apply_policy(
             layers[inner][0].compute != own.compute for inner in layer.modules()
         )
         if not isinstance(layer, _Layer):
-            layer.__class__ = _layer_class(type(layer))  # type: ignore[arg-type]
+            layer.__class__ = _layer_class(type(layer))
     return module
 
 
@@ -149,11 +149,15 @@ class _Layer:
 
 
 def _new_layer(original: type[nn.Module]) -> Any:
-    return object.__new__(_layer_class(original))  # type: ignore[arg-type]
+    return object.__new__(_layer_class(original))
 
 
-@functools.cache
 def _layer_class(original: type[nn.Module]) -> Any:
+    """The class with `_Layer` before it. Python's weak list of subclasses serves as the cache."""
+    for known in original.__subclasses__():
+        if known.__bases__ == (_Layer, original):
+            return known
+
     @functools.wraps(original.forward)  # Trainers read its signature.
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         # A slice of a Sequential is a new instance of this class, with no policy of its own.
