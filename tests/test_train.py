@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 import samebits as sb
 from samebits.cli import app, backends, model, training
+from samebits.cli.text import opening
 
 
 def train(*arguments):
@@ -58,7 +59,8 @@ def batches(monkeypatch):
         return 1.0, {name: np.zeros_like(x) for name, x in params.items()}
 
     monkeypatch.setattr(model, "loss_and_grads", note)
-    monkeypatch.setattr(backends, "installed", lambda first=next(backends.installed()): [first])
+    numpy = next(backends.installed())
+    monkeypatch.setattr(backends, "installed", lambda: [numpy])
     monkeypatch.setattr(training, "REPLAYED_STEPS", 0)
     return seen
 
@@ -95,6 +97,15 @@ def test_every_source_gives_the_same_windows(source, tmp_path, batches, monkeypa
         batches, [starts.integers(892, size=128), range(900, 992)], strict=True
     ):
         assert [row.tobytes() for row in batch] == [data[i : i + 9] for i in wanted]
+
+
+def test_a_file_that_shrinks(tmp_path, monkeypatch):
+    (tmp_path / "text").write_bytes(bytes(1000))
+    monkeypatch.setattr("samebits.cli.text.SMALL", 0)
+    with opening(tmp_path / "text") as text:
+        os.truncate(tmp_path / "text", 500)
+        with pytest.raises(OSError, match="has shrunk"):
+            text.windows(np.array([0, 495]))
 
 
 def test_an_endless_stream_is_refused(monkeypatch):

@@ -100,7 +100,8 @@ def test_a_step_between_the_last_checksum_and_the_write(path, monkeypatch):
     x = np.ones(4)
     after_checksumming(monkeypatch, x, 2, lambda: x.fill(2))
     sb.save(path, x)
-    assert (sb.load(path, like=x).tolist(), x.tolist()) == ([1] * 4, [2] * 4)
+    assert x.tolist() == [2] * 4
+    assert sb.load(path, like=x).tolist() == [1] * 4
 
 
 def test_a_donation_during_a_save(kept, monkeypatch):
