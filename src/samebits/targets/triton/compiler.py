@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import hashlib
 import linecache
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -16,16 +16,15 @@ from samebits.targets.triton.source import Source
 from samebits.targets.triton.stages import WARP
 
 _THREAD_REGISTERS, _PROGRAM_REGISTERS = 255, 1 << 16
+_FILE, _file_lock = "<samebits>", threading.Lock()
 
 
-def function_of(source: Source) -> Callable[..., None]:
-    """The function that a source defines. Triton reads its text back through `inspect`."""
-    file = f"<samebits {hashlib.sha256(source.text.encode()).hexdigest()[:16]}>"
-    linecache.cache[file] = len(source.text), None, source.text.splitlines(keepends=True), file
+def function_of(source: Source, **names: Any) -> Callable[..., None]:
+    """The function that a source defines. `names` join its globals."""
     # `tl.sum` and `tl.max` can be interpreted only if a variable was set before Triton's import.
     combiners = {"plus": tl.standard._sum_combine, "larger": tl.standard._elementwise_max}
-    scope: dict[str, Any] = {"__name__": __name__, "tl": tl, **combiners}
-    exec(compile(source.text, file, "exec", dont_inherit=True), scope)
+    scope: dict[str, Any] = {"__name__": __name__, "tl": tl, **combiners, **names}
+    exec(compile(source.text, _FILE, "exec", dont_inherit=True), scope)
     return scope[source.name]  # type: ignore[no-any-return]
 
 
@@ -34,7 +33,9 @@ def compile_for(source: Source, capability: int) -> Any:
 
     Every parameter is an int64, so no launch can ask for another specialisation.
     """
-    function = triton.JITFunction(function_of(source))
+    with _file_lock:  # Triton reads the text back through `inspect`, once.
+        linecache.cache[_FILE] = len(source.text), None, source.text.splitlines(True), _FILE
+        function = triton.JITFunction(function_of(source))
     options = {"num_warps": source.warps, "enable_fp_fusion": False, "sanitize_overflow": False}
     if "tl.float64" in source.text:  # Given no limit, ptxas spills to save a few registers.
         options["maxnreg"] = min(_THREAD_REGISTERS, _PROGRAM_REGISTERS // (source.warps * WARP))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime.interpreter import InterpretedFunction, TensorHandle
+from triton.runtime.interpreter import GridExecutor, TensorHandle
 
 from samebits.targets import dispatch
 from samebits.targets.triton.compiler import function_of
@@ -34,13 +34,15 @@ class Interpreted(Driver):
             yield
 
     def launcher(self, source: Source, programs: int) -> Callable[..., None]:
-        run = _interpreted(source)[(programs,)]
+        function = function_of(source, range=_range)
+        # Triton's `InterpretedFunction` would keep every function for good.
+        run = GridExecutor(function, inspect.getfullargspec(function).args, (programs,))
         return lambda *words: run(*map(_int64, words))
 
 
-@functools.cache
-def _interpreted(source: Source) -> Any:
-    return InterpretedFunction(function_of(source))
+def _range(*bounds: Any) -> range:
+    """Triton 3.6 would call `int` on an array of one element, which NumPy 2.4 refuses."""
+    return range(*(x.handle.data.item() if isinstance(x, tl.tensor) else x for x in bounds))
 
 
 def _int64(word: int) -> Any:
