@@ -2,14 +2,20 @@
 
 import contextlib
 import functools
+import gc
+import linecache
 import subprocess
 import sys
+import types
+import uuid
 import warnings
+import weakref
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 import torch
+import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import samebits as sb
@@ -20,12 +26,13 @@ from samebits.graph.value import convert
 from samebits.targets import dispatch
 from samebits.targets.eager import Eager
 from samebits.targets.program import Program
-from samebits.targets.triton import compiler, devices
+from samebits.targets.triton import compiler, devices, driver
 from samebits.targets.triton.assembly import launches_of
 from samebits.targets.triton.devices import target_for
 from samebits.targets.triton.driver import Cuda
 from samebits.targets.triton.elementwise import MAX_CHUNK
 from samebits.targets.triton.interpreter import Interpreted, interpreted
+from samebits.targets.triton.stages import word_writer
 from samebits.targets.triton.target import Triton
 
 from support import REFERENCE, STOCHASTIC, Backend, assert_same_bits, final, problem
@@ -114,6 +121,7 @@ class Stream(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.graph, self.memory, self.pinned = None, [], 0
+        self.loaded = weakref.WeakSet()
 
     def queue(self, work, *args):
         return work(*args) if self.graph is None else self.graph.append((work, args))
@@ -136,13 +144,26 @@ class Stream(TorchDispatchMode):
 def stream(monkeypatch):
     stream = Stream()
 
-    class Compiled(NamedTuple):
-        source: object
-        capability: int
+    class Compiled:
+        """As Triton's, it is unloaded when the last reference goes. A graph holds none."""
+
+        def __init__(self, source, capability):
+            assert stream.graph is None, "a kernel is loaded during a capture"
+            self.source = source
+            stream.loaded.add(self)
 
         def __getitem__(self, grid):
             launch = Interpreted().launcher(self.source, grid[0])
-            return functools.partial(stream.queue, launch)
+            return lambda *words: stream.queue(run, weakref.ref(self), launch, words)
+
+    def warm_target(device):
+        cuda = Cuda(device)
+        cuda.warm_up()
+        return Triton(cuda)
+
+    def run(kernel, launch, words):
+        assert kernel(), "the kernel has been unloaded"
+        launch(*words)
 
     monkeypatch.setattr(compiler, "compile_for", Compiled)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
@@ -150,7 +171,8 @@ def stream(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: stream.graph is not None)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: stream.pin(tensor))
     monkeypatch.setattr(TORCH, "is_readable", lambda array: False)
-    monkeypatch.setattr(devices, "target_for", lambda device: Triton(Cuda(device)))
+    monkeypatch.setattr(devices, "target_for", warm_target)
+    monkeypatch.setattr(driver, "_captured", set())
     monkeypatch.setattr(dispatch, "_target", functools.cache(dispatch._target.__wrapped__))
     with np.errstate(all="ignore"):
         yield stream
@@ -181,6 +203,54 @@ def test_a_captured_step_can_be_replayed(stream, rng):
         expected = reference.step(expected[0], new, expected[1], lr_scale=factor)
     assert_same_bits((weights, state), expected)
     assert (expected[1].step, expected[1].skipped) == (3, 1)
+
+
+def new_kernel():
+    """It writes a word to an address, and no other kernel has its text."""
+    source = word_writer(1)
+    return source._replace(text=f"{source.text}    # {uuid.uuid4()}\n")
+
+
+def test_only_recent_and_captured_kernels_stay_loaded(stream):
+    cuda, memory = Cuda(torch.device("cpu")), torch.zeros(17, dtype=torch.int64)
+    cuda.warm_up()
+    launch = cuda.launcher(new_kernel(), 1)
+
+    def crowd_out():
+        for _ in range(600):
+            cuda.launcher(new_kernel(), 1)
+        return len(stream.loaded)
+
+    loaded = crowd_out()
+    graph = stream.graph = []
+    cuda.upload(np.arange(16), memory)
+    launch(memory[16:].data_ptr(), 16)
+    stream.graph = launch = None
+    assert crowd_out() == loaded
+    cuda = None
+    gc.collect()
+    for work, args in graph:
+        work(*args)
+    assert memory.tolist() == list(range(17))
+    assert len(stream.loaded) == 2
+
+
+@pytest.mark.parametrize("interpret", [True, False])
+def test_neither_the_text_nor_the_function_of_a_kernel_piles_up(interpret, monkeypatch):
+    monkeypatch.setattr(triton, "compile", lambda *args, **options: None)
+    memory = torch.zeros((), dtype=torch.int64)
+
+    def kept_after(count):
+        for _ in range(count):
+            if interpret:
+                Interpreted().launcher(new_kernel(), 1)(memory.data_ptr(), 1)
+            else:
+                compiler.compile_for(new_kernel(), 90)
+        gc.collect()
+        functions = [x for x in gc.get_objects() if type(x) is types.FunctionType]
+        return len(linecache.cache), sum(x.__name__ == "words" for x in functions)
+
+    assert kept_after(2) == kept_after(7)
 
 
 def test_nothing_waits_for_the_device(stream, rng):

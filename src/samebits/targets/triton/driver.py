@@ -16,6 +16,10 @@ from samebits.targets.triton.stages import word_writer
 
 _FEW, _MANY = 16, 128
 """How many words one launch writes by value."""
+_KERNELS = 512
+"""How many kernels a device keeps for later. Triton may unload one that nothing refers to."""
+_captured: set[Any] = set()
+"""The kernels that a CUDA graph may launch. Nothing tells when a graph is gone, so they stay."""
 
 
 class Driver(abc.ABC):
@@ -32,6 +36,10 @@ class Driver(abc.ABC):
     def launcher(self, source: Source, programs: int) -> Callable[..., None]:
         """A function that takes a kernel's parameters and launches it."""
 
+    @functools.cached_property
+    def _writers(self) -> dict[int, Callable[..., None]]:
+        return {width: self.launcher(word_writer(width), 1) for width in (_FEW, _MANY)}
+
     def room(self, words: int) -> int:
         """How many words `upload` may write when it is given so many."""
         return -words % _width(words) + words
@@ -42,7 +50,7 @@ class Driver(abc.ABC):
         A CUDA graph keeps parameters by value, so its replays read nothing from the host.
         """
         width, address = _width(len(words)), memory.data_ptr()
-        write = self.launcher(word_writer(width), 1)
+        write = self._writers[width]
         padded = words.tolist() + [0] * (-len(words) % width)
         for first in range(0, len(words), width):
             write(address + 8 * first, *padded[first : first + width])
@@ -60,14 +68,21 @@ class Cuda(Driver):
 
         super().__init__(device)
         major, minor = torch.cuda.get_device_capability(device)
-        # A kernel is never dropped: that would unload it, and a CUDA graph may still launch it.
-        self._compile = functools.cache(lambda source: compile_for(source, 10 * major + minor))
+        self._compile = functools.lru_cache(_KERNELS)(lambda x: compile_for(x, 10 * major + minor))
 
     def current(self) -> contextlib.AbstractContextManager[Any]:
         return torch.cuda.device(self.device)
 
     def launcher(self, source: Source, programs: int) -> Callable[..., None]:
-        return self._compile(source)[programs, 1, 1]  # type: ignore[no-any-return]
+        kernel = self._compile(source)
+        run = kernel[programs, 1, 1]
+
+        def launch(*words: int) -> None:
+            if torch.cuda.is_current_stream_capturing():
+                _captured.add(kernel)
+            run(*words)
+
+        return launch
 
     def upload(self, words: np.ndarray[Any, Any], memory: torch.Tensor) -> None:
         if len(words) <= _MANY or torch.cuda.is_current_stream_capturing():
@@ -78,5 +93,4 @@ class Cuda(Driver):
     def warm_up(self) -> None:
         """Load the kernels that a capture may be the first to need."""
         with self.current():
-            for width in (_FEW, _MANY):
-                self.launcher(word_writer(width), 1)
+            _ = self._writers

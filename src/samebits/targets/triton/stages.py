@@ -121,7 +121,6 @@ def scalar_stage(kernel: Kernel, many: bool) -> Source:
     return f.finish()
 
 
-@functools.cache
 def word_writer(count: int) -> Source:
     """A kernel that takes an address and `count` words, and writes them there."""
     f = Function("words", warps=1)
