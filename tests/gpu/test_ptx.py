@@ -5,17 +5,30 @@ import re
 
 import pytest
 import torch
+import triton
 
 import samebits as sb
+from samebits.cli.cases import cases
 from samebits.targets.triton.assembly import CAPABILITIES, assemble, launches_of
 
-from support import EVERY_MOMENT, MASTER, RULES, SEVEN_BYTES, STOCHASTIC, STORAGES, label
+from support import (
+    EVERY_MOMENT,
+    MASTER,
+    RULES,
+    SEVEN_BYTES,
+    STOCHASTIC,
+    STORAGES,
+    Backend,
+    label,
+    some,
+)
 
 SHORTCUTS = {
     "fma": r"^(fma|mad)\..*f(32|64)",
     "approximation": r"\.(approx|full)\.",
     "ftz": r"\.ftz\.",
     "fusable": r"^(add|sub|mul)\.f(32|64)",  # Without `.rn`, the assembler may fuse them.
+    "packed product": r"^mul\..*f32x2",  # ptxas 12.9 fuses these in spite of `.rn`.
 }
 
 
@@ -41,6 +54,7 @@ def check(sources, capability, *, vectors=True):
     assert sources
     for source in sources:
         assembly = assemble(source, capability)
+        assert not assembly.fused, source.name
         assert not shortcuts(assembly), source.name
         assert not assembly.spilled, source.name
         assert assembly.shared <= 99 * 1024  # What the smallest of these GPUs gives a program.
@@ -50,7 +64,7 @@ def check(sources, capability, *, vectors=True):
 
 @pytest.mark.parametrize(
     ("capability", "storage"),
-    list(zip(CAPABILITIES, [SEVEN_BYTES, MASTER, STOCHASTIC], strict=True)),
+    [(80, SEVEN_BYTES), (90, MASTER), (100, STOCHASTIC)],
 )
 def test_adamw_is_exact_vectorised_and_in_registers(capability, storage):
     update = step(sb.adamw(**storage))[-1]
@@ -62,7 +76,7 @@ def test_adamw_is_exact_vectorised_and_in_registers(capability, storage):
 
 def test_every_launch_of_a_clipped_step():
     opt = sb.sgd(sb.schedules.cosine(0.1, 9, 0.0), max_grad_norm=1.0, loss_scale=8.0)
-    check(step(opt, torch.float16, donate=False), 90)
+    check(step(opt, torch.float16, donate=False), 120)
 
 
 @pytest.mark.parametrize(
@@ -89,7 +103,9 @@ def test_rows_that_are_not_aligned_get_no_vectors():
 )
 def test_a_switch_that_is_off_shows(switch, found):
     update = step(sb.adamw(numerics=sb.Numerics(**{switch: False})), torch.float32)[-1]
-    assert shortcuts(assemble(update, 90)) == found
+    assembly = assemble(update, 100)
+    assert shortcuts(assembly) - {"packed product"} == found
+    assert bool(assembly.fused) == ("fma" in found)
 
 
 def test_an_approximate_root_would_show():
@@ -98,13 +114,30 @@ def test_an_approximate_root_would_show():
     assert "approximation" in shortcuts(assemble(perturbed, 90))
 
 
-@pytest.mark.parametrize("capability", CAPABILITIES)
-def test_the_assembler_fuses_nothing(capability):
-    """An exact quotient or root is made of multiply-adds, so this kernel has neither."""
-    update = step(sb.sgd(momentum=0.9, weight_decay=0.1), torch.float32)[-1]
-    opcodes = " ".join(text for _, text in assemble(update, capability).machine)
-    assert "FMUL" in opcodes
-    assert "FFMA" not in opcodes
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_an_assembler_that_fuses_would_show(dtype, monkeypatch):
+    (source,) = launches_of(lambda: sb.softmax(torch.zeros(4, 8, dtype=dtype)))
+    real, fusion = triton.compile, {"enable_fp_fusion": True}
+    monkeypatch.setattr(
+        triton, "compile", lambda *a, options, **k: real(*a, options=options | fusion, **k)
+    )
+    assert assemble.__wrapped__(source, 90).fused
+
+
+@pytest.mark.parametrize(
+    "kind",
+    some(
+        itertools.product(cases(), CAPABILITIES),
+        [("log_softmax", 120), ("cross_entropy", 100)],
+    ),
+    ids=str,
+)
+def test_every_kind_of_kernel(kind):
+    """The cases of `samebits check` reach every formula."""
+    name, capability = kind
+    case = cases()[name]
+    inputs = Backend("torch", True).put(case.inputs)
+    check(launches_of(lambda: case.function(inputs, True)), capability, vectors=False)
 
 
 @pytest.mark.full
@@ -124,7 +157,7 @@ def test_every_rule(rule, capability):
 @pytest.mark.full
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
 @pytest.mark.parametrize(
-    ("classes", "capability"), [(1, 80), (1000, 100), (8192, 80), (50_257, 90), (151_936, 100)]
+    ("classes", "capability"), [(1, 80), (1000, 100), (8192, 80), (50_257, 90), (151_936, 120)]
 )
 def test_the_largest_kernels_over_rows(classes, capability, dtype):
     x, labels = torch.zeros(8, classes, dtype=dtype), torch.zeros(8, dtype=torch.int64)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
+from triton.compiler import make_backend
 
 from samebits.targets import dispatch
 from samebits.targets.triton.compiler import compile_for
@@ -19,8 +20,8 @@ from samebits.targets.triton.driver import Driver
 from samebits.targets.triton.source import Source
 from samebits.targets.triton.target import Triton
 
-CAPABILITIES = (80, 90, 100)
-"""Ampere, Hopper and Blackwell."""
+CAPABILITIES = (80, 90, 100, 120)
+"""Ampere, Hopper, and Blackwell for data centres and for desktops."""
 
 
 class _Recorder(Driver):
@@ -53,6 +54,8 @@ class Assembly(NamedTuple):
     """The opcode of each PTX instruction, with its modifiers."""
     machine: list[tuple[int, str]]
     """The address and text of each machine instruction."""
+    fused: int
+    """How many multiply-adds the machine code has, apart from those of quotients and roots."""
     registers: int
     """For each thread."""
     spilled: int
@@ -75,21 +78,35 @@ def assemble(source: Source, capability: int) -> Assembly:
     """Compile a kernel, and read the result back with the tools that Triton ships."""
     compiled = compile_for(source, capability)
     asm = compiled.asm
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(asm["cubin"])
-        file.flush()
-        usage = _output(triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name)
-        listing = _output(triton.knobs.nvidia.cuobjdump.path, "-sass", file.name)
+    usage = _dump(asm["cubin"], "-res-usage")
     used = {name: int(count) for name, count in re.findall(r"\b([A-Z]+):(\d+)", usage)}
-    machine = re.findall(r"^\s+/\*([0-9a-f]{4,})\*/\s+(.*?)\s*;", listing, re.MULTILINE)
     return Assembly(
         re.findall(r"^\s+(?:@!?%\w+\s+)?([a-z][\w.:]*)\b.*;", asm["ptx"], re.MULTILINE),
-        [(int(address, 16), text) for address, text in machine],
+        _machine(asm["cubin"]),
+        _fused(compiled),
         used["REG"],
         used["STACK"] + used["LOCAL"],
         compiled.metadata.shared,
     )
 
 
-def _output(*command: str) -> str:
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+def _fused(compiled: Any) -> int:
+    """An exact quotient or root is made of multiply-adds, so assemble the PTX without those."""
+    ptx = re.sub(r"\bdiv\.rn\.", "max.", compiled.asm["ptx"])
+    ptx = re.sub(r"\b(sqrt|rcp)\.rn\.", "abs.", ptx)
+    target = compiled.metadata.target
+    cubin = make_backend(target).make_cubin(ptx, {}, compiled.metadata, target.arch)
+    return sum(bool(re.search(r"\b[FD]FMA", text)) for _, text in _machine(cubin))
+
+
+def _machine(cubin: bytes) -> list[tuple[int, str]]:
+    lines = re.findall(r"^\s+/\*([0-9a-f]{4,})\*/\s+(.*?)\s*;", _dump(cubin, "-sass"), re.MULTILINE)
+    return [(int(address, 16), text) for address, text in lines]
+
+
+def _dump(cubin: bytes, option: str) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = triton.knobs.nvidia.cuobjdump.path, option, file.name
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout

@@ -20,7 +20,7 @@ _FILE, _file_lock = "<samebits>", threading.Lock()
 
 
 def function_of(source: Source, **names: Any) -> Callable[..., None]:
-    """The function that a source defines. `names` join its globals."""
+    """The function that a source defines. `names` join its globals, and must include `times`."""
     # `tl.sum` and `tl.max` can be interpreted only if a variable was set before Triton's import.
     combiners = {"plus": tl.standard._sum_combine, "larger": tl.standard._elementwise_max}
     scope: dict[str, Any] = {"__name__": __name__, "tl": tl, **combiners, **names}
@@ -28,14 +28,22 @@ def function_of(source: Source, **names: Any) -> Callable[..., None]:
     return scope[source.name]  # type: ignore[no-any-return]
 
 
+def _unpacked_product(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """From sm_100 on, LLVM packs products in pairs, which ptxas 12.9 fuses in spite of `.rn`."""
+    return tl.inline_asm_elementwise(
+        "mul.rn.f32 $0, $1, $2;", "=f,f,f", [x, y], tl.float32, is_pure=True, pack=1
+    )
+
+
 def compile_for(source: Source, capability: int) -> Any:
     """Triton's compiled kernel for a compute capability, such as 90. It is cached on disk.
 
     Every parameter is an int64, so no launch can ask for another specialisation.
     """
+    times = triton.JITFunction(_unpacked_product) if capability >= 100 else tl.mul
     with _file_lock:  # Triton reads the text back through `inspect`, once.
         linecache.cache[_FILE] = len(source.text), None, source.text.splitlines(True), _FILE
-        function = triton.JITFunction(function_of(source))
+        function = triton.JITFunction(function_of(source, times=times))
     options = {"num_warps": source.warps, "enable_fp_fusion": False, "sanitize_overflow": False}
     if "tl.float64" in source.text:  # Given no limit, ptxas spills to save a few registers.
         options["maxnreg"] = min(_THREAD_REGISTERS, _PROGRAM_REGISTERS // (source.warps * WARP))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import operator
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -34,7 +35,7 @@ class Interpreted(Driver):
             yield
 
     def launcher(self, source: Source, programs: int) -> Callable[..., None]:
-        function = function_of(source, range=_range)
+        function = function_of(source, times=operator.mul, range=_range)
         # Triton's `InterpretedFunction` would keep every function for good.
         run = GridExecutor(function, inspect.getfullargspec(function).args, (programs,))
         return lambda *words: run(*map(_int64, words))

@@ -163,6 +163,8 @@ def _expression(node: Node, values: Mapping[Node, str]) -> str:
             return f"{x} / {y}" if is_plain else f"tl.div_rn({x}, {y})"
         case "add" | "sub" | "mul" if node.dtype not in dtypes.WIDE:
             return f"tl.{node.op}({x}, {y}, sanitize_overflow=False)"
+        case "mul" if node.dtype == "float32" and node.attr != LOOSE:  # It must never be fused.
+            return f"times({x}, {y})"
         case "add" | "sub" if node.attr == LOOSE and (fused := _fused(node, values)):
             return fused
         case op if op in COMPARISONS and node.level < Level.ELEMENT:
