@@ -19,6 +19,8 @@ from samebits.arrays import dtypes
 from samebits.arrays.trees import Tree
 
 _SHAPE = (4, 45)
+_LARGE = (32, 1000)
+"""Enough for a GPU's vector loops, and to show a fused `exp`, which moves very few results."""
 
 
 class Case(NamedTuple):
@@ -45,15 +47,17 @@ def _numbers(key: str, dtype: str, lowest: int = -12, top: int = 3, shape: Any =
     return x.astype(dtypes.compute_dtype(dtype)).astype(dtypes.NUMPY[dtype]).reshape(shape)
 
 
-def _steps(make: Callable[..., sb.Optimizer], dtype: str, **options: Any) -> Case:
+def _steps(
+    make: Callable[..., sb.Optimizer], dtype: str, shape: Any = _SHAPE, **options: Any
+) -> Case:
     def step(x: dict[str, Tree], compiled: bool) -> dict[str, Tree]:
         opt = make(compiled=compiled, **options)
         params, state = opt.step(x["params"], x["grads"], x["state"])
         return {"params": params, "state": state}
 
-    params = {"w": _numbers("weights", dtype)}
+    params = {"w": _numbers("weights", dtype, shape=shape)}
     # Squares of these gradients underflow, and some are subnormal themselves.
-    grads = {"w": _numbers("gradients", dtype, lowest=-30 if dtype == "float16" else -140)}
+    grads = {"w": _numbers("gradients", dtype, -30 if dtype == "float16" else -140, shape=shape)}
     inputs = {"params": params, "grads": grads, "state": make(**options).init(params)}
     return Case(step, inputs, rounds=4, needs_float64=dtype == "float64")
 
@@ -64,7 +68,12 @@ def _operations(weight: Any, grad: Any, moments: Any, step: Any, lr: Any = 0.0) 
     return sb.ops.round_to(grad, "float16"), values
 
 
-def _rows(name: str, dtype: str, axis: int = -1, **options: Any) -> Case:
+@sb.rule
+def _exponential(weight: Any, grad: Any, moments: Any, step: Any, lr: Any = 0.0) -> Any:
+    return grad, {"exp": sb.ops.exp(weight)}
+
+
+def _rows(name: str, dtype: str, axis: int = -1, shape: Any = _SHAPE, **options: Any) -> Case:
     def both_ways(x: dict[str, Tree], compiled: bool) -> dict[str, Tree]:
         given = {"axis": axis, "compiled": compiled, **options}
         y = getattr(sb, name)(x["x"], mask=x["mask"], **given)
@@ -73,8 +82,11 @@ def _rows(name: str, dtype: str, axis: int = -1, **options: Any) -> Case:
             return {"y": y, "dx": backward(x["x"], y, mask=x["mask"], **given)}
         return {"y": y, "dx": backward(y, x["grad"], **given)}
 
-    logits, grad = _numbers("logits", dtype, -2, 6), _numbers("gradients", dtype)
-    inputs = {"x": logits, "grad": grad, "mask": _numbers("mask", "float32") != 0}
+    inputs = {
+        "x": _numbers("logits", dtype, -2, 6, shape),
+        "grad": _numbers("gradients", dtype, shape=shape),
+        "mask": _numbers("mask", "float32", shape=shape) != 0,
+    }
     return Case(both_ways, inputs, needs_float64=dtype == "float64")
 
 
@@ -133,4 +145,7 @@ def cases() -> dict[str, Case]:
             _plateau, {"state": sb.plateau().init(), "value": np.array(0.7, np.float32)}, 6
         ),
         "casts": Case(_casts, {"x": edges}),
+        "lion, nearest": _steps(sb.lion, "bfloat16", lr=0.01, weights="nearest"),
+        "exp, large": _steps(_exponential, "float32", _LARGE),
+        "softmax, large": _rows("softmax", "float32", shape=_LARGE),
     }
