@@ -1,11 +1,18 @@
 """`samebits check`, and with it the digests that guard the bits from release to release."""
 
+import contextlib
 import functools
 import itertools
 import json
+import os
 import re
+import subprocess
+import sys
+from unittest import mock
 
+import jax
 import pytest
+import torch
 from typer.testing import CliRunner
 
 import samebits as sb
@@ -14,8 +21,9 @@ from samebits.optim.moments import MOMENT_STORAGES
 from samebits.optim.weights import WEIGHT_STORAGES
 from samebits.targets import dispatch
 from samebits.targets.llvm import ir, plan
+from samebits.targets.triton import devices
 
-from support import HOST, RULES
+from support import HOST, RULES, some
 
 
 def check(*arguments):
@@ -94,6 +102,44 @@ def test_a_kernel_that_fuses_is_found(each_machine, numpy_alone, monkeypatch):
     eager, llvm = json.loads(check("--json").stdout)["backends"]
     assert not eager["mismatches"]
     assert [x["case"] for x in llvm["mismatches"] if "index" in x] == list(cases.cases())
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (9, 0)])
+def test_a_gpu_has_a_row_for_triton_only_if_triton_runs_on_it(capability, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "A GPU")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(devices, "Cuda", mock.Mock())
+    monkeypatch.setattr(dispatch, "_target", functools.cache(dispatch._target.__wrapped__))
+    assert {x.device for x in backends.installed(accelerators=False)} == {"cpu"}
+    is_old = capability < (8, 0)
+    with pytest.warns(RuntimeWarning, match="capability") if is_old else contextlib.nullcontext():
+        targets = [x.target for x in backends.installed() if x.hardware == "A GPU"]
+    assert targets == (["eager"] if is_old else ["eager", "triton"])
+
+
+def test_jax_may_have_a_gpu_and_no_cpu(monkeypatch):
+    def local_devices(backend=None):
+        if backend == "cpu":
+            raise RuntimeError("Unknown backend cpu")
+        return [mock.Mock(platform="gpu", id=0, device_kind="A GPU")]
+
+    monkeypatch.setattr(jax, "local_devices", local_devices)
+    found = [str(x) for x in backends.installed() if x.library == "JAX"]
+    assert found == ["JAX gpu:0 eager", "JAX gpu:0 xla"]
+
+
+@pytest.mark.parametrize("platform", some(["cuda", "abacus"], ["cuda"]))
+def test_a_platform_that_cannot_start_is_reported(platform):
+    code = (
+        "import sys; sys.modules['torch'] = None; from samebits.cli import app, cases; "
+        "one = {'casts': cases.cases()['casts']}; cases.cases = lambda: one; app(['check'])"
+    )
+    env = os.environ | {"JAX_PLATFORMS": platform, "CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert re.search(f"JAX cannot start: .*{platform}", result.stdout), result.stderr
+    assert result.stdout.count("1 of 1") == 2
 
 
 def test_another_digest_and_an_error_are_reported(numpy_alone, monkeypatch):

@@ -14,6 +14,8 @@ import optree
 
 from samebits.arrays.library import NUMPY, Array
 from samebits.arrays.trees import Tree
+from samebits.targets import dispatch
+from samebits.targets.eager import Eager
 from samebits.targets.llvm.machine import host
 
 
@@ -49,17 +51,29 @@ class Backend:
         return f"{self.library} {self.device} {self.target}"
 
 
-def installed() -> Iterator[Backend]:
-    """NumPy, and each optional library that is there, on the CPU and then on each accelerator."""
+def installed(*, accelerators: bool = True) -> Iterator[Backend]:
+    """NumPy, and each optional library that is there, on the CPU and then on each accelerator.
+
+    A library that cannot start gives one backend, whose every use raises the reason.
+    """
     for target in ("eager", "llvm"):
         yield Backend("NumPy", np.__version__, "cpu", host().cpu, target, NUMPY.from_numpy)
-    if importlib.util.find_spec("torch"):
-        yield from _torch()
-    if importlib.util.find_spec("jax"):
-        yield from _jax()
+    for library, find in (("torch", _torch), ("JAX", _jax)):
+        if importlib.util.find_spec(library.lower()):
+            try:
+                yield from find(accelerators)
+            except Exception as error:
+                yield _broken(library, error)
 
 
-def _torch() -> Iterator[Backend]:
+def _broken(library: str, error: Exception) -> Backend:
+    def refuse(array: Any) -> Array:
+        raise RuntimeError(f"{library} cannot start: {error}") from error
+
+    return Backend(library, "", "none", "cannot start", "none", refuse)
+
+
+def _torch(accelerators: bool) -> Iterator[Backend]:
     import torch
 
     from samebits.arrays.torch import TORCH
@@ -69,14 +83,19 @@ def _torch() -> Iterator[Backend]:
         return Backend("torch", str(torch.__version__), device, hardware, target, put, **rest)
 
     yield from (on("cpu", host().cpu, target) for target in ("eager", "llvm"))
+    if not accelerators:
+        return
     for i in range(torch.cuda.device_count()):
-        targets = ("eager", "triton") if importlib.util.find_spec("triton") else ("eager",)
-        yield from (on(f"cuda:{i}", torch.cuda.get_device_name(i), target) for target in targets)
+        device, hardware = f"cuda:{i}", torch.cuda.get_device_name(i)
+        yield on(device, hardware, "eager")
+        # Where compiled calls fall back, this warns with the reason.
+        if not isinstance(dispatch._target(TORCH, True, torch.device(device)), Eager):
+            yield on(device, hardware, "triton")
     if torch.backends.mps.is_available():
         yield on("mps", "Metal", "eager", with_float64=None)
 
 
-def _jax() -> Iterator[Backend]:
+def _jax(accelerators: bool) -> Iterator[Backend]:
     import jax
 
     from samebits.targets.xla import ffi
@@ -97,11 +116,20 @@ def _jax() -> Iterator[Backend]:
             "JAX", jax.__version__, name, hardware, target, put, transform, jax.enable_x64
         )
 
-    cpu = jax.local_devices(backend="cpu")[0]
-    yield on(cpu, "eager", lambda function: function)
-    if ffi.works():
-        yield on(cpu, "llvm", jax.jit)
-    yield on(cpu, "xla", without_native_call)
-    for device in jax.local_devices():
-        if device.platform != "cpu":
+    try:
+        devices = jax.local_devices()
+    except AssertionError:  # All that JAX says when it is told to use a GPU and sees none.
+        platforms = jax.config.values["jax_platforms"]
+        raise RuntimeError(f"there is no device for JAX_PLATFORMS={platforms}") from None
+    try:
+        cpus = jax.local_devices(backend="cpu")
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
+        cpus = []
+    for cpu in cpus[:1]:
+        yield on(cpu, "eager", lambda function: function)
+        if ffi.works():
+            yield on(cpu, "llvm", jax.jit)
+        yield on(cpu, "xla", without_native_call)
+    for device in devices:
+        if accelerators and device.platform != "cpu":
             yield from (on(device, "eager", lambda function: function), on(device, "xla", jax.jit))

@@ -39,7 +39,7 @@ def check(
 ) -> None:
     """Run fixed inputs on every library, device and target, and compare with the shipped digests.
 
-    Exits with 1 if any bit differs.
+    Exits with 1 if any bit differs, or a case cannot run.
     """
     with Console(stderr=True).status("Checking"):
         report = _report(_run_all(list(backends.installed())))
@@ -153,4 +153,4 @@ def _print(report: Mapping[str, Any]) -> None:
     if report["same"]:
         console.print("The same bits everywhere.", style="green")
     else:
-        console.print("The bits differ. --json lists every case.", style="red")
+        console.print("Some cases differ or cannot run. --json lists every case.", style="red")
