@@ -25,6 +25,7 @@ nav:
       - Schedules and plateau: schedules.md
       - Softmax and cross-entropy: softmax.md
       - Policies and autocast: policies.md
+      - Arrays, modes, interruptions: arrays.md
       - Checkpoints: checkpoints.md
       - Commands: commands.md
   - In your stack:

@@ -3,6 +3,11 @@
 import contextlib
 import functools
 import itertools
+import math
+import os
+import subprocess
+import sys
+import textwrap
 from typing import NamedTuple
 
 import array_api_strict
@@ -17,7 +22,7 @@ from samebits.arrays import dtypes, trees
 from samebits.arrays.library import library_of
 from samebits.checkpoint.hashing import canonical_bits
 from samebits.graph.kernel import Tracer
-from samebits.graph.node import Level
+from samebits.graph.node import BLOCK, Level
 from samebits.optim.moments import MOMENT_STORAGES
 from samebits.optim.weights import WEIGHT_STORAGES
 from samebits.targets import dispatch
@@ -93,8 +98,21 @@ def as_dtype(values, dtype):
         return np.asarray(values).astype(dtypes.NUMPY[dtype])
 
 
-def assert_same_bits(actual, expected, context=""):
-    """Two trees hold the same names, dtypes, shapes and bits. Any NaN equals any other."""
+def assert_trained(params, state):
+    """A run has done something that a comparison could find wrong."""
+    assert host(state.step).all(), "no step was applied"
+    with np.errstate(all="ignore"):
+        finite = np.concatenate([np.isfinite(host(x)).ravel() for x in trees.flatten(params)[0]])
+    assert finite.mean() > 0.5, f"only {finite.mean():.0%} of the weights are finite"
+
+
+def assert_same_bits(actual, expected, context="", *, trained=True):
+    """Two trees hold the same names, dtypes, shapes and bits. Any NaN equals any other.
+
+    If they are parameters and an optimizer's state, the run must be `trained`.
+    """
+    if trained and isinstance(expected, tuple) and isinstance(expected[-1], sb.OptimizerState):
+        assert_trained(*expected)
     (left, structure), (right, other) = trees.flatten(actual), trees.flatten(expected)
     assert structure.names == other.names, context
     for name, a, b in zip(structure.names, map(host, left), map(host, right), strict=True):
@@ -207,18 +225,31 @@ def final(opt, params, gradients, backend=NATIVE):
 
 def assert_backends_agree(make, params, gradients, backends):
     """`make(compiled=...)` gives an optimizer whose every step is the same on all backends."""
-    runs = [train(make(compiled=b.compiled), params, gradients, b) for b in backends]
-    for step, (expected, *others) in enumerate(zip(*runs, strict=True)):
-        for backend, actual in zip(backends[1:], others, strict=True):
-            assert_same_bits(actual, expected, f"{backend}, step {step}:")
+    assert_runs_agree({b: train(make(compiled=b.compiled), params, gradients, b) for b in backends})
 
 
-def problem(rng, leaves, steps):
-    """Wild weights and gradients for a dict of (shape, dtype). About a tenth end as NaN."""
+def assert_runs_agree(runs):
+    """Named runs, which yield parameters and state, are the same at each step, and end trained."""
+    for step, (expected, *others) in enumerate(zip(*runs.values(), strict=True)):
+        for name, actual in zip(list(runs)[1:], others, strict=True):
+            assert_same_bits(actual, expected, f"{name}, step {step}:", trained=False)
+    assert_trained(*expected)
+
+
+def problem(rng, leaves, steps, specials=0.2):
+    """Wild weights and gradients for a dict of (shape, dtype).
+
+    In one block of each leaf, the share `specials` of the elements meet an inf or a NaN. With int8
+    moments that spoils the block, and under clipping or skipping a whole step.
+    """
     params = {name: wild(rng, *leaf) for name, leaf in leaves.items()}
-    gradients = {
-        name: wild(rng, (steps, *shape), d, 0.1 / steps) for name, (shape, d) in leaves.items()
-    }
+    gradients = {}
+    for name, (shape, dtype) in leaves.items():
+        size = math.prod(shape)
+        block = rng.integers(size // BLOCK) if size >= 3 * BLOCK else (size - 1) // BLOCK
+        is_hit = (np.arange(size) // BLOCK == block).reshape(shape)
+        both = [wild(rng, (steps, *shape), dtype, share) for share in (specials / steps, 0)]
+        gradients[name] = np.where(is_hit, *both)
     return params, [{name: x[step, ...] for name, x in gradients.items()} for step in range(steps)]
 
 
@@ -249,6 +280,20 @@ EVERY_MOMENT = {
     "lion": {"weight_decay": 0.1},
 }
 """Arguments with which a rule uses all that it can under any storage."""
+
+
+def run_script(code, **environment):
+    """Runs code in a process of its own, where a crash or a hang fails just one test."""
+    program = "import numpy as np, samebits as sb\n" + textwrap.dedent(code)
+    done = subprocess.run(
+        [sys.executable, "-u", "-c", program],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
 
 
 def some(cases, always):

@@ -82,7 +82,7 @@ def loosen(monkeypatch, flags):
     for op in ("add", "sub", "mul"):
         monkeypatch.setitem(ir._FLOAT, op, f"f{op} {flags}")
     monkeypatch.setattr(plan, "_compile", functools.cache(plan._compile.__wrapped__))
-    monkeypatch.setattr(dispatch, "_prepared", {})
+    monkeypatch.setattr(dispatch, "_prepared", type(dispatch._prepared)())
 
 
 def test_a_kernel_that_may_reassociate_is_found(numpy_alone, monkeypatch):
@@ -137,7 +137,7 @@ def test_a_platform_that_cannot_start_is_reported(platform):
     )
     env = os.environ | {"JAX_PLATFORMS": platform, "CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
-    assert result.returncode == 1
+    assert result.returncode == 2
     assert re.search(f"JAX cannot start: .*{platform}", result.stdout), result.stderr
     assert result.stdout.count("1 of 1") == 2
 

@@ -140,7 +140,7 @@ def test_clipping_scaling_skipping_and_accumulating(gpu, rng, options):
     params, *gradients = (
         {name: wild(rng, shape, "bfloat16") for name, shape in shapes.items()} for _ in range(7)
     )
-    for step in (3, 4):  # One step is in place and the other is not.
+    for step in (3, 4) if "loss_scale" in options else ():  # In place, and not.
         gradients[step]["b"][1, 1] = np.inf
     gradients[2]["a"] = None
     make = functools.partial(sb.adamw, **options)

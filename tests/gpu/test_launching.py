@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import samebits as sb
 import samebits.torch
+from samebits.arrays import torch_modes
 from samebits.arrays.torch import TORCH
 from samebits.graph.kernel import Tracer
 from samebits.graph.value import convert
@@ -173,6 +174,7 @@ def stream(monkeypatch):
     monkeypatch.setattr(TORCH, "is_readable", lambda array: False)
     monkeypatch.setattr(devices, "target_for", warm_target)
     monkeypatch.setattr(driver, "_captured", set())
+    monkeypatch.setattr(torch_modes, "_UNUSUAL", 0)  # This mode only plays the device.
     monkeypatch.setattr(dispatch, "_target", functools.cache(dispatch._target.__wrapped__))
     with np.errstate(all="ignore"):
         yield stream

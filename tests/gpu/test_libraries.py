@@ -35,8 +35,8 @@ from support import (
 
 def test_eager_gives_torch_no_operand_on_the_host(monkeypatch):
     """On CUDA, torch divides by such an operand by multiplying with its reciprocal."""
-    calls, run, divisions = [], dispatch.run, []
-    monkeypatch.setattr(dispatch, "run", lambda *a, **k: calls.append(a) or run(*a, **k))
+    calls, bind, divisions = [], dispatch.bind, []
+    monkeypatch.setattr(dispatch, "bind", lambda *a: calls.append(a[:2]) or bind(*a))
     params, opt = [torch.ones(40, dtype=torch.bfloat16)], sb.adamw(max_grad_norm=1, **SEVEN_BYTES)
     opt.step(params, params, opt.init(params))
     sb.cross_entropy_and_grad(torch.ones(3, 40), [0, 1, 2], label_smoothing=0.1)
@@ -48,9 +48,9 @@ def test_eager_gives_torch_no_operand_on_the_host(monkeypatch):
             return op(*args, **kwargs or {})
 
     interpreter = Interpreter(TORCH, torch.device("meta"))
-    for task, arrays, numbers in calls:
+    for task, arrays in calls:
         program = task.build(describe(TORCH, arrays, task))
-        given = {k: interpreter.number(torch.tensor(numbers[k[0]]), k[1]) for k in program.numbers}
+        given = {k: interpreter.number(torch.tensor(0.5), k[1]) for k in program.numbers}
         with Watch():
             interpreter.run(program, [x.to("meta") for x in arrays], given)
     assert len(divisions) > 5

@@ -6,7 +6,7 @@ import torch
 
 import samebits as sb
 
-from support import BF16, HOSTS
+from support import BF16, HOSTS, LIBRARIES, Backend
 
 NAN = float("nan")
 
@@ -166,3 +166,15 @@ def test_a_tensor_whose_storage_has_shrunk(compiled, size):
     with pytest.raises(TypeError, match="gradient of '0' has had its storage freed or shrunk"):
         opt.step(w, grad, state, donate=True)
     assert state.step == 1
+
+
+def test_the_end_of_a_range_need_not_be_a_float32():
+    assert sb.softmax(np.float32([1, 2]), temperature=1e30).tolist() == [0.5, 0.5]
+    assert sb.LossScale(0.7, minimum=0.7, maximum=0.7).initial == 0.7
+
+
+def test_a_wrong_master_is_refused_on_an_accelerator_too(monkeypatch):
+    monkeypatch.setattr(LIBRARIES["jax"], "is_readable", lambda array: False)
+    weight, master = Backend("jax", True).put([ones(4, BF16), 2 * ones()])
+    with pytest.raises(ValueError, match="is not its master weight"):
+        sb.adam().init(weight, master=master)

@@ -27,6 +27,7 @@ from support import (
     Backend,
     as_dtype,
     assert_backends_agree,
+    assert_runs_agree,
     assert_same_bits,
     final,
     label,
@@ -50,12 +51,6 @@ def follow(step, opt, params, gradients, put):
     for grads in gradients:
         params, state = step(params, put(grads), state)
         yield params, state
-
-
-def assert_runs_agree(runs):
-    for step, (expected, *others) in enumerate(zip(*runs.values(), strict=True)):
-        for name, actual in zip(list(runs)[1:], others, strict=True):
-            assert_same_bits(actual, expected, f"{name}, step {step}:")
 
 
 @pytest.mark.parametrize(

@@ -46,13 +46,20 @@ CONTROLS = {
 JAX, TORCH = Backend("jax", True), Backend("torch", True)
 
 
-def rough(rng, steps):
-    """A problem in which some steps overflow, and some leaves have no gradient."""
-    params, gradients = problem(
-        rng, {d: ((4, 9), d) for d in ("float32", "float16", "bfloat16")}, steps
-    )
-    for grads in gradients[1::5]:
-        grads["float16"] = None
+def rough(rng, steps, options, leaves=None):
+    """A problem in which some leaves have no gradient, and some steps overflow if they may."""
+    leaves = leaves or {d: ((4, 9), d) for d in ("float32", "float16", "bfloat16")}
+    params, gradients = problem(rng, leaves, steps, specials=0)
+    first, second, *_ = leaves
+    for i, grads in enumerate(gradients):
+        if i % 3:  # Otherwise every step would be clipped.
+            grads |= {
+                k: as_dtype(rng.normal(size=x.shape) / 99, x.dtype.name) for k, x in grads.items()
+            }
+        if i % 5 == 1:
+            grads[second] = None
+        if i % 7 == 2 and ("loss_scale" in options or "skip_nonfinite" in options):
+            grads[first].flat[i % grads[first].size] = math.inf
     return params, gradients
 
 
@@ -60,12 +67,12 @@ def rough(rng, steps):
 def test_same_bits(rng, name, full):
     make = functools.partial(sb.adamw, SCHEDULE, **CONTROLS[name])
     backends = [*HOSTS, JAX, *[Backend("xla", True)] * full]
-    assert_backends_agree(make, *rough(rng, 100 if full else 30), backends)
+    assert_backends_agree(make, *rough(rng, 100 if full else 30, CONTROLS[name]), backends)
 
 
 def test_every_machine(rng, each_machine):
     make = functools.partial(sb.adamw, **CONTROLS["all"])
-    assert_backends_agree(make, *rough(rng, 10), [REFERENCE, NATIVE])
+    assert_backends_agree(make, *rough(rng, 10, CONTROLS["all"]), [REFERENCE, NATIVE])
 
 
 def test_the_adapters_and_torch_compile_agree(rng):
@@ -96,7 +103,8 @@ def test_the_adapters_and_torch_compile_agree(rng):
 
 
 def test_a_tree_too_large_for_one_native_call_from_jax(rng):
-    params, gradients = problem(rng, {f"w{i}": ((i % 3 + 1,), "bfloat16") for i in range(45)}, 4)
+    leaves = {f"w{i}": ((i % 3 + 1,), "bfloat16") for i in range(45)}
+    params, gradients = rough(rng, 6, CONTROLS["all"], leaves)
     make = functools.partial(sb.adamw, SCHEDULE, **CONTROLS["all"])
     assert_backends_agree(make, params, gradients, [NATIVE, JAX])
 

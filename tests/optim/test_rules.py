@@ -189,3 +189,24 @@ def test_an_error_in_a_rule_points_at_its_line(mistake):
     with pytest.raises(TypeError, match=r"test_rules\.py, line \d+") as error:
         mine().init(np.ones(3))
     assert f'"{mistake}": lambda' in str(error.value)
+
+
+def with_squares(squares):
+    @sb.rule(squares=squares)
+    def scaled(weight, grad, moments, step, lr=1e-3, keeps_peak=False):
+        new = {"v": 0.99 * moments["v"] + 0.01 * grad * grad}
+        if keeps_peak:
+            new["peak"] = sb.ops.maximum(moments["peak"], new["v"])
+        return -lr * grad / (sb.ops.sqrt(new["v"]) + 1e-8), new
+
+    return scaled
+
+
+def test_squares_must_be_right_where_int8_depends_on_them():
+    weight = np.ones(3, np.float32)
+    with pytest.raises(ValueError, match=r"squares names 'vv'.*Did you mean 'v'"):
+        with_squares("vv")(moments="int8").init(weight)
+    with pytest.raises(ValueError, match="takes the root of the moment 'v'"):
+        with_squares(())(moments="int8").init(weight)
+    assert "v_int8" in with_squares(["v", "peak"])(moments="int8").init(weight).buffers
+    assert "v" in with_squares("vv")().init(weight).buffers

@@ -141,3 +141,16 @@ def test_a_layer_leaves_a_wide_scalar_wide(library, policy, source, shape, expec
     policy, x = sb.Policy.parse(policy), library.ones(shape, dtype=getattr(library, source))
     assert dtypes.name_of(policy.wrap(lambda: [x])()[0].dtype) == expected
     assert dtypes.name_of(policy.cast_to_output(x).dtype) == policy.output
+
+
+def test_a_subnormal_cotangent_or_tangent_of_a_cast_is_zero_everywhere():
+    cast = sb.Policy.parse("mixed_bfloat16").cast_to_compute
+    cotangent = as_dtype([1e-39, -1e-39, 3], BF16)
+    x = torch.ones(3, requires_grad=True)
+    cast(x).backward(Backend("torch", True).put(cotangent))
+    assert_same_bits(x.grad, np.float32([0.0, -0.0, 3]))
+    pull_back = jax.vjp(cast, jax.numpy.ones(3))[1]
+    for function in (pull_back, jax.jit(pull_back)):
+        assert_same_bits(function(jax.numpy.array(cotangent))[0], x.grad)
+    tangent = jax.jvp(cast, [jax.numpy.ones(3)], [jax.numpy.array(cotangent.astype(np.float32))])[1]
+    assert_same_bits(tangent, as_dtype([0.0, -0.0, 3], BF16))

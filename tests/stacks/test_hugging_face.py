@@ -1,5 +1,7 @@
 """Trainer and Accelerate, on a tiny GPT-2."""
 
+import contextlib
+
 import pytest
 import torch
 from accelerate import Accelerator
@@ -210,3 +212,17 @@ def test_prepare_keeps_the_remainders_that_were_loaded_before():
     optimizer.load_master_params(wide.state_dict())
     Accelerator(cpu=True).prepare(model, optimizer)
     assert_same_bits(optimizer.master_params(), list(wide.parameters()))
+
+
+@pytest.mark.parametrize("limit", [CLIP, 0])
+def test_clipping_released_gradients_is_reported(tmp_path, limit):
+    model = gpt2()
+    optimizer = samebits.torch.AdamW(model.named_parameters(), release_gradients=True)
+    arguments = {"max_steps": 2, "gradient_accumulation_steps": 1, "max_grad_norm": limit}
+    trainer = trainer_of(
+        model, tmp_path, arguments, optimizers=(optimizer, None), compute_loss_func=our_loss
+    )
+    expected = pytest.warns(RuntimeWarning, match="nothing is clipped")
+    with expected if limit else contextlib.nullcontext():
+        trainer.train()
+    assert optimizer.applied == 2

@@ -48,12 +48,12 @@ class Classifier(lightning.LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": config}
 
 
-def fit(module, folder, precision, resume=None):
+def fit(module, folder, precision, resume=None, accumulate=2):
     trainer = lightning.Trainer(
         accelerator="cpu",
         precision=precision,
         max_epochs=EPOCHS,
-        accumulate_grad_batches=2,
+        accumulate_grad_batches=accumulate,
         gradient_clip_val=CLIP,
         callbacks=ModelCheckpoint(folder, "{epoch}", save_top_k=-1),
         logger=False,
@@ -101,3 +101,8 @@ def test_it_resumes_to_the_bits_of_the_functional_form(storage, tmp_path):
 
 def test_it_resumes_our_plateau_under_autocast(tmp_path):
     assert whole_and_resumed(tmp_path, "bf16-mixed", plateau=True).get_lr() == [2**-8]
+
+
+def test_clipping_released_gradients_is_reported(tmp_path):
+    with pytest.warns(RuntimeWarning, match="nothing is clipped"):
+        fit(Classifier(0, release_gradients=True), tmp_path, "32-true", accumulate=1)

@@ -1,11 +1,6 @@
 """The native kernels as guests in a process: memory, threads, forks and the floating-point mode."""
 
 import concurrent.futures
-import os
-import subprocess
-import sys
-import textwrap
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -16,22 +11,7 @@ import samebits.torch
 from samebits.optim.update import update_kernel
 from samebits.targets.llvm import machine, plan, runtime
 
-from support import BF16, assert_same_bits, final, flushing, some, wild
-
-
-def run_script(code, **environment):
-    """Runs code in a process of its own, where a crash or a hang fails just one test."""
-    command = [
-        sys.executable,
-        "-u",
-        "-c",
-        "import numpy as np, samebits as sb\n" + textwrap.dedent(code),
-    ]
-    done = subprocess.run(
-        command, env=os.environ | environment, capture_output=True, text=True, timeout=900
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout.split()
+from support import assert_same_bits, final, flushing, run_script, some, wild
 
 
 def test_importing_loads_no_framework_and_no_compiler():
@@ -150,50 +130,13 @@ def test_no_row_kernel_touches_memory_outside_its_arrays():
     assert set(run_script(FENCES + code)) == {"True"}
 
 
-@pytest.mark.parametrize(
-    "kind", some(["compiled", "strided", "eager", "torch"], ["compiled", "strided", "eager"])
-)
-def test_ctrl_c_never_parts_weights_and_state(kind, full):
-    """Each step subtracts one from every weight and adds one to a moment."""
-    code = f"""
-        import optree, random, signal
-        @sb.rule
-        def count(weight, grad, moments, step, lr=1.0):
-            return -lr * grad, {{"n": moments["n"] + grad}}
-        kind, size = {kind!r}, 200_000
-        params = [np.zeros(2 * size, np.float32)[:: 2 if kind == "strided" else 1] for _ in "abc"]
-        grads, opt = [np.ones_like(x) for x in params], count(compiled=kind != "eager")
-        state = opt.init(params)
-        step = lambda: opt.step(params, grads, state, donate=True)
-        if kind == "torch":
-            import torch, samebits.torch
-            weights = [torch.from_numpy(x) for x in params]
-            for weight in weights:
-                weight.grad = torch.ones_like(weight)
-            ours = type("Count", (samebits.torch.Optimizer,), {{"rule": count}})(weights)
-            step = ours.step
-        step()
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
-        for _ in range({3000 if full and kind != "eager" else 150}):
-            try:
-                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 8e-3))
-                while True:
-                    step()
-            except KeyboardInterrupt:
-                state = samebits.torch.to_functional(ours)[1] if kind == "torch" else state
-                counts = optree.tree_leaves((state.counts, state.buffers, [-x for x in params]))
-                print(all((np.asarray(x) == int(state.step)).all() for x in counts))
-    """
-    assert set(run_script(code)) == {"True"}
-
-
 def test_changing_shapes_and_rates_leak_no_memory_and_no_kernels(full):
     code = f"""
         import gc, resource
-        from samebits.targets import dispatch
+        from samebits.arrays import caches
         from samebits.targets.llvm import plan
         steps = {100_000 if full else 4000}
-        dispatch._CAPACITY = min(dispatch._CAPACITY, steps // 40)
+        caches._ENTRIES = min(caches._ENTRIES, steps // 40)
         for step in range(steps):
             w = np.ones(1 + step * 7 % 10_007, np.float32)
             opt = sb.adamw(1e-3 / (1 + step), (0.9, 1 - 1 / (2 + step)), max_grad_norm=1.0 + step)
@@ -227,14 +170,44 @@ def test_no_kernel_touches_memory_outside_its_arrays():
 
 
 def test_a_step_in_place_allocates_nothing_of_a_tensors_size():
-    opt, w = sb.adamw(weights="stochastic"), np.ones(10**6, BF16)
-    grad, state = w.copy(), opt.init(w)
-    opt.step(w, grad, state, donate=True)
-    tracemalloc.start()
-    opt.step(w, grad, state, donate=True)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < w.nbytes / 50
+    """Python's own tools do not see what the native runtime allocates, but the peak does."""
+    code = """
+        import ml_dtypes, re
+        def peak():
+            return int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) * 1024
+        opt = sb.adamw(weights="stochastic", max_grad_norm=1.0)
+        for size in (10**6, 2 * 10**7):  # The first loads all code.
+            w, grad = np.ones((2, size), ml_dtypes.bfloat16)
+            state = opt.init(w)
+            for moment in state.buffers.values():
+                moment[...] = 1  # Pages count only once they are touched.
+            before = peak()
+            opt.step(w, grad, state, donate=True)
+        print((peak() - before) / w.nbytes)
+    """
+    assert float(*run_script(code)) < 0.1
+
+
+def test_a_child_that_is_forked_while_another_thread_compiles_works():
+    code = """
+        import itertools, os, signal, sys, threading
+        sys.setswitchinterval(1e-5)
+        def meet_new_shapes():
+            for size in itertools.count(2):
+                sb.softmax(np.ones(size, np.float32))
+                sb.schedules.constant(size)(np.ones(1, np.int32), compiled=False)
+        sb.softmax(np.ones(1, np.float32))
+        threading.Thread(target=meet_new_shapes, daemon=True).start()
+        for _ in range(40):
+            if os.fork() == 0:
+                signal.alarm(60)
+                sb.softmax(np.ones((2, 1), np.float32))
+                sb.schedules.constant(0.5)(np.ones(1, np.int32), compiled=False)
+                os._exit(0)
+            assert os.wait()[1] == 0
+        os._exit(0)
+    """
+    run_script(code)
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])

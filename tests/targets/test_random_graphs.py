@@ -5,7 +5,7 @@ import operator
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import samebits as sb
@@ -121,8 +121,10 @@ def test_formulas(recipe, constants, first, second, shape, layout, seed):
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
-@settings(max_examples=max(2, settings().max_examples // 15))
+@settings(max_examples=max(1, settings().max_examples // 20))
 @given(floats, shapes, picks, st.integers(0, 2), picks)
+@example("float32", (5, 70), 1, 2, 0)  # Hypothesis begins with rows of one element.
+@example("bfloat16", (33, 3, 17), 0, 1, 1)
 def test_rows(name, dtype, shape, axis, layout, seed):
     def both_ways(arrays, compiled):
         x, grad, mask = arrays

@@ -27,6 +27,11 @@ class Interval:
         above = x >= self.low if self.ends[0] == "[" else x > self.low
         return above and (x <= self.high if self.ends[1] == "]" else x < self.high)
 
+    def in_float32(self) -> Interval:
+        """The range as a kernel sees it. An end such as 1e30 is rounded as the numbers are."""
+        low, high = (dtypes.rounded(x, "float32") for x in (self.low, self.high))
+        return Interval(low, high, self.ends)
+
     def __str__(self) -> str:
         return f"{self.ends[0]}{self.low:g}, {self.high:g}{self.ends[1]}"
 
@@ -45,7 +50,7 @@ def number(name: str, value: Any, interval: Interval = FINITE) -> float:
     if result not in interval:
         raise ValueError(f"{name} must be in {interval}, got {result!r}.")
     single = dtypes.rounded(result, "float32") if abs(result) >= _FLOAT32_TINY else 0.0
-    if single not in interval:
+    if single not in interval and single not in interval.in_float32():
         raise ValueError(
             f"{name} must be in {interval} as a float32, but {result!r} rounds to {single!r}."
         )
@@ -58,9 +63,11 @@ def scalar(name: str, value: Any) -> Any:
         return float(value)
     _require_scalar_array(name, value)
     library = library_of(value, name)
-    return (
-        float(library.to_numpy(value).item()) if library.is_readable(value) else value.reshape(())
-    )
+    if not library.is_traced(value):
+        library.require(value, name)
+    if library.is_readable(value):
+        return float(library.to_numpy(value).item())
+    return value.reshape(())
 
 
 def hyperparameter(name: str, value: Any, interval: Interval = FINITE) -> Any:

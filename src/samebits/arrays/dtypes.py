@@ -60,7 +60,8 @@ def name_of(dtype: Any) -> str:
     return str(dtype).rpartition(".")[2]
 
 
-_numpy_name = functools.cache(str)  # A foreign byte order prints as ">f4": rightly no name of ours.
+# A foreign byte order prints as ">f4": rightly no name of ours.
+_numpy_name = functools.lru_cache(maxsize=64)(str)
 
 
 def itemsize(dtype: str) -> int:

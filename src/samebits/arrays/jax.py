@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +12,11 @@ import numpy as np
 
 from samebits.arrays import dtypes
 from samebits.arrays.library import Array, Library, Shape
+
+
+def varying_axes(array: Array) -> tuple[Any, ...]:
+    """The axes of a `shard_map` along which each device has its own part of an array."""
+    return tuple(sorted(jax.typeof(array).manual_axis_type.varying, key=str))
 
 
 class Jax(Library):
@@ -29,8 +36,24 @@ class Jax(Library):
     def device(self, array: Array) -> Any:
         return None
 
+    def flaw(self, array: Array) -> str | None:
+        if not self.is_traced(array) and array.is_deleted():
+            return "has been donated or deleted; pass what the last step returned"
+        return None
+
+    def is_traced(self, array: Array) -> bool:
+        return isinstance(array, jax.core.Tracer)
+
+    def has_shards(self, arrays: Sequence[Array]) -> bool | None:
+        mesh = jax.sharding.get_abstract_mesh()
+        if all(mesh.shape[axis] == 1 for axis in mesh.manual_axes):
+            return False
+        if not jax.config.check_vma:  # type: ignore[attr-defined]
+            return None
+        return any(map(varying_axes, arrays))
+
     def is_readable(self, array: Array) -> bool:
-        if isinstance(array, jax.core.Tracer):
+        if self.is_traced(array) or array.is_deleted():
             return False
         return array.is_fully_addressable and all(d.platform == "cpu" for d in array.devices())
 
@@ -53,6 +76,18 @@ class Jax(Library):
 
     def finish(self, array: Array) -> Array:
         return array
+
+    def layout(self, array: Array) -> Hashable:
+        return array.dtype, array.weak_type, array.sharding if array.committed else None
+
+    def blank(self, layout: Any, like: Array) -> Array:
+        dtype, is_weak, sharding = layout
+        zero = np.zeros((), dtype)
+        return jax.device_put(jnp.full(like.shape, zero.item() if is_weak else zero), sharding)
+
+    def writer(self, target: Array, source: Array) -> Callable[[], object]:
+        """`target` comes to stand for the buffer of `source`. Only a donated array may."""
+        return functools.partial(target._replace_with, source)
 
 
 JAX = Jax("JAX", jnp)

@@ -5,15 +5,17 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import operator
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias
 
 import array_api_compat
 import numpy as np
 
 from samebits.arrays import dtypes
+from samebits.arrays.memory import Region, extent
 
 Array: TypeAlias = Any
 """An array of NumPy, torch, JAX or any library that follows the array API standard."""
@@ -21,16 +23,8 @@ Shape: TypeAlias = tuple[int, ...]
 
 FIRST_PROCESS = os.getpid()
 """The process that imported us. Any other is a fork of it."""
-
-
-class Region(NamedTuple):
-    """Where an array lies in memory. Strides are in bytes."""
-
-    address: int
-    shape: Shape
-    strides: Shape
-    itemsize: int
-    writable: bool
+WRITE_FLAGS = 0x400 | 1 << 31
+"""Among NumPy's flags: that an array can be written, and that doing so would warn."""
 
 
 class Library:
@@ -56,6 +50,35 @@ class Library:
     def flaw(self, array: Array) -> str | None:
         """Why we cannot compute with `array`, and the remedy; None if we can."""
         return None
+
+    def require(self, array: Array, label: str) -> None:
+        """Raise TypeError if `array` has a flaw."""
+        if flaw := self.flaw(array):
+            raise TypeError(f"{label} {flaw}.")
+
+    def is_lazy(self, array: Array) -> bool:
+        """Whether the values are not simply those in the array's memory."""
+        return False
+
+    def plain(self, array: Array) -> Array:
+        """An array without a flaw as one of the library's own type: a view, or if lazy a copy."""
+        return array
+
+    def is_watched(self) -> bool:
+        """Whether a tracer, a mode or a transform must hear of a call, which so needs an op."""
+        return False
+
+    def unwatched(self) -> contextlib.AbstractContextManager[Any]:
+        """A context in which none of them does."""
+        return contextlib.nullcontext()
+
+    def is_traced(self, array: Array) -> bool:
+        """Whether `array` stands for values that a graph will be given later."""
+        return False
+
+    def has_shards(self, arrays: Sequence[Array]) -> bool | None:
+        """Whether some are one device's part of a larger array. None if that cannot be told."""
+        return False
 
     def is_readable(self, array: Array) -> bool:
         """Whether Python can read the values now, without waiting for an accelerator."""
@@ -114,9 +137,24 @@ class Library:
         """A result of the library's operators, as we hand it to the user."""
         return self.xp.asarray(array, copy=True)
 
-    def assign(self, target: Array, source: Array) -> None:
-        """Copy `source` into `target`."""
-        target[...] = source
+    def writer(self, target: Array, source: Array) -> Callable[[], object]:
+        """A function that copies `source` into `target`, written in C if the library is."""
+        return functools.partial(operator.setitem, target, ..., source)
+
+    def writing(self) -> contextlib.AbstractContextManager[Any]:
+        """The context in which writers are called."""
+        return contextlib.nullcontext()
+
+    def mark_written(self, arrays: Sequence[Array]) -> None:
+        """Tell the library's autodiff that `arrays` are about to change behind its back."""
+
+    def layout(self, array: Array) -> Hashable:
+        """What `blank` must know of an array."""
+        return (array.dtype,)
+
+    def blank(self, layout: Any, like: Array) -> Array:
+        """An array in a layout, with any values, and the shape and place of `like`."""
+        return self.xp.zeros_like(like, dtype=layout[0])
 
     def region(self, array: Array) -> Region:
         """Where `array` lies in memory."""
@@ -127,17 +165,6 @@ class Library:
 
 class HostLibrary(Library):
     """A library whose CPU arrays our native kernels can read and write directly."""
-
-    can_lose_memory = False
-    """Whether an array's memory can be taken away while its shape stays."""
-
-    def room(self, arrays: Sequence[Array]) -> Iterator[int]:
-        """If it can, the bytes that each array still has, from its first element on."""
-        raise NotImplementedError
-
-    def is_lazy(self, array: Array) -> bool:
-        """Whether the values are not the ones in memory, but their conjugates or negations."""
-        return False
 
     def address(self, array: Array) -> int:
         """The address of the first element."""
@@ -159,9 +186,6 @@ class HostLibrary(Library):
         """
         return None
 
-    def mark_written(self, arrays: Sequence[Array]) -> None:
-        """Tell the library that the memory of `arrays` is about to change behind its back."""
-
 
 class NumPy(HostLibrary):
     """NumPy, with bfloat16 from ml_dtypes."""
@@ -174,7 +198,14 @@ class NumPy(HostLibrary):
             return "is a masked array, whose mask would be ignored; pass `array.filled(...)`"
         return None
 
+    def is_lazy(self, array: Array) -> bool:
+        return isinstance(array, np.generic)
+
+    def plain(self, array: Array) -> Array:
+        return np.asarray(array)
+
     def to_numpy(self, array: Array) -> np.ndarray[Any, Any]:
+        self.require(array, "An array")
         return np.asarray(array)
 
     def convert(self, array: Array, dtype: str) -> Array:
@@ -184,8 +215,20 @@ class NumPy(HostLibrary):
         return array.view(dtypes.NUMPY[dtype])
 
     def region(self, array: Array) -> Region:
-        region = super().region(array)
-        return region if isinstance(array, np.ndarray) else region._replace(writable=False)
+        # A scalar has no memory to point to, and asking `writeable` of a broadcast array warns.
+        address = 0 if self.is_lazy(array) else self.address(array)
+        writable = bool(address) and array.flags.num & WRITE_FLAGS == 0x400
+        return Region(address, array.shape, array.strides, array.itemsize, writable)
+
+    def layout(self, array: Array) -> Hashable:
+        return array.dtype, self.region(self.plain(array))._replace(address=0)
+
+    def blank(self, layout: Any, like: Array) -> Array:
+        dtype, region = layout
+        low, high = extent(region)
+        memory = np.zeros(max(0, high - low), np.uint8)
+        memory.flags.writeable = region.writable
+        return np.ndarray(region.shape, dtype, memory, -low, region.strides)
 
     def address(self, array: Array) -> int:
         # PyArray_DATA of NumPy's C interface. `array.ctypes.data` takes ten times as long.
@@ -220,7 +263,8 @@ def find_library(value: object) -> Library | None:
         library = _standard(array_api_compat.array_namespace(value))
     else:
         return None
-    _by_type[type(value)] = library
+    if len(_by_type) < 256:  # Classes can be made without end.
+        _by_type[type(value)] = library
     return library
 
 

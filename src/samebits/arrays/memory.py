@@ -1,15 +1,24 @@
-"""Checks on the memory of arrays that are about to be written in place."""
+"""Where arrays lie in memory, and the checks on those that are written in place."""
 
 from __future__ import annotations
 
 import math
+import struct
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from samebits.arrays.library import Region, Shape
+
+class Region(NamedTuple):
+    """Where an array lies in memory. Strides are in bytes."""
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    itemsize: int
+    writable: bool
 
 
 def is_row_major(region: Region) -> bool:
@@ -51,14 +60,17 @@ class WriteGuard:
                     f"{label(i)} has elements that share memory (strides {regions[i].strides}), "
                     "so it cannot be updated in place. Pass a copy of it."
                 )
-        self._regions, self._label = regions, label
+        self._regions, self._label, self._passed = regions, label, b""
         self._written = frozenset(written)
         self._filled = np.flatnonzero([math.prod(region.shape) for region in regions])
         extents = [extent(regions[i]) for i in self._filled.tolist()]
         self._extents = np.array(extents, dtype=np.int64).reshape(-1, 2)
 
-    def check(self, addresses: np.ndarray[Any, Any]) -> None:
+    def check(self, packed: bytes) -> None:
         """Raise ValueError if, at these addresses, a written array overlaps another array."""
+        if packed == self._passed:
+            return
+        addresses = np.frombuffer(packed, np.int64)
         bounds = addresses[self._filled, None] + self._extents
         order = np.argsort(bounds[:, 0])
         starts, ends = bounds[order].T
@@ -73,10 +85,18 @@ class WriteGuard:
                         f"{self._label(i)} and {self._label(j)} share memory, so they cannot be "
                         "updated in place. List a tied weight once, and copy any other array."
                     )
+        self._passed = packed
+
+
+def pack_addresses(addresses: Sequence[int]) -> bytes:
+    """Addresses as native code takes them."""
+    return struct.pack(f"{len(addresses)}Q", *addresses)
 
 
 def extent(region: Region) -> tuple[int, int]:
     """The range of bytes that an array touches, counted from its first element."""
+    if 0 in region.shape:
+        return 0, 0
     spans = [(n - 1) * step for n, step in zip(region.shape, region.strides, strict=True)]
     return sum(min(s, 0) for s in spans), sum(max(s, 0) for s in spans) + region.itemsize
 
@@ -103,7 +123,7 @@ def _phantom(region: Region, address: int) -> np.ndarray[Any, Any]:
     return np.asarray(types.SimpleNamespace(__array_interface__=interface))
 
 
-def stride_table(shape: Shape, strides: Shape) -> list[int]:
+def stride_table(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
     """Where the rows of an array begin: a count of axes, then (length, stride), the last first."""
     axes: list[list[int]] = []
     for length, stride in reversed(list(zip(shape, strides, strict=True))):

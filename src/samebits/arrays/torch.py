@@ -7,49 +7,68 @@ import ctypes
 import functools
 import math
 import mmap
-import operator
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import array_api_compat.torch
 import numpy as np
 import torch
+from torch._C import _functorch
 
-from samebits.arrays import dtypes, memory
-from samebits.arrays.library import FIRST_PROCESS, Array, HostLibrary, Region, Shape
+from samebits.arrays import dtypes, torch_modes
+from samebits.arrays.library import FIRST_PROCESS, Array, HostLibrary, Shape
+from samebits.arrays.memory import Region
 
 _CPU = torch.device("cpu")
+_PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
 _HUGE = 1 << 22  # Bytes.
+
+
+def _bits(*names: str) -> int:
+    keys = [key for key in map(torch._C._parse_dispatch_key, names) if key is not None]
+    return sum(torch._C.DispatchKeySet(key).raw_repr() for key in keys)
+
+
+_ZERO = _bits("ZeroTensor")
+_LAZY = _ZERO | _bits("Conjugate", "Negative")
+"""The dispatch keys that a copy does away with."""
 
 
 class Torch(HostLibrary):
     """PyTorch, on any device."""
 
-    can_lose_memory = True
-
     def flaw(self, array: Array) -> str | None:
-        if array.layout is not torch.strided or array.is_nested:
-            return "is a sparse or nested tensor; make it dense (for an Embedding, sparse=False)"
-        if array.is_meta:
-            return "is on the meta device and holds no values; move it to a real device"
         if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             return f"is a {type(array).__name__}, which is not supported; pass a plain tensor"
-        if array.numel() and next(self.room([array])) < memory.extent(self.region(array))[1]:
-            return "has had its storage freed or shrunk; restore the storage first"
-        return None
-
-    def room(self, arrays: Sequence[Array]) -> Iterator[int]:
-        # Gradients move on every step, and there may be thousands, so no loop is Python's.
-        sizes = map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, arrays))
-        offsets = map(torch.Tensor.storage_offset, arrays), map(torch.Tensor.element_size, arrays)
-        return map(operator.sub, sizes, map(operator.mul, *offsets))
+        if torch.nn.parameter.is_lazy(array):
+            return "is lazy and holds no values yet; run its module once"
+        with torch._C.DisableTorchFunction():
+            return _flaw(_functorch.unwrap_if_dead(array))
 
     def is_lazy(self, array: Array) -> bool:
-        return bool(array.is_conj() or array.is_neg())
+        return bool(_keys(array) & _LAZY)
+
+    def plain(self, array: Array) -> Array:
+        if _is_plain(array):
+            return array
+        with torch_modes.unwatched():
+            array = _functorch.unwrap_if_dead(array).detach()
+            if not self.is_lazy(array):
+                return array
+            copy = torch.empty(array.shape, dtype=array.dtype, device=array.device)
+            return copy.zero_() if array._is_zerotensor() else copy.copy_(array)
+
+    is_watched = staticmethod(torch_modes.is_watched)
+    unwatched = staticmethod(torch_modes.unwatched)
+
+    def is_traced(self, array: Array) -> bool:
+        return torch_modes.is_recorded() or (
+            torch_modes.is_transformed() and _functorch.is_functorch_wrapped_tensor(array)
+        )
 
     def is_readable(self, array: Array) -> bool:
-        return bool(array.is_cpu)
+        return bool(array.is_cpu) and not self.is_traced(array)
 
     def threads(self) -> int:
         return torch.get_num_threads()
@@ -63,11 +82,12 @@ class Torch(HostLibrary):
         return torch.from_numpy(host.copy()).to(device)
 
     def to_numpy(self, array: Array) -> np.ndarray[Any, Any]:
-        if array.dtype is torch.bfloat16:
-            return self.to_numpy(self.bitcast(array.detach(), "int16")).view(
-                dtypes.NUMPY["bfloat16"]
-            )
-        return np.asarray(array.numpy(force=True))
+        """Always a copy: torch would never again resize a storage that NumPy has seen."""
+        self.require(array, "A tensor")
+        if torch._C._has_torch_function_unary(array) or torch_modes.is_watched():
+            with torch_modes.unwatched():
+                return _copied(self.plain(array))
+        return _copied(self.plain(array))
 
     def convert(self, array: Array, dtype: str) -> Array:
         return array.to(self.dtype(dtype))
@@ -91,13 +111,28 @@ class Torch(HostLibrary):
     def finish(self, array: Array) -> Array:
         return array.detach().clone()
 
-    def assign(self, target: Array, source: Array) -> None:
-        target.detach().copy_(source.detach())
+    def writer(self, target: Array, source: Array) -> Callable[[], object]:
+        with torch._C.DisableTorchFunction():  # `data` leaves the version to `mark_written`.
+            return functools.partial(target.data.copy_, source.detach())
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        with torch.inference_mode(), torch._C.DisableTorchFunction():  # Any tensor can be written.
+            yield
 
     def region(self, array: Array) -> Region:
-        size = array.element_size()
+        size, shape = array.element_size(), tuple(array.shape)
         strides = tuple(step * size for step in array.stride())
-        return Region(array.data_ptr(), tuple(array.shape), strides, size, writable=True)
+        return Region(array.data_ptr(), shape, strides, size, not array._is_zerotensor())
+
+    def layout(self, array: Array) -> Hashable:
+        return array.dtype, None if array.is_contiguous() else array.stride()
+
+    def blank(self, layout: Any, like: Array) -> Array:
+        dtype, strides = layout
+        if strides is None:
+            return torch.empty(like.shape, dtype=dtype, device=like.device)
+        return torch.empty_strided(like.shape, strides, dtype=dtype, device=like.device)
 
     address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
 
@@ -121,6 +156,57 @@ class Torch(HostLibrary):
 
     def mark_written(self, arrays: Sequence[Array]) -> None:
         torch.autograd.graph.increment_version(arrays)
+
+
+def _keys(array: torch.Tensor) -> int:
+    return torch._C._dispatch_keys(array).raw_repr()
+
+
+@functools.lru_cache(maxsize=64)
+def plain_keys(device: torch.device) -> int:
+    """The dispatch keys of a tensor that is nothing but memory. Any other changes its meaning."""
+    with torch.inference_mode(False), torch_modes.unwatched():
+        return _keys(torch.empty(0, device=device)) | _bits("Named")
+
+
+def _is_plain(array: torch.Tensor) -> bool:
+    return type(array) in _PLAIN_TYPES and not _keys(array) & ~plain_keys(array.device)
+
+
+def _flaw(array: torch.Tensor) -> str | None:
+    if array.is_meta:
+        return "is on the meta device and holds no values; move it to a real device"
+    if not (keys := _keys(array)) & ~(plain_keys(array.device) | _LAZY):
+        is_whole = keys & _ZERO or _has_its_memory(array)
+        return (
+            None if is_whole else "has had its storage freed or shrunk; restore the storage first"
+        )
+    if array.layout is not torch.strided or array.is_nested:
+        return "is a sparse or nested tensor; make it dense (for an Embedding, sparse=False)"
+    if array.is_quantized:
+        return "is quantized; dequantize it"
+    return (
+        "is wrapped by a transform, such as those of torch.func, and has no memory of its own; "
+        "make this call outside the transform"
+    )
+
+
+def _has_its_memory(array: torch.Tensor) -> bool:
+    count, storage = array.numel(), array.untyped_storage()
+    if not count:
+        return True
+    if (array.is_cpu or array.is_cuda) and not storage.data_ptr():
+        return False
+    if not array.is_contiguous():
+        count = 1 + sum((n - 1) * step for n, step in zip(array.shape, array.stride(), strict=True))
+    return bool((array.storage_offset() + count) * array.element_size() <= storage.nbytes())
+
+
+def _copied(array: torch.Tensor) -> np.ndarray[Any, Any]:
+    copy = array.detach().clone() if array.is_cpu else array.detach().cpu()
+    if copy.dtype is torch.bfloat16:
+        return copy.view(torch.int16).numpy().view(dtypes.NUMPY["bfloat16"])
+    return copy.numpy()
 
 
 def _in_huge_pages(array: torch.Tensor) -> torch.Tensor:

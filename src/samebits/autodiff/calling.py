@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from samebits.arrays.library import NUMPY, Array, Library, find_library, library_of, under_dynamo
-from samebits.autodiff.function import Function, make
+from samebits.autodiff.function import INDICES, Function, make
 
 
 def call(plain: tuple[Any, ...], arrays: list[Any], numbers: list[Any]) -> Sequence[Array]:
@@ -29,7 +29,8 @@ def call(plain: tuple[Any, ...], arrays: list[Any], numbers: list[Any]) -> Seque
 
 def _adopt(library: Library, first: Array, value: Any, name: str) -> Array:
     """Labels, lengths and masks may be Python's or NumPy's, whatever the library of the rest."""
-    if name in ("labels", "length", "mask") and find_library(value) in (None, NUMPY):
+    if name in INDICES and find_library(value) in (None, NUMPY):
+        NUMPY.require(value, name)
         host = np.asarray(value)
         if host.dtype.kind in "iu":  # JAX may have no int64. What does not fit is out of range.
             if (host.astype(np.int32) != host).any():
@@ -50,4 +51,4 @@ def _runner(library: Library) -> Callable[..., Sequence[Array]]:
 
 
 def _run(library: Library, function: Function, arrays: list[Array], numbers: list[Any]) -> Any:
-    return function.run(*function.checked(library, arrays, numbers))
+    return function.run(*function.admitted(library, arrays, numbers))

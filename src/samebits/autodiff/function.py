@@ -13,6 +13,9 @@ from samebits.targets import dispatch
 from samebits.targets.program import Spec
 from samebits.targets.target import Task
 
+INDICES = ("labels", "length", "mask")
+"""The arrays that choose among the values of the others."""
+
 CONSTANT_NUMBERS = (
     "temperature, label_smoothing, z_loss and denominator get no gradient. To learn a temperature, "
     "divide the logits by it yourself."
@@ -36,7 +39,7 @@ class Function(Task):
     has_backward: ClassVar[bool] = True
     """Whether a task of ours gives the gradient. If not, autodiff follows the formula."""
     is_linear: ClassVar[bool] = False
-    """If so, JAX follows the formula in any case, which serves its forward mode too."""
+    """Whether it maps one array element by element and linearly. It has a forward mode in JAX."""
 
     def __init_subclass__(cls) -> None:
         cls.kinds[cls.__name__] = cls
@@ -66,6 +69,15 @@ class Function(Task):
     def without_hints(self, arrays: Sequence[Array]) -> tuple[Function, Sequence[Array]]:
         """The same function, without any array that only saves work and follows from the others."""
         return self, arrays
+
+    def admitted(
+        self, library: Library, arrays: list[Array], numbers: list[Any]
+    ) -> tuple[list[Array], list[Any]]:
+        """`checked`, once the arrays that it reads or broadcasts are known to have no flaw."""
+        for i in range(1, len(arrays)):
+            if self.slots[i] in INDICES:
+                library.require(arrays[i], self.slots[i])
+        return self.checked(library, arrays, numbers)
 
     def run(self, arrays: list[Array], numbers: list[Any]) -> Sequence[Array]:
         """The results for checked arguments."""

@@ -7,10 +7,13 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch._C import _functorch
+from torch.autograd import forward_ad
 
-from samebits.arrays import dtypes
+from samebits.arrays import arguments, dtypes, torch_modes
 from samebits.arrays.library import Library
 from samebits.arrays.torch import TORCH
 from samebits.autodiff.function import CONSTANT_NUMBERS, Function, make
@@ -18,21 +21,32 @@ from samebits.targets.dynamo import READS_THE_HOST
 from samebits.targets.eager import Smooth
 from samebits.targets.program import Spec
 
-_is_transformed = torch._C._are_functorch_transforms_active
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
 def run(
     library: Library, task: Function, arrays: list[Tensor], numbers: list[Any]
 ) -> Sequence[Tensor]:
     """The task's results, with a place in autograd's graph if they need one."""
-    if torch.is_grad_enabled():
-        if numbers:
-            _require_constant(numbers)
-        if arrays[0].requires_grad or (len(arrays) > 1 and arrays[1].requires_grad):
-            return _Function.apply(task, numbers, *arrays)  # type: ignore[no-any-return]
-    if _is_transformed():
-        return _Function.apply(task, numbers, *arrays)  # type: ignore[no-any-return]
-    return task.run(*task.checked(library, arrays, numbers))
+    if numbers and torch.is_grad_enabled():
+        _require_constant(numbers)
+    if forward_ad._current_level >= 0:
+        _require_no_tangent([*arrays, *numbers])
+    if torch_modes.is_watched():
+        top = _functorch.peek_interpreter_stack()  # No other transform can differentiate an op.
+        if top is None or top.key() == _functorch.TransformType.Functionalize:
+            return _as_op(task, arrays, numbers)
+    elif not torch.is_grad_enabled() or not any(map(_REQUIRES_GRAD, arrays)):
+        return task.run(*task.admitted(library, arrays, numbers))
+    return _Function.apply(task, numbers, *arrays)  # type: ignore[no-any-return]
+
+
+def _require_no_tangent(values: list[Any]) -> None:
+    if any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in values):
+        raise NotImplementedError(
+            "samebits has no forward-mode derivatives in torch. Use reverse mode, such as "
+            "torch.func.vjp or jacrev."
+        )
 
 
 def _require_constant(numbers: list[Any]) -> None:
@@ -44,7 +58,9 @@ def _require_constant(numbers: list[Any]) -> None:
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(task: Function, numbers: list[Any], *arrays: Tensor) -> tuple[Tensor, ...]:
-        return tuple(task.run(*task.checked(TORCH, list(arrays), numbers)))
+        if torch_modes.is_watched():
+            return tuple(_as_op(task, list(arrays), numbers))
+        return tuple(task.run(*task.admitted(TORCH, list(arrays), numbers)))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -122,15 +138,24 @@ def trace(plain: tuple[Any, ...], arrays: list[Any], numbers: list[Any]) -> list
     if torch.is_grad_enabled():
         _require_constant(numbers)
     fields = tuple(operator.index(x) if type(x) is int else x for x in plain)  # Not symbolic.
-    tensors = [torch.as_tensor(x, device=arrays[0].device) for x in arrays]
-    one = torch.ones((), dtype=torch.float64, device="cpu")
+    return _call_op(fields, [torch.as_tensor(x, device=arrays[0].device) for x in arrays], numbers)
+
+
+def _as_op(task: Function, arrays: list[Tensor], numbers: list[Any]) -> list[Tensor]:
+    """The call as a tracer or a mode sees it."""
+    given = [x if isinstance(x, Tensor) else arguments.scalar("An option", x) for x in numbers]
+    return _call_op(task.plain(), arrays, given)
+
+
+def _call_op(plain: tuple[Any, ...], arrays: list[Tensor], numbers: list[Any]) -> list[Tensor]:
+    one = torch.ones((), dtype=torch.float64, device="cpu") if numbers else 1.0
     scalars = [x if isinstance(x, Tensor) else one * x for x in numbers]
-    return _op(_text(fields), tensors, scalars)  # type: ignore[no-any-return]
+    return _op(_text(plain), arrays, scalars)  # type: ignore[no-any-return]
 
 
 @torch.compiler.assume_constant_result
 def _text(plain: tuple[Any, ...]) -> str:
-    return repr(plain)
+    return repr(tuple(x.item() if isinstance(x, np.generic) else x for x in plain))
 
 
 def _parse(text: str) -> Function:
@@ -140,7 +165,9 @@ def _parse(text: str) -> Function:
 @torch.library.custom_op("samebits::function", mutates_args=(), tags=READS_THE_HOST)
 def _op(task: str, arrays: list[Tensor], numbers: list[Tensor]) -> list[Tensor]:
     function = _parse(task)
-    return [x.contiguous() for x in function.run(*function.checked(TORCH, arrays, list(numbers)))]
+    with torch_modes.within_op():
+        results = function.run(*function.admitted(TORCH, arrays, list(numbers)))
+    return [x.contiguous() for x in results]
 
 
 @_op.register_fake

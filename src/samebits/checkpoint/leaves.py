@@ -20,6 +20,7 @@ class Leaf:
     """A leaf of a tree, as a source of data or as the model for a loaded one."""
 
     form: Form
+    is_immutable = False
 
     def flaw(self) -> str | None:
         """Why its values cannot be read, and the remedy; None if they can."""
@@ -114,8 +115,7 @@ def _leaf(value: Any, label: str) -> Leaf:
             "full_tensor(), or use torch.distributed.checkpoint."
         )
     elif library := find_library(value):
-        if flaw := library.flaw(value):
-            raise TypeError(f"{label} {flaw}.")
+        library.require(value, label)
         leaf = _Array(value, library)
     else:
         raise TypeError(

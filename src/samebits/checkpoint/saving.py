@@ -53,7 +53,7 @@ def save(path: PathLike, tree: Tree) -> None:
         expected = {
             name: zlib.crc32(_read(name, leaves[name]).data, checksums[name])
             for name in order
-            if not getattr(leaves[name], "is_immutable", False)
+            if not leaves[name].is_immutable
         }
         file.seek(room)
         for name in order:

@@ -39,15 +39,21 @@ def check(
 ) -> None:
     """Run fixed inputs on every library, device and target, and compare with the shipped digests.
 
-    Exits with 1 if any bit differs, or a case cannot run.
+    Exits with 1 if any bit differs, and otherwise with 2 if a case cannot run.
     """
     with Console(stderr=True).status("Checking"):
-        report = _report(_run_all(list(backends.installed())))
+        results = _run_all(list(backends.installed()))
+    report, expected = _report(results), cases.digests()
     if as_json:
         typer.echo(json.dumps(report, indent=2))
     else:
         _print(report)
-    raise typer.Exit(0 if report["same"] else 1)
+    differs = any(
+        result.digest not in (None, expected[name])
+        for row in results.values()
+        for name, result in row.items()
+    )
+    raise typer.Exit(0 if report["same"] else 1 if differs else 2)
 
 
 def run(case: Case, backend: Backend) -> Result:

@@ -87,7 +87,7 @@ def _replay(console: Console, recipe: str, steps: int, outcome: Outcome) -> bool
         Table("Library", "Eager", "Compiled", title=title, box=box.SIMPLE),
         dict[str, list[str]](),
     )
-    for backend in backends.installed():
+    for backend in backends.installed(accelerators=False):
         if backend.device == "cpu" and backend.target != "xla":
             opt = training.optimizer(recipe, steps, seed=0, compiled=backend.compiled)
             params = backend.put(outcome.first_params)

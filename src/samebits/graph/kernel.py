@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable
 
+from samebits.arrays.caches import cached_property
 from samebits.graph.node import CALL_REDUCTIONS, Level, Node, make, ordered
 from samebits.graph.numerics import EXACT, Numerics
 from samebits.graph.value import Value, where
@@ -46,17 +46,17 @@ class Kernel:
         """The nodes of the outputs, then the guard."""
         return [output.node for output in self.outputs] + ([self.guard] if self.guard else [])
 
-    @functools.cached_property
+    @cached_property
     def nodes(self) -> list[Node]:
         """Every node, each after its operands."""
         return ordered(self.roots)
 
-    @functools.cached_property
+    @cached_property
     def inputs(self) -> list[Node]:
         """The slots that are read."""
         return [node for node in self.nodes if node.op == "input"]
 
-    @functools.cached_property
+    @cached_property
     def is_positional(self) -> bool:
         """Whether results depend on the order of the elements."""
         return self.over_rows or any(
@@ -65,17 +65,17 @@ class Kernel:
 
     # A target runs a kernel in two stages: the scalars of all leaves, then each leaf's elements.
 
-    @functools.cached_property
+    @cached_property
     def scalar_outputs(self) -> list[Output]:
         """What the first stage writes."""
         return [output for output in self.outputs if output.is_scalar]
 
-    @functools.cached_property
+    @cached_property
     def element_outputs(self) -> list[Output]:
         """What the second stage writes."""
         return [output for output in self.outputs if not output.is_scalar]
 
-    @functools.cached_property
+    @cached_property
     def element_nodes(self) -> list[Node]:
         """The second stage, with the scalars that it takes as given."""
         roots = [output.node for output in self.element_outputs]
@@ -83,17 +83,17 @@ class Kernel:
             roots.append(self.guard)
         return ordered(roots, stop=lambda node: node.level <= Level.LEAF)
 
-    @functools.cached_property
+    @cached_property
     def carried(self) -> list[Node]:
         """The values that the first stage hands to the second."""
         return [n for n in self.element_nodes if n.level <= Level.LEAF and n.op != "const"]
 
-    @functools.cached_property
+    @cached_property
     def scalar_nodes(self) -> list[Node]:
         """The first stage."""
         return ordered([*(output.node for output in self.scalar_outputs), *self.carried])
 
-    @functools.cached_property
+    @cached_property
     def streams(self) -> list[Node]:
         """The inputs that the second stage reads."""
         return [node for node in self.inputs if node.level > Level.LEAF]

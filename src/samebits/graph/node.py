@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable
@@ -83,6 +84,8 @@ class Node:
 
 _nodes: weakref.WeakValueDictionary[Hashable, Node] = weakref.WeakValueDictionary()
 _lock = threading.RLock()
+if hasattr(os, "register_at_fork"):  # The thread that holds it does not live on in the child.
+    os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def make(

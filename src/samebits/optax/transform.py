@@ -11,7 +11,8 @@ import optax
 
 from samebits.arrays import arguments, dtypes, trees
 from samebits.arrays.trees import Structure, Tree
-from samebits.optim import settings
+from samebits.optax import wrappers
+from samebits.optim import rates, settings
 from samebits.optim.optimizer import Optimizer, like_params, state_of
 from samebits.optim.rule import Rule, is_zero
 from samebits.optim.settings import Settings
@@ -73,13 +74,17 @@ class Transformation(Optimizer):
         if not jax.tree.leaves(params):
             return updates, state
         batch, structure = self._batch(params, state.optimizer)
+        wrappers.check(batch)
         lr_scale = arguments.hyperparameter("lr_scale", lr_scale, arguments.NOT_NEGATIVE)
         plateau = state.plateau
         if self._plateau and plateau:
             if value is None:
                 raise TypeError("With plateau=, call update(updates, state, params, value=loss).")
             plateau = self._plateau.update(plateau, value)
-            lr_scale = lr_scale * plateau.scale.astype(jnp.promote_types(plateau.scale, "float32"))
+            wide = dtypes.compute_dtype(jnp.result_type(lr_scale, plateau.scale).name)
+            lr_scale = rates.in_proportion(
+                lr_scale, plateau.scale, dtype=wide, compiled=self._run.compiled
+            )
         deltas = batch.deltas(like_params(structure, updates, "updates"), lr_scale)
         return structure.unflatten(deltas), State(
             self._pad(state_of(batch, structure), structure), plateau
@@ -91,7 +96,7 @@ class Transformation(Optimizer):
         values = self._values
         if step is not None:
             values = values | {name: schedule(step) for name, schedule in self._schedules.items()}
-        kinds, choices = settings.classify(tuple(values["overrides"]), structure.names)
+        kinds, choices = self._classify(structure)
         found = [settings.overridden(self._rule, values, patterns) for patterns in kinds]
         if self._mask is None or step is None:
             return found, choices

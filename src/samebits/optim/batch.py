@@ -1,17 +1,16 @@
-"""Parameters and their state as flat lists: what the functional and the torch forms share."""
+"""All that the functional, the torch and the optax form do to parameters and their state."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import itertools
-import operator
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any
 
+from samebits.arrays import dtypes
 from samebits.arrays.library import Array, library_of
-from samebits.optim.leaves import LeafTask, Roster
-from samebits.optim.settings import Run, Settings
+from samebits.optim import callers
+from samebits.optim.lineup import Lineup
+from samebits.optim.settings import Settings
 from samebits.optim.state import (
     LeafState,
     initial_leaf_state,
@@ -20,33 +19,22 @@ from samebits.optim.state import (
     moment_names,
     spec_of,
 )
-from samebits.optim.step import Step, can_check, check_loss_scale, scale_fits, step_numbers
+from samebits.optim.step import (
+    Step,
+    can_check,
+    check_loss_scale,
+    measures,
+    scale_fits,
+    step_numbers,
+)
 from samebits.optim.transfer import Convert, Masters
-from samebits.targets import dispatch
+from samebits.optim.update import update_kernel
+
+_PMAP = "jax._src.pmap"  # It is built on shard_map, but each of its devices has a whole model.
 
 
-@dataclasses.dataclass
-class Batch:
-    """Weights with their names, settings and states. Its methods update its own lists and dicts."""
-
-    run: Run
-    settings: Sequence[Settings]
-    names: Sequence[str]
-    choices: Sequence[int]
-    """For each weight, which of the settings it follows."""
-    weights: list[Array]
-    states: list[LeafState]
-    run_state: dict[str, Array]
-
-    def only(self, chosen: Sequence[int]) -> Self:
-        """A batch of some of the weights, with its own dicts for their states."""
-        return dataclasses.replace(
-            self,
-            names=[self.names[i] for i in chosen],
-            choices=[self.choices[i] for i in chosen],
-            weights=[self.weights[i] for i in chosen],
-            states=[dict(self.states[i]) for i in chosen],
-        )
+class Batch(Lineup):
+    """A lineup that can be stepped and converted."""
 
     def step(self, grads: Sequence[Array | None], lr_scale: Any, *, in_place: bool) -> None:
         """Take a step."""
@@ -69,13 +57,42 @@ class Batch:
                 "not fit this optimizer's loss_scale. Use the option that made the state, or "
                 "convert the state."
             )
+        self._warn_of_shards()
         self._run_step(delta, active, grads, numbers, in_place)
         is_dynamic = self.run.controls.dynamic_scale and can_check(self.run_state)
         if is_dynamic and not int(self.run_state["pending"]):
             check_loss_scale(self.run, self.run_state, self.names)
 
+    def draws_noise(self) -> bool:
+        """Whether some storage rounds at random."""
+        kinds = {
+            (self.settings[choice].recipe, dtypes.real(dtypes.name_of(weight.dtype)))
+            for choice, weight in zip(self.choices, self.weights, strict=True)
+        }
+        kernels = [
+            update_kernel(recipe, self.run.controls, dtype, dtype)
+            for recipe, dtype in kinds
+            if dtype in dtypes.FLOATS
+        ]
+        return any(node.attr == "identity" for kernel in kernels for node in kernel.inputs)
+
+    def _warn_of_shards(self) -> None:
+        shards = library_of(self.run_state["step"], "The state's step").has_shards(self.weights)
+        if shards and self.draws_noise():
+            callers.warn(
+                "In shard_map a weight's part does not know its place, so its rounding noise is "
+                "not that of one device. For the same bits, step outside shard_map, under jit."
+            )
+        if shards is None and measures(self.run.controls) and not any(callers.within(_PMAP)):
+            callers.warn(
+                "With check_vma=False a step cannot tell which gradients are split, so each device "
+                "clips and skips by its own. That is right only if all hold the same ones. Leave "
+                "check_vma on, or step outside shard_map."
+            )
+
     def _scale_fits(self) -> bool:
         scale = self.run_state["loss_scale"]  # One of another shape is refused with the rest.
+        library_of(scale, "The state's loss_scale").require(scale, "The state's loss_scale")
         return scale.ndim > 0 or scale_fits(self.run, float(scale))
 
     def _run_step(
@@ -101,7 +118,8 @@ class Batch:
         """Set the remainders so that they lead from the weights to their masters."""
         self._run(Masters, "seed", inputs=masters)
         mismatch = self.run_state.pop("mismatch")
-        if library_of(mismatch, "mismatch").is_readable(mismatch) and int(mismatch):
+        # This happens once in a run, so it may wait for an accelerator.
+        if not library_of(mismatch, "mismatch").is_traced(mismatch) and int(mismatch):
             raise ValueError(
                 f"The parameter {self.names[int(mismatch) - 1]!r} is not its master weight, "
                 "rounded. Cast the master to get the parameter, or use load_master_params."
@@ -126,7 +144,7 @@ class Batch:
     def initial_state(self, i: int) -> LeafState:
         """The state of a weight that has taken no step."""
         recipe = self.settings[self.choices[i]].recipe
-        return initial_leaf_state(recipe, self.run.controls, self.weights[i], self.names[i])
+        return initial_leaf_state(recipe, self.run.controls, self.weights[i], self.bare_names[i])
 
     def convert(self) -> None:
         """Bring weights and states from whatever storage they are in to that of their settings."""
@@ -154,47 +172,3 @@ class Batch:
             if not state.keys() >= wanted[i].keys():  # Accumulation is new.
                 state = self.initial_state(i) | state
             self.states[i] = {slot: state[slot] for slot in wanted[i]}
-
-    def _run(
-        self,
-        kind: Callable[..., LeafTask],
-        *details: object,
-        active: Sequence[bool] | None = None,
-        inputs: Sequence[Array | None] | None = None,
-        numbers: Sequence[Any] = (),
-        in_place: bool = False,
-    ) -> None:
-        """Run a task on the `active` weights, by default those with an input.
-
-        A model may have thousands of small tensors, so no loop here is one of Python's.
-        """
-        inputs = inputs or [None] * len(self.weights)
-        has_input = tuple(map(operator.is_not, inputs, itertools.repeat(None)))
-        active = has_input if active is None else tuple(active)
-        states = list(itertools.compress(self.states, active))
-        slots = tuple(map(len, states)), tuple(itertools.chain.from_iterable(states))
-        roster = Roster(tuple(self.names), tuple(self.choices), active, has_input, *slots)
-        recipes = tuple(settings.recipe for settings in self.settings)
-        task = _task(kind, roster, recipes, self.run.controls, *details)
-        arrays = [
-            *itertools.compress(self.weights, active),
-            *itertools.compress(inputs, has_input),
-            *itertools.chain.from_iterable(map(dict.values, states)),
-            *map(self.run_state.__getitem__, task.run_specs),
-        ]
-        tags, results = dispatch.run(
-            task, arrays, numbers, compiled=self.run.compiled, in_place=in_place
-        )
-        for tag, result in zip(tags, results, strict=True):
-            i, slot = task.places[tag] if isinstance(tag, int) else tag
-            if i is None:
-                self.run_state[slot] = result
-            elif slot == "weight":
-                self.weights[task.leaves[i].rank] = result
-            else:
-                states[i][slot] = result
-
-
-@functools.lru_cache(maxsize=2048)
-def _task(kind: Callable[..., LeafTask], roster: Roster, *details: object) -> LeafTask:
-    return kind(roster.leaves(), *details)

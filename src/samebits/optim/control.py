@@ -42,18 +42,33 @@ def increment(count: Value) -> Value:
     return minimum(count, _INT_MAX - 1) + 1
 
 
-def has_gradient(t: Tracer, grad_dtype: str | None) -> Value:
+def _is_present(t: Tracer, controls: Controls, grad_dtype: str | None) -> Value:
+    """Whether the leaf has a gradient in this call."""
+    if grad_dtype and controls.has_blanks:
+        return t.read("now.present", "float32", LEAF) != 0
+    return const(bool(grad_dtype), "bool")
+
+
+def _has_sum(t: Tracer) -> Value:
+    return t.read("grad_count", "int32", LEAF) > 0
+
+
+def has_gradient(t: Tracer, controls: Controls, grad_dtype: str | None) -> Value:
     """Whether the leaf has had any gradient in this window."""
-    return const(True, "bool") if grad_dtype else t.read("grad_count", "int32", LEAF) > 0
+    present = _is_present(t, controls, grad_dtype)
+    may_wait = controls.accumulate > 1 and (controls.has_blanks or not grad_dtype)
+    return present | _has_sum(t) if may_wait else present
 
 
 def window_sum(t: Tracer, controls: Controls, dtype: str, grad_dtype: str | None) -> Value:
     """The sum of the leaf's gradients in this window, still scaled."""
     parts = []
     if controls.accumulate > 1:  # A closed window's sum is ignored, which saves a pass to clear it.
-        parts.append(where(has_gradient(t, None), t.read("grad_sum", dtype), -0.0))
+        parts.append(where(_has_sum(t), t.read("grad_sum", dtype), -0.0))
     if grad_dtype:
-        parts.append(cast(t.read("grad", grad_dtype), dtype))
+        grad = cast(t.read("grad", grad_dtype), dtype)
+        is_mixed = parts and controls.has_blanks  # Otherwise a guard keeps blanks from being read.
+        parts.append(where(_is_present(t, controls, grad_dtype), grad, -0.0) if is_mixed else grad)
     return sum(parts[1:], parts[0])
 
 
@@ -98,7 +113,7 @@ def _guessed_well(t: Tracer, controls: Controls) -> Value:
     return norm.suits(_guess(t, controls), peak, _read_all(t, FIRST_TOTALS))
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def first_pass(controls: Controls, dtype: str, grad_dtype: str | None) -> Kernel:
     """Finds the largest gradient and the first leaf that is not finite, and sums the squares."""
     t = Tracer()
@@ -110,20 +125,21 @@ def first_pass(controls: Controls, dtype: str, grad_dtype: str | None) -> Kernel
             FIRST_TOTALS, norm.square_totals(grad, _guess(t, controls)), strict=True
         ):
             t.write(slot, total, SHARED)
-    return t.kernel(_closes(t, controls))
+    return t.kernel(_closes(t, controls) & has_gradient(t, controls, grad_dtype))
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def second_pass(controls: Controls, dtype: str, grad_dtype: str | None) -> Kernel:
     """Sums the squares again, if the gradients were unusually large or small."""
     t = Tracer()
     grad, peak = window_sum(t, controls, dtype, grad_dtype), t.read("now.peak", "int32", SHARED)
     for slot, total in zip(SECOND_TOTALS, norm.square_totals(grad, peak), strict=True):
         t.write(slot, total, SHARED)
-    return t.kernel(_closes(t, controls) & norm.all_finite(peak) & ~_guessed_well(t, controls))
+    is_needed = _closes(t, controls) & norm.all_finite(peak) & ~_guessed_well(t, controls)
+    return t.kernel(is_needed & has_gradient(t, controls, grad_dtype))
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def decision_kernel(controls: Controls) -> Kernel:
     """Decides whether the step applies, and advances the scalars of the state."""
     t = Tracer()
@@ -166,16 +182,16 @@ def decision_kernel(controls: Controls) -> Kernel:
     return t.kernel()
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def accumulate_kernel(controls: Controls, dtype: str, grad_dtype: str) -> Kernel:
     """Adds a gradient to an open window."""
     t = Tracer()
     t.write("grad_sum", window_sum(t, controls, dtype, grad_dtype))
     t.write("grad_count", t.read("grad_count", "int32", LEAF) + 1, LEAF)
-    return t.kernel(~t.read("now.closes", "bool", SHARED))
+    return t.kernel(~t.read("now.closes", "bool", SHARED) & _is_present(t, controls, grad_dtype))
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def closing_kernel() -> Kernel:
     """Marks a leaf's window as empty once it has closed."""
     t = Tracer()

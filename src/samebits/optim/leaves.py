@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from samebits.arrays.caches import cached_property
 from samebits.optim.settings import Controls, Recipe
 from samebits.optim.state import RUN_SPECS
 from samebits.targets.program import Spec
@@ -79,7 +79,7 @@ class LeafTask(Task):
         """The arrays that belong to no leaf."""
         return RUN_SPECS
 
-    @functools.cached_property
+    @cached_property
     def places(self) -> list[tuple[int | None, str]]:
         """For each array, the position of its leaf (None for the run) and its slot."""
         leaves = list(enumerate(self.leaves))
@@ -96,9 +96,6 @@ class LeafTask(Task):
             return f"The state's {slot}"
         prefixes = {"weight": "The parameter", self.input_slot: self.input_label}
         return f"{prefixes.get(slot, f'The state {slot!r} of')} {self.leaves[i].name!r}"
-
-    def is_watched(self, argument: int) -> bool:
-        return self.places[argument][1] == "weight"
 
     def registers(self, specs: Sequence[Spec]) -> tuple[dict[str, int], list[dict[str, int]]]:
         """The registers of the run's slots, checked, and those of each leaf's."""

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from samebits.arrays import arguments, trees
-from samebits.arrays.library import NUMPY, library_of, under_dynamo
+from samebits.arrays import arguments, interrupts, trees
+from samebits.arrays.library import NUMPY, Array, find_library, library_of, under_dynamo
 from samebits.arrays.trees import Structure, Tree
 from samebits.optim import settings
 from samebits.optim.batch import Batch
+from samebits.optim.names import bare
 from samebits.optim.rule import Rule
 from samebits.optim.settings import Settings
 from samebits.optim.state import (
@@ -81,11 +83,12 @@ class Optimizer:
         """
         weights, structure = trees.flatten(params)
         trees.require_distinct(structure.names)
-        settings.require_matches(list(self._values["overrides"]), structure.names)
+        names = bare(structure.names)
+        settings.require_matches(self._values["overrides"], structure.names, names)
         chosen, choices = self._choose(params, structure, None)
         states = [
             initial_leaf_state(chosen[choice].recipe, self._run.controls, weight, name)
-            for choice, weight, name in zip(choices, weights, structure.names, strict=True)
+            for choice, weight, name in zip(choices, weights, names, strict=True)
         ]
         library = library_of(weights[0], "params") if weights else NUMPY
         device = library.device(weights[0]) if weights else None
@@ -113,6 +116,7 @@ class Optimizer:
             grads: Their gradients, which are only read. None leaves a parameter untouched.
             state: From `init` or from the last step.
             donate: Write the results into the arrays of `params` and `state` instead of new ones.
+                If the call raises, those hold a whole run, from before the step or after it.
             lr_scale: Multiplies the learning rate, as the scale of a plateau does.
         """
         if under_dynamo():
@@ -121,12 +125,26 @@ class Optimizer:
             rest = self._rule, self._values, grads, donate, lr_scale
             return dynamo.call(_step, (params, state), rest, in_place=donate)  # type: ignore[no-any-return]
         batch, structure = self._batch(params, state)
-        batch.step(
+        step = functools.partial(
+            batch.step,
             like_params(structure, grads, "grads"),
             arguments.hyperparameter("lr_scale", lr_scale, arguments.NOT_NEGATIVE),
             in_place=arguments.flag("donate", donate),
         )
-        return structure.unflatten(batch.weights), state_of(batch, structure)
+        library = find_library(state.step)
+        if not donate or library is None or library.mutable:
+            step()
+            return structure.unflatten(batch.weights), state_of(batch, structure)
+        donated = batch.arrays()
+        try:
+            with interrupts.held() as signals:
+                step()
+                if signals:
+                    _hand_back(donated, batch)
+            return structure.unflatten(batch.weights), state_of(batch, structure)
+        except BaseException:
+            _hand_back(donated, batch)
+            raise
 
     def master_params(self, params: Tree, state: OptimizerState) -> Tree:
         """The weights at full precision: float32 for half weights, and a copy of the others."""
@@ -165,11 +183,15 @@ class Optimizer:
 
         `step` is the count at which to evaluate schedules, or None if no number will be used.
         """
-        kinds, choices = settings.classify(tuple(self._values["overrides"]), structure.names)
+        kinds, choices = self._classify(structure)
         for patterns in kinds:
             if patterns not in self._settings:
                 self._settings[patterns] = settings.overridden(self._rule, self._values, patterns)
         return [self._settings[patterns] for patterns in kinds], choices
+
+    def _classify(self, structure: Structure) -> tuple[list[tuple[str, ...]], list[int]]:
+        patterns = tuple(self._values["overrides"])
+        return settings.classify(patterns, structure.names, bare(structure.names))
 
     def _batch(self, params: Tree, state: OptimizerState) -> tuple[Batch, Structure]:
         run_state = run_state_of(state)
@@ -188,6 +210,16 @@ class Optimizer:
         return Batch(
             self._run, chosen, structure.names, choices, weights, states, run_state
         ), structure
+
+
+def _hand_back(donated: Sequence[Array], batch: Batch) -> None:
+    """Let the arrays that JAX has consumed stand for the results, which the caller may not get."""
+    writers = [
+        library.writer(old, new)
+        for old, new in zip(donated, batch.arrays(), strict=True)
+        if old is not new and not (library := library_of(new, "A result")).is_traced(new)
+    ]
+    interrupts.together(writers)
 
 
 def _step(subject: Tree, rest: Tree) -> Tree:

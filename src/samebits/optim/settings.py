@@ -6,7 +6,7 @@ import dataclasses
 import fnmatch
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 from samebits.arrays import arguments
@@ -93,6 +93,8 @@ class Controls:
     skips: bool
     accumulate: int
     numerics: Numerics
+    has_blanks: bool = False
+    """Whether some gradients may be blanks, so that each leaf must ask whether its own is."""
 
 
 class Run(NamedTuple):
@@ -174,19 +176,24 @@ def check_overrides(rule: Rule, values: Mapping[str, Any]) -> None:
 
 @functools.lru_cache(maxsize=256)
 def classify(
-    patterns: tuple[str, ...], names: tuple[str, ...]
+    patterns: tuple[str, ...], names: tuple[str, ...], bare_names: tuple[str, ...]
 ) -> tuple[list[tuple[str, ...]], list[int]]:
-    """The sets of patterns that the names match, and which set each name does."""
+    """The sets of patterns that the names match, and which set each does, bare or as it is."""
     kinds: dict[tuple[str, ...], int] = {}
-    matched = (tuple(p for p in patterns if fnmatch.fnmatchcase(name, p)) for name in names)
+    matched = (
+        tuple(p for p in patterns if any(fnmatch.fnmatchcase(name, p) for name in both))
+        for both in zip(names, bare_names, strict=True)
+    )
     choices = [kinds.setdefault(kind, len(kinds)) for kind in matched]
     return list(kinds), choices
 
 
-def require_matches(patterns: Sequence[str], names: Sequence[str]) -> None:
+def require_matches(
+    patterns: Iterable[str], names: Sequence[str], bare_names: Sequence[str]
+) -> None:
     """Raise ValueError for a pattern that matches no name, which is nearly always a slip."""
     for pattern in patterns:
-        if names and not any(fnmatch.fnmatchcase(name, pattern) for name in names):
+        if names and not any(fnmatch.fnmatchcase(name, pattern) for name in (*names, *bare_names)):
             raise ValueError(
                 f"overrides[{pattern!r}] matches no parameter. Correct or remove it; the names "
                 f"are {', '.join(map(repr, names[:8]))}{', ...' * (len(names) > 8)}."

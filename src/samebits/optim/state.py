@@ -126,14 +126,14 @@ def spec_of(array: Array) -> Spec:
 
 
 def initial_leaf_state(recipe: Recipe, controls: Controls, weight: Array, name: str) -> LeafState:
-    """The state of a weight that has taken no step."""
+    """The state of a weight that has taken no step. Its bare name keys its rounding noise."""
     label = f"The parameter {name!r}"
     library = library_of(weight, label)
-    if flaw := library.flaw(weight):
-        raise TypeError(f"{label} {flaw}.")
+    library.require(weight, label)
+    weight = library.plain(weight)
     specs = leaf_specs(recipe, controls, spec_of(weight), label)
-    state = {slot: library.zeros(spec.shape, spec.dtype, weight) for slot, spec in specs.items()}
-    state["identity"] = library.from_numpy(
-        np.array(identity(name), np.int32), library.device(weight)
-    )
+    with library.unwatched():  # A graph that made the state would reset it whenever it ran.
+        state = {slot: library.zeros(x.shape, x.dtype, weight) for slot, x in specs.items()}
+        name_hash = np.array(identity(name), np.int32)
+        state["identity"] = library.from_numpy(name_hash, library.device(weight))
     return state

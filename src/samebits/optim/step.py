@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from samebits.arrays import dtypes
+from samebits.arrays.caches import cached_property
 from samebits.arrays.library import Array, library_of
 from samebits.graph.kernel import Kernel
 from samebits.graph.node import Level
@@ -23,7 +24,10 @@ _LR_SCALE, _MAX_GRAD_NORM, _FIRST_NUMBER = range(3)
 
 
 def step_numbers(run: Run, settings: Sequence[Settings], lr_scale: Any = 1.0) -> list[Any]:
-    """The numbers of a call, in the order in which `Step` takes them."""
+    """The numbers of a call, in the order in which `Step` takes them.
+
+    With blanks, one more follows for each leaf: whether it has a true gradient.
+    """
     return [lr_scale, run.max_grad_norm, *(x for item in settings for x in item.numbers)]
 
 
@@ -45,7 +49,7 @@ class Step(LeafTask):
     as_delta: bool = False
     stage: str | None = None
 
-    @functools.cached_property
+    @cached_property
     def run_specs(self) -> Mapping[str, Spec]:
         return RUN_SPECS | control.MEASURES if self.stage else RUN_SPECS
 
@@ -61,13 +65,15 @@ class Step(LeafTask):
                 kernel = rate_kernel(schedule, "int32", "float32", Level.SHARED)
                 program.launch(kernel, rates[schedule] | {"step": run["run.step"]})
 
-        leaves = []
+        leaves, first_presence = [], _FIRST_NUMBER + sum(recipe.size for recipe in self.recipes)
         for i, (leaf, slots) in enumerate(zip(self.leaves, registers, strict=True)):
             weight, recipe = specs[slots["weight"]], self.recipes[leaf.settings]
             wanted = leaf_specs(recipe, controls, weight, self.label(slots["weight"]))
             grad = self._gradient_dtype(specs, slots["grad"], weight) if leaf.has_input else None
             self.expect_state(specs, leaf, slots, wanted)
             dtype = dtypes.compute_dtype(weight.dtype)
+            if controls.has_blanks:
+                slots["now.present"] = program.number(first_presence + i, "float32")
             if self.as_delta:
                 delta = buffer_spec(weight, dtype)
                 slots["delta"] = program.result(delta, like=slots["weight"], tag=(i, "delta"))

@@ -10,7 +10,7 @@ from samebits.graph.node import Level
 from samebits.graph.noise import noise
 from samebits.graph.rounding import cast
 from samebits.graph.value import Value, convert, where
-from samebits.optim import control
+from samebits.optim import control, squares
 from samebits.optim.moments import MOMENT_STORAGES
 from samebits.optim.rule import bind
 from samebits.optim.settings import Controls, Recipe
@@ -67,14 +67,15 @@ def update_kernel(
         hyper["lr"] = convert(t.read("rate", "float32", Level.SHARED), dtype) * hyper["lr"]
     hyper["lr"] = hyper["lr"] * t.read("lr_scale", dtype, Level.SHARED)
 
+    def read(name: str) -> Value:
+        return moments.read(t, name, dtype, name in rule.squares)
+
     weight = weights.read(t, weight_dtype)
-    change, new_moments = rule.trace(
-        weight,
-        control.prepared_gradient(t, controls, dtype, grad_dtype),
-        lambda name: moments.read(t, name, dtype, name in rule.squares),
-        convert(count, dtype),
-        **hyper,
-    )
+    grad = control.prepared_gradient(t, controls, dtype, grad_dtype)
+    trace = functools.partial(rule.trace, weight, grad, read, convert(count, dtype))
+    if recipe.moments == "int8":
+        squares.check(rule, hyper, trace, read)
+    change, new_moments = trace(**hyper)
     visible, remainder = weights.split(weight + change, weight_dtype, noise)
 
     t.write("step", count, Level.LEAF)
@@ -91,8 +92,9 @@ def update_kernel(
         t.write(weights.slot, remainder)
 
     guard = None
-    if controls.skips or controls.accumulate > 1:
-        guard = t.read("now.applies", "bool", Level.SHARED) & control.has_gradient(t, grad_dtype)
+    if controls.skips or controls.accumulate > 1 or controls.has_blanks:
+        applies = t.read("now.applies", "bool", Level.SHARED)
+        guard = applies & control.has_gradient(t, controls, grad_dtype)
     return t.kernel(guard, controls.numerics)
 
 

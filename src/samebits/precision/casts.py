@@ -75,6 +75,8 @@ def is_array(x: object) -> bool:
 def cast(x: Array, dtype: str) -> Array:
     """A floating array in a floating dtype. If either is not floating, the array itself."""
     source = dtypes.name_of(x.dtype)
+    if source.startswith((">f", "<f")):
+        raise TypeError(f"An array has dtype {source}. Convert it to the native byte order.")
     if source == dtype or source not in dtypes.FLOATS or dtype not in dtypes.FLOATS:
         return x
     return call(("Cast", True, dtype), [x], [])[0]

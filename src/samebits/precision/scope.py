@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 import threading
 from typing import Any
@@ -15,7 +14,7 @@ from samebits.precision.names import dtype_name
 ABSENT, OFF = "", "off"
 
 _thread = threading.local()  # Dynamo cannot trace a ContextVar.
-_lock = threading.Lock()
+_contexts: dict[str, Any] = {}
 
 
 def current() -> str:
@@ -64,13 +63,9 @@ class autocast(contextlib.ContextDecorator):
 
 def _jax_context() -> Any:
     """What makes the scope a part of the key of `jax.jit`'s caches."""
-    with _lock:
-        return _make_jax_context()
-
-
-@functools.cache
-def _make_jax_context() -> Any:
-    return sys.modules["jax"].make_user_context(ABSENT)
+    return _contexts.get("jax") or _contexts.setdefault(
+        "jax", sys.modules["jax"].make_user_context(ABSENT)
+    )
 
 
 def require_known_to_jax() -> None:

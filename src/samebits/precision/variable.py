@@ -86,6 +86,8 @@ class Variable(Box):
             value = self._from_python(value, dtype)
         elif not under_dynamo() and find_library(value) is not find_library(self.array):
             raise TypeError("The value is of another library than the variable. Convert it.")
+        if not under_dynamo() and not (library := library_of(value, "value")).is_traced(value):
+            library.require(value, "The value")
         if tuple(value.shape) != self.shape:
             raise ValueError(f"The value has shape {tuple(value.shape)}. Give it {self.shape}.")
         given = dtypes.name_of(value.dtype)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from samebits.arrays import arguments, dtypes
+from samebits.arrays.caches import cached_property
 from samebits.arrays.library import Array, Library
 from samebits.autodiff.function import Backward, Function, make
 from samebits.graph.kernel import Kernel, Tracer
@@ -64,7 +65,7 @@ class CrossEntropy(Function):
                 "Leave out one of them."
             )
 
-    @functools.cached_property
+    @cached_property
     def slots(self) -> list[str]:
         return ["logits", "labels"]
 
@@ -156,7 +157,7 @@ class CrossEntropyBackward(CrossEntropy):
 
     has_backward = False
 
-    @functools.cached_property
+    @cached_property
     def slots(self) -> list[str]:
         return ["grad", "logits", "labels", *Summary._fields * self.summarized]
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from samebits.arrays import arguments, dtypes
+from samebits.arrays.caches import cached_property
 from samebits.arrays.library import Array, Library, Shape
 from samebits.autodiff.function import Backward, Function, make
 from samebits.graph.kernel import Kernel, Tracer
@@ -42,7 +43,7 @@ class Softmax(Function):
         if self.dtype is not None:
             arguments.choice("dtype", self.dtype, dtypes.FLOATS)
 
-    @functools.cached_property
+    @cached_property
     def slots(self) -> list[str]:
         return ["x", *["mask"] * self.has_mask, *["length"] * self.has_length]
 
@@ -103,7 +104,7 @@ class SoftmaxBackward(Softmax):
 
     has_backward = False
 
-    @functools.cached_property
+    @cached_property
     def slots(self) -> list[str]:
         saved = "x" if self.function == "logsumexp_backward" else "y"
         return ["grad", saved, *["mask"] * self.has_mask, *["length"] * self.has_length]

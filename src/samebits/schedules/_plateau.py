@@ -145,6 +145,8 @@ def _widened(value: Any) -> Any:
     """Unlike a beta, these numbers can do with the digits of a half."""
     library = find_library(value)
     if library is not None and dtypes.name_of(value.dtype) in dtypes.HALVES:
+        if not library.is_traced(value):
+            library.require(value, "A number")
         return library.convert(value, "float32")
     return value
 
@@ -157,7 +159,9 @@ def _count(name: str, value: Any, low: int) -> Any:
 
 def _beside(state: PlateauState, like: Array) -> PlateauState:
     library = library_of(like, "like")
-    return type(state)(*(library.from_numpy(np.asarray(x), library.device(like)) for x in state))
+    return type(state)(
+        *(library.from_numpy(NUMPY.to_numpy(x), library.device(like)) for x in state)
+    )
 
 
 def _update(state: PlateauState, call: tuple[Plateau, Any]) -> PlateauState:

@@ -1,11 +1,8 @@
-"""What the targets that work on raw memory share: the checks, copies and new arrays of a call."""
+"""What the targets that work on raw memory share: the copies and new arrays of a call."""
 
 from __future__ import annotations
 
 import abc
-import itertools
-import math
-import operator
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from samebits.arrays import dtypes, memory
-from samebits.arrays.library import Array, HostLibrary, Region, Shape
+from samebits.arrays.library import Array, HostLibrary, Shape
+from samebits.arrays.memory import Region
 from samebits.targets.program import Program, Spec
-from samebits.targets.target import Arguments, Task, assign_all
+from samebits.targets.target import Arguments
 
 
 class Binding(abc.ABC):
@@ -26,32 +24,16 @@ class Binding(abc.ABC):
     """
 
     def __init__(
-        self,
-        library: HostLibrary,
-        program: Program,
-        arrays: list[Array],
-        task: Task,
-        in_place: bool,
+        self, library: HostLibrary, program: Program, arrays: list[Array], in_place: bool
     ) -> None:
-        self._library, self._task, self._specs = library, task, program.specs
+        self._library, self._specs = library, program.specs
         regions = [library.region(array) for array in arrays]
-        self._written = program.written if in_place else []
-        self._watched = [i for i in self._written if task.is_watched(i)]
-        self._guard = memory.WriteGuard(regions, self._written, task.label) if in_place else None
-        self._needed = [-math.inf if 0 in r.shape else memory.extent(r)[1] for r in regions]
-        self._checked = b"\xff" * 8 * len(arrays)  # No array is at this address.
+        self._written = frozenset(program.written if in_place else ())
         self.strides, permuted = _with_rows_apart(program, regions), _permuted(program, regions)
         self._strided = [
             i
             for i, region in enumerate(regions)
             if i not in permuted and i not in self.strides and not memory.is_row_major(region)
-        ]
-        # Layouts do not show torch's lazy conjugates, nor the negated parts taken from them.
-        tensors = {r for launch in program.launches for leaf in launch.tensors for r in leaf}
-        self._maybe_lazy = [
-            i
-            for i, spec in enumerate(program.specs[: program.arity])
-            if spec.dtype in dtypes.COMPONENTS or (spec.size == 1 and i in tensors)
         ]
         fresh = program.returned(in_place)
         self._pack_results = struct.Struct(f"{len(fresh)}Q").pack
@@ -64,8 +46,14 @@ class Binding(abc.ABC):
         """A function that makes uninitialised row-major arrays beside the arguments."""
 
     @abc.abstractmethod
-    def run(self, arguments: bytes, results: bytes, numbers: Sequence[Any]) -> None:
-        """Run the program, given the addresses of its arguments and of its new arrays."""
+    def run(
+        self,
+        arguments: bytes,
+        results: bytes,
+        numbers: Sequence[Any],
+        writers: Sequence[Callable[[], object]] = (),
+    ) -> None:
+        """Run the program on these addresses, then call `writers`. No signal may come between."""
 
     def _result_allocator(self, register: int, like: int | None) -> Callable[[list[Array]], Array]:
         library, spec = self._library, self._specs[register]
@@ -75,54 +63,24 @@ class Binding(abc.ABC):
         return lambda arrays: allocate()
 
     def __call__(self, arguments: Arguments, numbers: Sequence[Any]) -> Sequence[Array]:
-        library, arrays, addresses = self._library, arguments.arrays, arguments.addresses
-        if addresses != self._checked:
-            self._check(arrays, addresses)
+        library, (arrays, _, addresses, originals) = self._library, arguments
         fresh = [allocate(arrays) for allocate in self._allocators]
         results = self._pack_results(*map(library.address, fresh))
-        copies = self._copies(arrays) if self._strided or self._maybe_lazy else None
-        if copies:
-            table = np.frombuffer(addresses, np.uint64).copy()
-            table[list(copies)] = [library.address(copy) for copy in copies.values()]
-            addresses = table.tobytes()
-        if self._watched:
-            library.mark_written(list(map(arrays.__getitem__, self._watched)))
-        copied = [(arrays[i], copies[i]) for i in self._written if i in copies] if copies else ()
-        try:
+        if not (self._strided or originals):
             self.run(addresses, results, numbers)
-            if copied:
-                assign_all(library, copied)
-        except KeyboardInterrupt:  # Before the run or after it, the copies fit the other arrays.
-            assign_all(library, copied)
-            raise
+            return fresh
+        copies = {i: self.allocator(self._specs[i])() for i in self._strided}
+        table = np.frombuffer(addresses, np.uint64).copy()
+        table[self._strided] = list(map(library.address, copies.values()))
+        writers = [
+            library.writer(originals.get(i, arrays[i]), copies.get(i, arrays[i]))
+            for i in self._written.intersection([*copies, *originals])
+        ]
+        with library.writing():
+            for i, copy in copies.items():
+                library.writer(copy, arrays[i])()
+            self.run(table.tobytes(), results, numbers, writers)
         return fresh
-
-    def _check(self, arrays: list[Array], addresses: bytes) -> None:
-        """Repeat the checks that depend on where the arrays are, for those that have moved."""
-        if self._library.can_lose_memory:
-            moved = _differing(addresses, self._checked)
-            room = self._library.room(list(map(arrays.__getitem__, moved)))
-            is_short = map(operator.lt, room, map(self._needed.__getitem__, moved))
-            for i in itertools.compress(moved, is_short):
-                raise TypeError(f"{self._task.label(i)} {self._library.flaw(arrays[i])}.")
-        if self._guard is not None:
-            self._guard.check(np.frombuffer(addresses, np.int64))
-        self._checked = addresses
-
-    def _copies(self, arrays: list[Array]) -> dict[int, Array]:
-        """Row-major copies of the arrays that the kernels cannot take as they are."""
-        library, copies = self._library, {}
-        for i in self._strided + [i for i in self._maybe_lazy if library.is_lazy(arrays[i])]:
-            copies[i] = self.allocator(self._specs[i])()
-            library.assign(copies[i], arrays[i])
-        return copies
-
-
-def _differing(a: bytes, b: bytes) -> Sequence[int]:
-    """The positions at which two lists of addresses may differ."""
-    if len(a) <= 32:
-        return range(len(a) // 8)
-    return np.flatnonzero(np.frombuffer(a, np.int64) != np.frombuffer(b, np.int64)).tolist()
 
 
 def _with_rows_apart(program: Program, regions: list[Region]) -> dict[int, Shape]:

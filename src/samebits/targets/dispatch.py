@@ -6,9 +6,10 @@ import contextlib
 import contextvars
 import functools
 import sys
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
+from samebits.arrays.caches import ByArrays
 from samebits.arrays.library import (
     Array,
     HostLibrary,
@@ -17,11 +18,21 @@ from samebits.arrays.library import (
     library_of,
     under_dynamo,
 )
+from samebits.targets import gate
 from samebits.targets.eager import Eager
-from samebits.targets.target import Executable, Target, Task, describe
+from samebits.targets.target import Arguments, Executable, Target, Task, describe
 
-_CAPACITY = 4096
-_prepared: dict[Hashable, tuple[Executable, list[Any]]] = {}
+Call: TypeAlias = Callable[[Sequence[Any]], Sequence[Array]]
+"""Takes a call's numbers, and returns the results that are new arrays."""
+
+
+class _Prepared(NamedTuple):
+    executable: Executable
+    tags: list[Any]
+    check: Callable[[Arguments], None] | None
+
+
+_prepared: ByArrays[_Prepared] = ByArrays()
 _diversion: contextvars.ContextVar[Target | None] = contextvars.ContextVar("target", default=None)
 
 
@@ -37,26 +48,39 @@ def run(
     if under_dynamo():  # Not a call that has an op of its own, so it breaks the graph.
         untraced = sys.modules["torch"].compiler.disable(run)
         return untraced(task, arrays, numbers, compiled=compiled, in_place=in_place)  # type: ignore[no-any-return]
+    tags, call = bind(task, arrays, compiled, in_place)
+    return tags, call(numbers)
+
+
+def bind(task: Task, arrays: list[Array], compiled: bool, in_place: bool) -> tuple[list[Any], Call]:
+    """The half of `run` that makes all the checks and writes nothing: the tags, and the rest."""
     library = find_library(arrays[0]) or library_of(arrays[0], task.label(0))
-    on_host = library.is_readable(arrays[0])
-    target = _target(library, compiled, None if on_host else library.device(arrays[0]))
-    if (other := _diversion.get()) and compiled and on_host and other.library is library:
-        target = other
-    arguments = target.inspect(arrays, task)
-    key = (task, target, in_place, arguments.layout)
+    target = _target_for(library, arrays[0], compiled)
+    arguments = gate.admit(target, arrays, task, in_place)
+    key = task, target, in_place, arguments.layout
     entry = _prepared.get(key)
     if entry is None:
-        program = task.build(describe(library, arrays, task))
-        tags = [
-            program.tags.get(register, register)
-            for register in program.returned(in_place and library.mutable)
-        ]
-        entry = target.prepare(program, arguments, task, in_place=in_place), tags
-        if len(_prepared) >= _CAPACITY:
-            _prepared.clear()
-        _prepared[key] = entry
-    executable, tags = entry
-    return tags, executable(arguments, numbers)
+        program = task.build(describe(library, arguments.arrays, task))
+        writes, check = in_place and library.mutable, None
+        if writes and arguments.addresses:
+            check = gate.write_check(library, arguments, program.written, task)
+        executable = target.prepare(program, arguments, task, in_place=in_place)
+        tags = [program.tags.get(register, register) for register in program.returned(writes)]
+        entry = _prepared.keep(key, _Prepared(executable, tags, check), len(arrays))
+    if entry.check:
+        entry.check(arguments)
+    return entry.tags, functools.partial(entry.executable, arguments)
+
+
+def _target_for(library: Library, first: Array, compiled: bool) -> Target:
+    if library.is_watched():
+        from samebits.targets.watched import through_op
+
+        return through_op(run, compiled)
+    on_host = library.is_readable(first)
+    if (other := _diversion.get()) and compiled and on_host and other.library is library:
+        return other
+    return _target(library, compiled, None if on_host else library.device(first))
 
 
 @contextlib.contextmanager

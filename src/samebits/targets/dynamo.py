@@ -1,4 +1,4 @@
-"""Takes a call through `torch.compile` as one custom op, which Inductor cannot rewrite.
+"""Takes a call through `torch.compile`, or past a mode, as one custom op that none can rewrite.
 
 Dynamo traces only the few lines here that take the arguments apart. At run time the op puts them
 together again and makes the ordinary call, with all its checks.
@@ -6,13 +6,17 @@ together again and makes the ordinary call, with all its checks.
 
 from __future__ import annotations
 
+import ast
 import dataclasses
+import functools
 import operator
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
 
+from samebits.arrays import torch_modes
 from samebits.arrays.trees import Tree
 
 Skeleton: TypeAlias = tuple[Any, ...]
@@ -21,14 +25,48 @@ Skeleton: TypeAlias = tuple[Any, ...]
 READS_THE_HOST = (torch.Tag.cudagraph_unsafe,)
 """The tags of an op that reads numbers in Python, which a CUDA graph would freeze."""
 
-_known: list[Any] = []
+_known: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+"""The functions, classes and rules that graphs name. Dynamo drops a graph once one has died."""
 
 
 @torch.compiler.assume_constant_result
-def _remember(thing: Any) -> int:
-    """A number that the op can take in place of a Python object."""
-    _known.append(thing)
-    return len(_known) - 1
+def _name(thing: Any) -> str:
+    """A name that the op can take in place of a Python object."""
+    name = f"{getattr(thing, '__module__', '')}.{getattr(thing, '__qualname__', '')}"
+    if _known.setdefault(name, thing) is not thing:
+        _known[name := f"{name}@{id(thing):x}"] = thing
+    return name
+
+
+def _named(name: str) -> Any:
+    if (thing := _known.get(name)) is None:
+        raise RuntimeError(
+            "This graph holds a call of samebits that was traced in another process, or that has "
+            "since left its cache. Trace the graph again."
+        )
+    return thing
+
+
+@torch.compiler.assume_constant_result
+def _text(constants: tuple[Any, ...]) -> str:
+    """Nested tuples as a literal, in which a list holds the name of an object."""
+
+    def literal(x: Any) -> Any:
+        if type(x) is tuple:
+            return tuple(map(literal, x))
+        return x if x is None or type(x) in (bool, int, float, str) else [_name(x)]
+
+    return repr(literal(constants))
+
+
+@functools.lru_cache(maxsize=64)
+def _parse(text: str) -> Any:
+    def revived(x: Any) -> Any:
+        if isinstance(x, tuple):
+            return tuple(map(revived, x))
+        return _named(*x) if isinstance(x, list) else x
+
+    return revived(ast.literal_eval(text))
 
 
 def _strip(tree: Tree, tensors: list[torch.Tensor], floats: list[float]) -> Skeleton:
@@ -55,7 +93,7 @@ def _strip(tree: Tree, tensors: list[torch.Tensor], floats: list[float]) -> Skel
             *[_strip(getattr(tree, n), tensors, floats) for n in names],
         )
     id(tree)  # Makes Dynamo guard on which object this is.
-    return "object", _remember(tree)
+    return "object", _name(tree)
 
 
 def _rebuild(skeleton: Skeleton, tensors: Iterator[torch.Tensor], floats: Iterator[float]) -> Tree:
@@ -63,7 +101,7 @@ def _rebuild(skeleton: Skeleton, tensors: Iterator[torch.Tensor], floats: Iterat
     if kind in ("tensor", "float"):
         return next(tensors if kind == "tensor" else floats)
     if kind in ("constant", "object"):
-        return skeleton[1] if kind == "constant" else _known[skeleton[1]]
+        return skeleton[1] if kind == "constant" else _named(skeleton[1])
     make, keys = skeleton[1], skeleton[2]
     children = [_rebuild(child, tensors, floats) for child in skeleton[3:]]
     if kind == "sequence":
@@ -82,7 +120,7 @@ def call(
     skeletons = _strip(subject, subjects, floats), _strip(rest, others, floats)
     one = torch.ones((), dtype=torch.float64, device="cpu")
     numbers = torch.stack([one * x for x in [*floats, 0.0]])
-    key = _remember((function, skeletons))
+    key = _text((function, skeletons))
     with torch.no_grad():
         if in_place:
             _update(key, subjects, others, numbers)
@@ -96,10 +134,11 @@ def call_for(function: Callable[[Tree, Tree], Tree], like: Any, dtype: str, rest
     return call(function, torch.empty_like(like, dtype=getattr(torch, dtype)), rest, in_place=False)
 
 
-def _run(key: int, tensors: Sequence[torch.Tensor], numbers: torch.Tensor) -> tuple[Tree, Skeleton]:
-    function, skeletons = _known[key]
+def _run(key: str, tensors: Sequence[torch.Tensor], numbers: torch.Tensor) -> tuple[Tree, Skeleton]:
+    function, skeletons = _parse(key)
     supply = iter(tensors), iter(numbers.tolist())
-    return function(*[_rebuild(skeleton, *supply) for skeleton in skeletons]), skeletons[0]
+    with torch_modes.within_op():
+        return function(*[_rebuild(skeleton, *supply) for skeleton in skeletons]), skeletons[0]
 
 
 def _tensors_of(tree: Tree, skeleton: Skeleton) -> Iterator[torch.Tensor]:
@@ -112,14 +151,14 @@ def _tensors_of(tree: Tree, skeleton: Skeleton) -> Iterator[torch.Tensor]:
 
 @torch.library.custom_op("samebits::update", mutates_args=("subjects",), tags=READS_THE_HOST)
 def _update(
-    key: int, subjects: list[torch.Tensor], others: list[torch.Tensor], numbers: torch.Tensor
+    key: str, subjects: list[torch.Tensor], others: list[torch.Tensor], numbers: torch.Tensor
 ) -> None:
     _run(key, subjects + others, numbers)
 
 
 @torch.library.custom_op("samebits::compute", mutates_args=(), tags=READS_THE_HOST)
 def _compute(
-    key: int, subjects: list[torch.Tensor], others: list[torch.Tensor], numbers: torch.Tensor
+    key: str, subjects: list[torch.Tensor], others: list[torch.Tensor], numbers: torch.Tensor
 ) -> list[torch.Tensor]:
     results = _tensors_of(*_run(key, subjects + others, numbers))
     # An op may return none of its inputs, and must lay out its results as it has announced.
@@ -131,6 +170,6 @@ def _compute(
 
 @_compute.register_fake
 def _(
-    key: int, subjects: list[torch.Tensor], others: list[torch.Tensor], numbers: torch.Tensor
+    key: str, subjects: list[torch.Tensor], others: list[torch.Tensor], numbers: torch.Tensor
 ) -> list[torch.Tensor]:
     return [torch.empty_like(subject) for subject in subjects]

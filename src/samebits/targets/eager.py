@@ -5,19 +5,18 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from samebits.arrays import dtypes
+from samebits.arrays import dtypes, interrupts
 from samebits.arrays.library import Array, Library, Shape, find_library
-from samebits.arrays.memory import WriteGuard
 from samebits.graph.kernel import Kernel
 from samebits.graph.lowering import lower
 from samebits.graph.node import BLOCK, Level, Node
 from samebits.targets.eager_rows import run_rows, tree_sum
 from samebits.targets.program import Launch, Program, Spec
-from samebits.targets.target import Arguments, Executable, Target, Task, assign_all
+from samebits.targets.target import Arguments, Executable, Target, Task
 
 _OPERATORS: dict[str, Callable[..., Array]] = {
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "abs", "xor")},
@@ -43,24 +42,23 @@ class Eager(Target):
         interpreter = _interpreter(library, library.device(arguments.arrays[0]))
 
         def execute(arguments: Arguments, numbers: Sequence[Any]) -> Sequence[Array]:
-            arrays = arguments.arrays
-            if in_place:
-                regions = [library.region(array) for array in arrays]
-                guard = WriteGuard(regions, program.written, task.label)
-                guard.check(np.array([region.address for region in regions]))
+            arrays, _, _, originals = arguments
             with library.computing():
                 rounded = {(i, d): interpreter.number(numbers[i], d) for i, d in program.numbers}
                 results = dict(
                     zip(program.results, interpreter.run(program, arrays, rounded), strict=True)
                 )
-                if in_place:
-                    assign_all(library, ((arrays[i], results.pop(i)) for i in program.written))
+            if in_place:
+                targets = {i: originals.get(i, arrays[i]) for i in program.written}
+                writers = [library.writer(x, results.pop(i)) for i, x in targets.items()]
+                with library.writing():
+                    interrupts.together(writers)
             return list(results.values())
 
         return execute
 
 
-@functools.cache
+@functools.lru_cache(maxsize=64)
 def _interpreter(library: Library, device: Any) -> Interpreter:
     return Interpreter(library, device)
 
@@ -159,7 +157,7 @@ class Interpreter:
                 registers[register] = xp.broadcast_to(zero, _real_shape(spec))
             return registers[register]
 
-        leaves = range(len(launch.ranks))
+        leaves, guard = range(len(launch.ranks)), cast(Node, kernel.guard)
         values: dict[Node, Array] = {}
         for node in kernel.scalar_nodes:  # A scalar of each leaf is one vector for all of them.
             operands = [values[arg] for arg in node.args]
@@ -187,11 +185,14 @@ class Interpreter:
                 results += zip(kernel.element_outputs, new, strict=True)
             elif kernel.element_outputs:
                 new = [read(output.slot, leaf) for output in kernel.element_outputs]
-                if specs[launch.tensors[leaf][0]].size:
+                if specs[launch.tensors[leaf][0]].size and self._may_hold(own.get(guard)):
                     streams = [read(node.attr, leaf) for node in kernel.streams]
                     new = self.elements(kernel, [own[n] for n in kernel.carried], streams, new)
                 results += zip(kernel.element_outputs, new, strict=True)
             registers.update((launch.slots[output.slot][leaf], x) for output, x in results)
+
+    def _may_hold(self, guard: Array | None) -> bool:
+        return guard is None or not self.library.is_readable(guard) or bool(guard)
 
     def elements(
         self, kernel: Kernel, carried: list[Array], streams: list[Array], old: list[Array]

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from samebits.arrays import dtypes
+from samebits.arrays.caches import cached_property
 from samebits.arrays.library import Shape
 from samebits.graph.kernel import Kernel
 from samebits.graph.node import BLOCK, Level, Node
@@ -85,7 +85,7 @@ class Program:
         """The arguments that get new values."""
         return [register for register in self.results if register < self.arity]
 
-    @functools.cached_property
+    @cached_property
     def picks(self) -> dict[str, list[int]]:
         """For each compute dtype, the positions of the numbers that are wanted in it."""
         return {wide: [i for i, dtype in self.numbers if dtype == wide] for wide in dtypes.WIDE}

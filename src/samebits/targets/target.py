@@ -1,13 +1,13 @@
-"""What every target offers, and the checks that all of them make on a call's arrays."""
+"""What a task tells a target, and what every target offers."""
 
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from samebits.arrays import dtypes
-from samebits.arrays.library import Array, Library, library_of
+from samebits.arrays.library import Array, Library, find_library, library_of
 from samebits.targets.program import Program, Spec
 
 
@@ -22,18 +22,16 @@ class Task(abc.ABC):
     def build(self, specs: Sequence[Spec]) -> Program:
         """The program for such arguments. Raises if they do not fit the task."""
 
-    def is_watched(self, argument: int) -> bool:
-        """Whether the library's autodiff may hold this argument, and so must hear of a write."""
-        return True
-
 
 class Arguments(NamedTuple):
-    """A call's arrays, as a target has inspected them."""
+    """A call's arrays, as the gate has admitted them. They keep the addresses alive."""
 
     arrays: list[Array]
     layout: Hashable
     """Equal for two calls only if one executable is right for both."""
     addresses: bytes = b""
+    originals: Mapping[int, Array] = {}
+    """The caller's own arrays, where `arrays` has copies. A write must reach them too."""
 
 
 Executable: TypeAlias = Callable[[Arguments, Sequence[Any]], Sequence[Array]]
@@ -46,10 +44,9 @@ class Target(abc.ABC):
     def __init__(self, library: Library) -> None:
         self.library = library
 
-    def inspect(self, arrays: list[Array], task: Task) -> Arguments:
-        """Look at the arrays of a call. This runs on every call, unlike `prepare`."""
-        specs = describe(self.library, arrays, task)
-        return Arguments(arrays, (specs, self.library.device(arrays[0])))
+    def inspect(self, arrays: list[Array], task: Task) -> Arguments | None:
+        """A quick way through the gate, for arrays that can all be seen at once to be plain."""
+        return None
 
     @abc.abstractmethod
     def prepare(
@@ -59,34 +56,23 @@ class Target(abc.ABC):
 
 
 def describe(library: Library, arrays: Sequence[Array], task: Task) -> tuple[Spec, ...]:
-    """The specs of arrays, which must be usable, of one library and on one device."""
-    specs = []
+    """The specs of arrays, which must be of one library and on one device."""
     device = library.device(arrays[0])
     for i, array in enumerate(arrays):
-        if type(array) is not type(arrays[0]):
-            other = library_of(array, task.label(i))
-            if other is not library:
-                raise TypeError(
-                    f"{task.label(i)} is an array of {other.name}, but {task.label(0)} is one of "
-                    f"{library.name}. Convert them to one library."
-                )
-        if flaw := library.flaw(array):
-            raise TypeError(f"{task.label(i)} {flaw}.")
+        require_library(library, array, task, i)
         if library.device(array) != device:
             raise ValueError(
                 f"{task.label(i)} is on {library.device(array)}, but {task.label(0)} is on "
                 f"{device}. Move them to one device."
             )
-        specs.append(Spec(dtypes.name_of(array.dtype), tuple(array.shape)))
-    return tuple(specs)
+    return tuple(Spec(dtypes.name_of(x.dtype), tuple(x.shape)) for x in arrays)
 
 
-def assign_all(library: Library, pairs: Iterable[tuple[Array, Array]]) -> None:
-    """Copy each source into its target. Ctrl-C takes effect only once all are copied."""
-    pairs = list(pairs)
-    try:
-        for target, source in pairs:
-            library.assign(target, source)
-    except KeyboardInterrupt:
-        assign_all(library, pairs)
-        raise
+def require_library(library: Library, array: Array, task: Task, argument: int) -> None:
+    """Raise TypeError unless an argument is an array of the library of the first."""
+    if find_library(array) is not library:
+        other = library_of(array, task.label(argument))
+        raise TypeError(
+            f"{task.label(argument)} is an array of {other.name}, but {task.label(0)} is one of "
+            f"{library.name}. Convert them to one library."
+        )

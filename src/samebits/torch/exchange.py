@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import StateDict
 
-from samebits.arrays import trees
+from samebits.arrays import interrupts, trees
 from samebits.arrays.library import library_of
 from samebits.arrays.torch import TORCH
 from samebits.arrays.trees import Tree
@@ -63,9 +63,10 @@ def from_functional(optimizer: Optimizer, params: Tree, state: OptimizerState) -
     }
     for group in saved["param_groups"]:
         group[groups.RUN_STATE] = run_state
-    optimizer.load_state_dict(saved)
-    for name, ours, theirs in zip(batch.names, batch.weights, weights, strict=True):
-        sharding.assign(ours.detach(), theirs, name)
+    with interrupts.held():
+        optimizer.load_state_dict(saved)
+        for name, ours, theirs in zip(batch.names, batch.weights, weights, strict=True):
+            sharding.assign(ours.detach(), theirs, name)
 
 
 def to_stock(optimizer: Optimizer) -> StateDict:
@@ -103,7 +104,9 @@ def _ours(optimizer: Optimizer) -> Optimizer:
 def _copy(array: Any) -> torch.Tensor:
     library = library_of(array, "A leaf")
     if library is TORCH:
-        return sharding.whole(array.detach()).clone()  # type: ignore[no-any-return]
+        array = sharding.whole(array.detach())
+        TORCH.require(array, "A leaf")
+        return TORCH.plain(array).clone()  # type: ignore[no-any-return]
     return TORCH.from_numpy(library.to_numpy(array))  # type: ignore[no-any-return]
 
 

@@ -11,14 +11,19 @@ import dataclasses
 import functools
 import itertools
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+import torch
+
 from samebits import schedules
 from samebits.arrays import arguments
+from samebits.arrays.arguments import NOT_NEGATIVE
 from samebits.graph.numerics import Numerics
-from samebits.optim import settings
+from samebits.optim import rates, settings
 from samebits.optim.loss_scale import LossScale
+from samebits.optim.names import bare
 from samebits.optim.rule import Rule
 from samebits.optim.settings import Run, Settings
 from samebits.schedules import Schedule
@@ -33,6 +38,9 @@ RUN_STATE = "run_state"
 FIRST_LR = "first_lr"
 """The key of the rate with which a group was made."""
 
+SCHEDULE = "schedule"
+"""The key of a group's schedule, as JSON. Under `ScheduleLR` it may hold the last rate written."""
+
 SWITCHES = {
     "release_gradients": False,
     "foreach": None,
@@ -42,7 +50,7 @@ SWITCHES = {
 }
 """What the torch form takes beside the arguments of the functional one."""
 
-OWN_KEYS = (FORMAT_KEY, RUN_STATE, FIRST_LR, "schedule", "release_gradients")
+OWN_KEYS = (FORMAT_KEY, RUN_STATE, FIRST_LR, SCHEDULE, "release_gradients")
 """Beside the options, what our groups hold and torch's do not."""
 
 _CLASSES = {"loss_scale": LossScale, "numerics": Numerics}
@@ -59,9 +67,9 @@ def to_plain(values: Mapping[str, Any]) -> Group:
         if isinstance(plain.get(name), kind):
             plain[name] = dataclasses.asdict(plain[name])
     if isinstance(lr := plain.get("lr"), Schedule):
-        plain |= {"lr": lr.peak or 1.0, "schedule": json.dumps(lr.to_config())}
+        plain |= {"lr": lr.peak or 1.0, SCHEDULE: json.dumps(lr.to_config())}
     elif "lr" in plain:
-        plain.setdefault("schedule", None)
+        plain.setdefault(SCHEDULE, None)
     if isinstance(overrides := plain.get("overrides"), Mapping):
         plain["overrides"] = {k: _plain_override(x) for k, x in overrides.items()}
     return plain
@@ -78,21 +86,39 @@ def _schedule(config: str) -> Schedule:
     return schedules.from_config(json.loads(config))
 
 
+def schedule_of(group: Group) -> Schedule | None:
+    """The schedule that a group was given as its `lr`."""
+    config = group.get(SCHEDULE)
+    return _schedule(config) if isinstance(config, str) else None
+
+
+def overrides_lr(group: Group) -> bool:
+    """Whether some leaves of one of our groups have a rate of their own."""
+    return FORMAT_KEY in group and any("lr" in x for x in (group["overrides"] or {}).values())
+
+
 def leaf_arguments(group: Group) -> Group:
     """A group with its schedules as the functional form takes them."""
-    lr = group["lr"]
+    changed: Group = {}
     if isinstance(overrides := group["overrides"], dict):
-        group = group | {
-            "overrides": {k: _revived_override(x, group) for k, x in overrides.items()}
-        }
-    if group["schedule"]:
-        schedule = _schedule(group["schedule"])
-        group = group | {"lr": settings.Scaled(schedule, _ratio(lr, schedule.peak or 1.0))}
-    return group
+        changed["overrides"] = {k: _revived_override(x, group) for k, x in overrides.items()}
+    if schedule := schedule_of(group):
+        changed["lr"] = _following(group, schedule, schedule.peak or 1.0)
+    return group | changed if changed else group
 
 
-def _ratio(lr: Any, base: float) -> Any:
-    return arguments.hyperparameter("lr", lr, arguments.NOT_NEGATIVE) / base
+def _following(group: Group, rate: Any, base: float) -> Any:
+    """A number or a schedule, raised or lowered as the group's "lr" has been from `base`.
+
+    `ScheduleLR` stands for a schedule given as `lr`, so the rates that it writes move nothing.
+    """
+    if isinstance(rate, Schedule):
+        return settings.Scaled(rate, _following(group, 1.0, base))
+    now, rate = (arguments.hyperparameter("lr", x, NOT_NEGATIVE) for x in (group["lr"], rate))
+    if isinstance(now, float) and not isinstance(rate, float):
+        now = rate.new_full((), now, dtype=torch.float64)
+    written = group[SCHEDULE] if isinstance(group[SCHEDULE], float) else math.nan
+    return rates.in_proportion(rate, now, base, also=written, compiled=group["compiled"])
 
 
 def _revived_override(changes: Any, group: Group) -> Any:
@@ -105,10 +131,8 @@ def _revived_override(changes: Any, group: Group) -> Any:
             "overrides sets an lr, which schedulers would scale with the group's. But that starts "
             "at 0. Give the group a rate above 0, or use parameter groups."
         )
-    factor = _ratio(group["lr"], base)
-    if isinstance(lr, dict):
-        return changes | {"lr": settings.Scaled(_schedule(json.dumps(lr)), factor)}
-    return changes | {"lr": arguments.hyperparameter("lr", lr, arguments.NOT_NEGATIVE) * factor}
+    lr = _schedule(json.dumps(lr)) if isinstance(lr, dict) else lr
+    return changes | {"lr": _following(group, lr, base)}
 
 
 @functools.lru_cache(maxsize=64)
@@ -156,6 +180,22 @@ def names_of(groups: Sequence[Group]) -> tuple[str, ...]:
     return _positions(sum(len(group["params"]) for group in groups))
 
 
+def bare_names_of(groups: Sequence[Group]) -> tuple[str, ...]:
+    """Their names without a wrapper's prefix. A group that is cut out of others brings its own."""
+    return groups[0].get("bare_names") or bare(names_of(groups))
+
+
+def require_matches(groups: Sequence[Group]) -> None:
+    """Raise ValueError for a pattern that matches no name in the groups that have it."""
+    owners = [group["overrides"] or () for group in groups for _ in group["params"]]
+    for pattern in dict.fromkeys(itertools.chain.from_iterable(owners)):
+        reach = [pattern in overrides for overrides in owners]
+        names = [
+            list(itertools.compress(x, reach)) for x in (names_of(groups), bare_names_of(groups))
+        ]
+        settings.require_matches([pattern], *names)
+
+
 @functools.lru_cache(maxsize=16)
 def _positions(count: int) -> tuple[str, ...]:
     return tuple(map(str, range(count)))
@@ -172,8 +212,9 @@ def read(
             choices += [len(found)] * count
             found.append(settings.leaf_settings(rule, group))
             continue
-        own = names[len(choices) : len(choices) + count]
-        kinds, picks = settings.classify(tuple(group["overrides"]), own)
+        own = slice(len(choices), len(choices) + count)
+        patterns = tuple(group["overrides"])
+        kinds, picks = settings.classify(patterns, names[own], bare_names_of(groups)[own])
         choices += [len(found) + pick for pick in picks]
         found += [settings.overridden(rule, group, patterns) for patterns in kinds]
     return settings.run_settings(run_arguments(groups)), found, names, choices

@@ -11,9 +11,10 @@ import torch
 
 from samebits.arrays.torch import TORCH
 from samebits.graph.noise import identity
+from samebits.optim import callers
 from samebits.optim.batch import Batch
 from samebits.optim.rule import Rule
-from samebits.optim.settings import Run
+from samebits.optim.settings import DEFAULTS, Run
 from samebits.optim.state import RUN_SPECS, LeafState, initial_run_state, spec_of
 from samebits.torch import groups as grouping
 from samebits.torch import release, sharding
@@ -43,7 +44,7 @@ def restore(
     # What torch.optim's groups lack, the storages for one, stays as this optimizer has it.
     groups = [{**ours, **theirs} for ours, theirs in zip(live, saved["param_groups"], strict=True)]
     for group, ours in zip(groups, live, strict=True):
-        if version is None and ours["schedule"]:  # The saved rate is some scheduler's present one.
+        if version is None and grouping.schedule_of(ours):  # The saved rate is a scheduler's.
             group["lr"] = ours["lr"]
         if version is None:  # Our overrides and noise go by our own names.
             group.pop("param_names", None)
@@ -66,7 +67,31 @@ def restore(
         _copy(batch, groups[0][RUN_STATE])
     for group in groups:
         group[RUN_STATE] = batch.run_state
+    _warn_of_replaced(live, groups)
     return groups, {keys[i]: state for i, state in zip(held, batch.states, strict=True)}
+
+
+def _warn_of_replaced(live: Sequence[Group], loaded: Sequence[Group]) -> None:
+    """As in torch the saved options win, but one that the user has chosen must not go unsaid."""
+
+    def options(group: Group) -> Group:
+        return {name: group[name] for name in DEFAULTS} | {"lr": grouping.schedule_of(group)}
+
+    unset, replaced = options(grouping.to_plain(DEFAULTS)), dict[str, str]()
+    for ours, theirs in zip(map(options, live), map(options, loaded), strict=True):
+        for name, given in ours.items():
+            if repr(given) != repr(unset[name]) and _differ(given, theirs[name]):
+                replaced.setdefault(name, f"{name}={given!r} by {theirs[name]!r}")
+    if replaced:
+        callers.warn(
+            f"Loading restores the saved options, and so replaces {', '.join(replaced.values())}. "
+            "To keep yours, set them in each of param_groups after loading, or for storages call "
+            "convert."
+        )
+
+
+def _differ(a: Any, b: Any) -> bool:
+    return bool(float(a) != float(b) if torch.is_tensor(a) and torch.is_tensor(b) else a != b)
 
 
 def _copy(batch: Batch, run_state: Mapping[str, torch.Tensor]) -> None:
@@ -77,6 +102,8 @@ def _copy(batch: Batch, run_state: Mapping[str, torch.Tensor]) -> None:
         for slot, array in state.items():
             sharding.assign(array, saved[slot], f"The saved {slot} of {name!r}")
     _expect("The saved state of the run", run_state, RUN_SPECS)
+    for name, scalar in run_state.items():
+        TORCH.require(scalar, f"The saved {name} of the run")
     batch.run_state = {name: run_state[name].clone() for name in RUN_SPECS}
 
 
@@ -93,7 +120,7 @@ def _expect(label: str, state: Mapping[str, Any], wanted: Mapping[str, object]) 
 def _adopt(batch: Batch) -> None:
     """Convert torch.optim's states: float counts, and moments in the dtype of their weight."""
     counts, is_scheduled = [], any(settings.recipe.schedule for settings in batch.settings)
-    for name, weight, state in zip(batch.names, batch.weights, batch.states, strict=True):
+    for name, weight, state in zip(batch.bare_names, batch.weights, batch.states, strict=True):
         if is_scheduled and "step" not in state:
             raise ValueError(
                 "The saved state has no count of steps, so the schedule given as lr would start "

@@ -11,13 +11,13 @@ from typing import Any, ClassVar
 import torch
 from torch.optim.optimizer import ParamsT, StateDict
 
-from samebits.arrays import arguments
-from samebits.optim import settings
+from samebits.arrays import arguments, interrupts
+from samebits.optim import rates, settings
 from samebits.optim.batch import Batch
 from samebits.optim.rule import Rule
 from samebits.optim.step import check_loss_scale
 from samebits.targets import dynamo
-from samebits.torch import groups, loading, release, sharding
+from samebits.torch import groups, loading, release, sharding, wrappers
 from samebits.torch.groups import RUN_STATE, Group
 
 _GRAD = operator.attrgetter("grad")
@@ -43,6 +43,11 @@ class Optimizer(torch.optim.Optimizer):
 
     rule: ClassVar[Rule]
 
+    _is_built = True
+    _first_alone: frozenset[str] = frozenset()
+    """The options of the run that group 0 has set for itself, and so hands on to no other."""
+    _has_released = False
+
     def __init__(self, params: ParamsT, **given: Any) -> None:
         for name in self.rule.defaults.keys() & {*groups.OWN_KEYS, *groups.SWITCHES, "params"}:
             raise TypeError(f"{self.rule.name} takes {name!r}, a key of every group. Rename it.")
@@ -51,9 +56,12 @@ class Optimizer(torch.optim.Optimizer):
         settings.run_settings(values)
         defaults = groups.to_plain(values) | switches | {groups.FORMAT_KEY: groups.FORMAT}
         groups.check_group(self.rule, defaults)
+        self._is_built = False
         super().__init__(params, defaults)
-        patterns = [p for group in self.param_groups for p in group["overrides"] or ()]
-        settings.require_matches(patterns, groups.names_of(self.param_groups))
+        del self._is_built
+        groups.require_matches(self.param_groups)
+        if wrappers.is_within_zero():
+            wrappers.require_no_overview(self._batch(), self.param_groups)
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
@@ -61,16 +69,25 @@ class Optimizer(torch.optim.Optimizer):
             whole = self.defaults | param_group
             if self.param_groups:  # The run's options may have changed since construction.
                 first = self.param_groups[0]
-                whole |= {k: first[k] for k in settings.RUN_OPTIONS if k not in param_group}
-                whole[RUN_STATE] = first[RUN_STATE]
+                shared = set(settings.RUN_OPTIONS) - self._first_alone - param_group.keys()
+                whole |= {k: first[k] for k in (*shared, RUN_STATE)}
             whole.setdefault(groups.FIRST_LR, float(arguments.scalar("lr", whole["lr"])))
             groups.check_group(self.rule, whole)
             run = settings.run_settings(groups.run_arguments([*self.param_groups, whole]))
             if not self.param_groups:
                 whole[RUN_STATE] = loading.new_run_state(run)
+                self._first_alone = frozenset(
+                    k for k in settings.RUN_OPTIONS if repr(whole[k]) != repr(self.defaults[k])
+                )
             release.check(whole, run)
             param_group.update(whole)
         super().add_param_group(param_group)
+        try:
+            if self._is_built and param_group["overrides"] != self.defaults["overrides"]:
+                groups.require_matches(self.param_groups)
+        except ValueError:
+            self.param_groups.pop()
+            raise
         self._release.watch(self.param_groups)
 
     @property
@@ -80,14 +97,12 @@ class Optimizer(torch.optim.Optimizer):
             self._hooks = release.Release(self._step_early)
         return self._hooks
 
-    def _step_early(self, group: Group, weight: torch.Tensor, name: str) -> None:
+    def _step_early(self, group: Group, weight: torch.Tensor, name: str, bare_name: str) -> None:
         """Step one parameter. The scalars of the run advance only in `step`."""
         release.check(group, settings.run_settings(groups.run_arguments([group])))
         run_state = {key: x.to(weight.device, copy=True) for key, x in group[RUN_STATE].items()}
-        self._step(
-            [group | {"params": [weight], "param_names": [name], RUN_STATE: run_state}],
-            may_probe=False,
-        )
+        own = {"params": [weight], "param_names": [name], "bare_names": (bare_name,)}
+        self._step([group | own | {RUN_STATE: run_state}], may_probe=False)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient, in place. Gradients are only read."""
@@ -97,15 +112,26 @@ class Optimizer(torch.optim.Optimizer):
                 loss = closure()
         if not torch.compiler.is_dynamo_compiling():
             self._plain_step()
-        elif all(map(groups.is_traceable, self.param_groups)):
+        elif all(map(groups.is_traceable, self.param_groups)) and not hasattr(self, "found_inf"):
             self._trace_step()
         else:
             torch.compiler.disable(self._plain_step)()
         return loss
 
     def _plain_step(self) -> None:
+        if self._release.stepped and not self._has_released:
+            self._has_released = True
+            wrappers.warn_of_clipping()
         self._step(self.param_groups, may_probe=not self._release.stepped)
         self._release.stepped.clear()
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """GradScaler would hide an overflow, and so a part of a window, unless we take its place.
+
+        Nobody else is told so: Lightning would refuse to clip.
+        """
+        return self.param_groups[0]["accumulate"] > 1 and wrappers.is_within_scaler()
 
     def _trace_step(self) -> None:
         """The step as Dynamo sees it: one op on all parameters and states."""
@@ -113,7 +139,8 @@ class Optimizer(torch.optim.Optimizer):
         grads = [p.grad for p in weights]
         _allocate_now(self, tuple(grad is not None for grad in grads))
         states: list[Any] = [self.state[p] if p in self.state else {} for p in weights]  # noqa: SIM401
-        keys = [*self.rule.defaults, *settings.DEFAULTS, "schedule", "param_names", groups.FIRST_LR]
+        keys = [*self.rule.defaults, *settings.DEFAULTS, *groups.OWN_KEYS, "param_names"]
+        keys.remove(RUN_STATE)
         plain = [
             {key: group[key] for key in keys if key in group}
             | {"params": [None] * len(group["params"])}
@@ -125,18 +152,25 @@ class Optimizer(torch.optim.Optimizer):
     def _step(self, param_groups: Sequence[Group], *, may_probe: bool) -> None:
         batch = self._batch(param_groups)
         grads = list(map(_GRAD, batch.weights))
+        if (found_inf := getattr(self, "found_inf", None)) is not None:  # GradScaler has set it.
+            wrappers.unscale([x for x in grads if x is not None], self.grad_scale, found_inf)  # type: ignore[attr-defined]
+            batch.run = batch.run._replace(
+                controls=dataclasses.replace(batch.run.controls, skips=True)
+            )
         if all(batch.states):
             batch.step(grads, 1.0, in_place=True)
             return
         new = self._allocate(batch, [grad is not None for grad in grads])
+        is_probe = may_probe and not self.state and wrappers.is_probe(param_groups, grads)
+        self.state.update(new)  # Before any weight moves: a state of zeros is a whole one too.
         try:
-            if self.state or not (may_probe and _is_probe(param_groups, grads)):
+            if not is_probe:
                 batch.step(grads, 1.0, in_place=True)
-        except (TypeError, ValueError):  # These are raised before anything is written.
-            new.clear()
+        except (TypeError, ValueError):  # Bad input must leave no state of the wrong kind behind.
+            for weight, state in new.items():
+                if not any(int(state[k]) for k in ("step", "grad_count") if k in state):
+                    del self.state[weight]
             raise
-        finally:
-            self.state.update(new)
 
     def _batch(self, param_groups: Sequence[Group] | None = None) -> Batch:
         """The present parameters and states. Nothing is cached: wrappers swap both at will."""
@@ -150,7 +184,11 @@ class Optimizer(torch.optim.Optimizer):
         if weights and run_state["step"].device != weights[0].device and not weights[0].is_meta:
             run_state.update({k: x.to(weights[0].device) for k, x in run_state.items()})
         return sharding.batch_type(weights)(
-            *groups.read(self.rule, param_groups), weights, states, run_state
+            *groups.read(self.rule, param_groups),
+            weights,
+            states,
+            run_state,
+            groups.bare_names_of(param_groups),
         )
 
     def _allocate(self, batch: Batch, wanted: Iterable[bool]) -> dict[torch.Tensor, Any]:
@@ -192,8 +230,9 @@ class Optimizer(torch.optim.Optimizer):
                 "for each, in the order of the groups."
             )
         new = self._allocate(batch, itertools.repeat(True))
-        batch.load_masters(masters, in_place=True)
-        self.state.update(new)
+        with interrupts.held():
+            batch.load_masters(masters, in_place=True)
+            self.state.update(new)
 
     def convert(self, *, weights: str | None = None, moments: str | None = None) -> None:
         """Move every group to other storages, in the middle of a run. `overrides` still hold."""
@@ -202,12 +241,12 @@ class Optimizer(torch.optim.Optimizer):
         batch = whole.only([i for i, state in enumerate(whole.states) if state])
         params = list(batch.weights)
         batch.convert()
-        with torch.no_grad():
+        with interrupts.held(), torch.no_grad():
             for p, weight in zip(params, batch.weights, strict=True):
                 p.copy_(weight)
-        self.state.update(zip(params, batch.states, strict=True))
-        for group in (self.defaults, *self.param_groups):
-            group.update(changes)
+            self.state.update(zip(params, batch.states, strict=True))
+            for group in (self.defaults, *self.param_groups):
+                group.update(changes)
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss times the present loss scale, to call `backward` on."""
@@ -221,11 +260,13 @@ class Optimizer(torch.optim.Optimizer):
 
     def get_lr(self) -> list[float]:
         """The rate that each group's next step will take, whether or not it has a schedule."""
-        rates = [groups.leaf_arguments(group)["lr"] for group in self.param_groups]
-        return [
-            float(lr.schedule(self.applied) * lr.factor if isinstance(lr, settings.Scaled) else lr)
-            for lr in rates
-        ]
+        return [self._rate(groups.leaf_arguments(group)["lr"]) for group in self.param_groups]
+
+    def _rate(self, lr: Any) -> float:
+        if not isinstance(lr, settings.Scaled):
+            return float(lr)
+        scheduled = float(lr.schedule(self.applied))
+        return float(rates.in_proportion(float(lr.factor), scheduled, dtype="float32"))
 
     def _scalar(self, name: str) -> torch.Tensor:
         scalar: torch.Tensor = self.param_groups[0][RUN_STATE][name]
@@ -254,7 +295,7 @@ class Optimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Load our own state bit for bit, or convert one of the torch.optim namesake."""
         # As the last hook it sees what the user's hooks have made of the dict.
-        with self.register_load_state_dict_pre_hook(_restore):
+        with interrupts.held(), self.register_load_state_dict_pre_hook(_restore):
             super().load_state_dict(state_dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -287,14 +328,3 @@ class _Sealed:
 def _restore(optimizer: Any, saved: StateDict) -> StateDict:
     param_groups, states = loading.restore(optimizer.rule, optimizer.param_groups, saved)
     return {"param_groups": param_groups, "state": {k: _Sealed(x) for k, x in states.items()}}
-
-
-def _is_probe(param_groups: Sequence[Group], grads: Sequence[torch.Tensor | None]) -> bool:
-    """Whether a first step has a rate of zero and only zero gradients.
-
-    That is how `torch.distributed.checkpoint` makes an optimizer allocate its state. It must not
-    count as a step, or saving a fresh optimizer would change the run.
-    """
-    given = [grad for grad in grads if grad is not None]
-    at_rest = all(group["lr"] == 0 for group in param_groups)
-    return at_rest and all(not grad.is_sparse and not sharding.whole(grad.any()) for grad in given)

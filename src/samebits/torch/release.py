@@ -6,6 +6,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -38,7 +39,7 @@ def check(group: Group, run: Run) -> None:
 class Release:
     """The hooks of one optimizer. They do not keep it alive, and are removed when it goes."""
 
-    def __init__(self, step: Callable[[Group, torch.Tensor, str], None]) -> None:
+    def __init__(self, step: Callable[[Group, torch.Tensor, str, str], None]) -> None:
         self._step = weakref.WeakMethod(step)
         self._groups: Sequence[Group] = ()
         self._handles: list[RemovableHandle] = []
@@ -59,14 +60,15 @@ class Release:
         members = itertools.chain.from_iterable(
             zip(itertools.repeat(group), group["params"]) for group in param_groups
         )
-        for (group, p), name in zip(members, groups.names_of(param_groups), strict=True):
+        names = zip(groups.names_of(param_groups), groups.bare_names_of(param_groups), strict=True)
+        for (group, p), both in zip(members, names, strict=True):
             if group["release_gradients"] and p.requires_grad:
-                hook = functools.partial(_on_gradient, weakref.ref(self), name)
+                hook = functools.partial(_on_gradient, weakref.ref(self), *both)
                 _hooks[p] = p.register_post_accumulate_grad_hook(hook)
                 self._handles.append(_hooks[p])
         self._groups = param_groups
 
-    def take(self, name: str, weight: torch.Tensor) -> None:
+    def take(self, name: str, bare_name: str, weight: torch.Tensor) -> None:
         """Step a parameter whose gradient is complete."""
         if name in self.stepped:
             raise RuntimeError(
@@ -81,14 +83,14 @@ class Release:
             )
         group = next(g for g in self._groups if id(weight) in map(id, g["params"]))
         if step := self._step():
-            step(group, weight, name)
+            step(group, weight, name, bare_name)
             self.stepped.add(name)
             weight.grad = None
 
 
-def _on_gradient(release: weakref.ref[Release], name: str, weight: torch.Tensor) -> None:
+def _on_gradient(release: weakref.ref[Release], *leaf: Any) -> None:
     if alive := release():
-        alive.take(name, weight)
+        alive.take(*leaf)
 
 
 def _remove(handles: list[RemovableHandle]) -> None:

@@ -11,15 +11,18 @@ from torch.optim import lr_scheduler
 
 from samebits import schedules
 from samebits.arrays import dtypes
+from samebits.optim import rates
 from samebits.schedules import Schedule
 from samebits.schedules._plateau import Plateau
+from samebits.torch import groups
 
 
 class ScheduleLR(lr_scheduler.LRScheduler):
     """Writes a schedule's float32 value into any torch optimizer, once for each `step()`.
 
     The first group gets that value, and the others keep their ratio to the first. The optimizer's
-    and the scheduler's `state_dict` may be loaded in any order.
+    and the scheduler's `state_dict` may be loaded in any order. As with a schedule given as `lr`,
+    a rate in `overrides` takes the schedule's place.
     """
 
     def __init__(
@@ -27,7 +30,7 @@ class ScheduleLR(lr_scheduler.LRScheduler):
     ) -> None:
         if not isinstance(schedule, Schedule):
             raise TypeError(f"schedule must come from samebits.schedules, got {schedule!r}.")
-        if any(group.get("schedule") for group in getattr(optimizer, "param_groups", ())):
+        if any(map(groups.schedule_of, getattr(optimizer, "param_groups", ()))):
             raise ValueError(
                 "The optimizer already has a schedule as its lr. Use only one of them."
             )
@@ -41,12 +44,19 @@ class ScheduleLR(lr_scheduler.LRScheduler):
                 "The first group's lr is 0, so the others have no ratio to it. Raise it."
             )
         rate = self.schedule(self.last_epoch, dtype="float32")
-        ratios = [1.0, *(1.0 if lr == first else lr / first for lr in others)]
-        return [dtypes.rounded(rate * ratio, "float32") for ratio in ratios]
+        scaled = [rate, *(rates.in_proportion(rate, lr, first) for lr in others)]
+        return self._claim([dtypes.rounded(x, "float32") for x in scaled])
+
+    def _claim(self, written: list[float]) -> list[float]:
+        """Tell the groups that must know which rates are a schedule's."""
+        for group, rate in zip(self.optimizer.param_groups, written, strict=False):
+            if groups.overrides_lr(group):
+                group[groups.SCHEDULE] = rate
+        return written
 
     def state_dict(self) -> dict[str, Any]:
-        rates = [float(group["lr"]) for group in self.optimizer.param_groups]
-        return super().state_dict() | {"schedule": self.schedule.to_config(), "rates": rates}
+        present = [float(group["lr"]) for group in self.optimizer.param_groups]
+        return super().state_dict() | {"schedule": self.schedule.to_config(), "rates": present}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         state: dict[str, Any] = state_dict | {
@@ -57,6 +67,8 @@ class ScheduleLR(lr_scheduler.LRScheduler):
         for group, rate in zip(self.optimizer.param_groups, state.pop("rates"), strict=True):
             group["lr"] = group["lr"].fill_(rate) if torch.is_tensor(group["lr"]) else rate
         super().load_state_dict(state)
+        if self.last_epoch >= 0:
+            self.get_lr()  # It claims the rates of this step.
 
 
 class ReduceLROnPlateau(lr_scheduler.ReduceLROnPlateau):
@@ -89,5 +101,5 @@ class ReduceLROnPlateau(lr_scheduler.ReduceLROnPlateau):
         )
         if state.scale < 1:
             self._reduce_lr(self.last_epoch)
-        rates = [group["lr"] for group in self.optimizer.param_groups]
-        self._last_lr = [rate.clone() if torch.is_tensor(rate) else rate for rate in rates]
+        present = [group["lr"] for group in self.optimizer.param_groups]
+        self._last_lr = [rate.clone() if torch.is_tensor(rate) else rate for rate in present]

@@ -61,7 +61,10 @@ def refuse_flattened(weight: torch.Tensor, name: str) -> None:
 def assign(target: Any, source: Any, label: str) -> None:
     """Copy into a plain or distributed tensor, from one laid out alike or from a plain one."""
     layout = _Layout.of(target, label)
-    layout.local(target, label).copy_(layout.local(source.detach(), label))
+    parts = layout.local(target, label), layout.local(source.detach(), label)
+    for part in parts:
+        TORCH.require(part, label)
+    parts[0].copy_(parts[1])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,7 +137,7 @@ class ShardedBatch(Batch):
         return _Layout.of(self.weights[i], f"The parameter {self.names[i]!r}")
 
     def initial_state(self, i: int) -> LeafState:
-        recipe, name = self.settings[self.choices[i]].recipe, self.names[i]
+        recipe, name = self.settings[self.choices[i]].recipe, self.bare_names[i]
         part = self._layout(i).local(self.weights[i], f"The parameter {name!r}")
         state = initial_leaf_state(recipe, self.run.controls, part, name)
         return {slot: self._spread(i, slot, array) for slot, array in state.items()}
@@ -227,6 +230,7 @@ class ShardedBatch(Batch):
             list(weights),
             list(map(dict, states)),
             self.run_state,
+            self.bare_names,
         )
         local._run(kind, *details, inputs=parts, **options)
         for i, (old, new) in enumerate(zip(states, local.states, strict=True)):

@@ -61,9 +61,8 @@ class Along(RowWriter):
             stride = f.op("mul", self.length, dtypes.itemsize(dtype_of(buffer)))
             f.store(f.op("mul", rows, f.splat(stride, LANES)), starts)
             return
-        table = f.word(
-            self.geometry, len(Geometry._fields) + self.kernel.streams.index(buffer), "ptr"
-        )
+        column = len(Geometry._fields) + self.kernel.streams.index(buffer)
+        table = f.table(f.word(self.geometry, column))
         axes = f.word(table, 0)
         outermost = f.word(f.at(table, axes, 16), 0)
         with f.either(f.op("icmp eq", axes, 1)) as otherwise:

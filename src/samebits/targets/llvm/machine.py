@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-import threading
 from typing import Any
 
 import llvmlite.binding as llvm
 
-_lock = threading.Lock()
-if hasattr(os, "register_at_fork"):  # A child must not inherit a compilation that is half done.
+# llvmlite takes this lock in every call, so a child must not inherit it from another thread.
+_lock = llvm.ffi.lib._lock._lock
+if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
     )

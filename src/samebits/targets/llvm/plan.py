@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import struct
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from samebits.arrays import dtypes
 from samebits.arrays.library import Shape
-from samebits.arrays.memory import stride_table
+from samebits.arrays.memory import pack_addresses, stride_table
 from samebits.graph.kernel import Kernel
 from samebits.graph.lowering import lower
 from samebits.graph.rows import Rows
@@ -29,7 +30,8 @@ CHUNK = 1 << 16
 """Elements that a thread takes at a time. Less work than this is not worth waking another."""
 
 _NUMBERS = {"float32": 2, "float64": 3}  # Entries of the address table, as in runtime.ll.
-_FIRST_INPUT = 6
+_FIRST_INPUT = 7
+_HEADER = 9  # Words.
 
 
 def lowered(kernel: Kernel, machine: Machine) -> Kernel:
@@ -49,15 +51,23 @@ def kernel_source(kernel: Kernel, machine: Machine, variant: Variant | None = No
     return ir.module(scalar_stage(kernel), *elements)
 
 
+class Compiled(NamedTuple):
+    """A kernel's functions, and a hash of their source."""
+
+    code: Code
+    digest: str
+
+
 @functools.lru_cache(maxsize=256)
-def _compile(kernel: Kernel, machine: Machine, variant: Variant | None) -> Code:
-    return machine.compile(kernel_source(kernel, machine, variant))
+def _compile(kernel: Kernel, machine: Machine, variant: Variant | None) -> Compiled:
+    source = kernel_source(kernel, machine, variant)
+    return Compiled(machine.compile(source), hashlib.sha256(source.encode()).hexdigest())
 
 
 class Plan:
     """A program for arrays that all lie in row-major order, or leaf by leaf in one same order.
 
-    It holds no address of any array, so it serves every call with these shapes.
+    Its `words` hold no address at all, so they serve every call with these shapes, from any place.
     `strides` has the exceptions: inputs whose rows are packed, but lie apart or repeat.
     """
 
@@ -70,7 +80,10 @@ class Plan:
         strides: Mapping[int, Shape] | None = None,
     ) -> None:
         self._program, self._machine, self._strides = program, machine, strides or {}
-        self._alive: list[object] = []  # The tables point into these.
+        self._tables: list[np.ndarray[Any, Any]] = []
+        self._size = 8 * _HEADER
+        self.called: list[tuple[Compiled, str]] = []
+        """The functions that the stages call, each by its kernel and name."""
         self.fresh = program.returned(in_place)
         """The registers for which a call passes new arrays, in order."""
         self.chunks = 1
@@ -89,17 +102,13 @@ class Plan:
 
         stages = [stage for launch in program.launches for stage in self._stages(launch)]
         derived = len(self._derived), self._table(self._derived)
-        self.address = self._table(
-            [
-                program.arity,
-                len(self.fresh),
-                *derived,
-                self._frame,
-                len(stages),
-                self._table(stages),
-                self._workspace,
-            ]
-        )
+        staged = len(stages), self._table(stages)
+        counts = program.arity, len(self.fresh)
+        header = [*counts, *derived, self._frame, *staged, self._workspace, self.chunks]
+        self.words = np.concatenate([np.array(header, np.uint64), *self._tables])
+        self.address = int(self.words.ctypes.data)
+        self.functions = pack_addresses([x.code.address(name) for x, name in self.called])
+        del self._tables
 
     def pack(self, numbers: Sequence[Any]) -> Sequence[bytes]:
         """A call's numbers as the two arrays that the runtime takes."""
@@ -111,9 +120,10 @@ class Plan:
         ]
 
     def _table(self, rows: Any) -> int:
-        table = np.array(rows, np.uint64)
-        self._alive.append(table)
-        return int(table.ctypes.data)
+        """Add a table, and return its offset."""
+        self._tables.append(np.array(rows, np.uint64).reshape(-1))
+        offset, self._size = self._size, self._size + self._tables[-1].nbytes
+        return offset
 
     def _derive(self, base: int, offset: int) -> int:
         self._derived.append((base, offset))
@@ -142,7 +152,6 @@ class Plan:
             geometries = [self._table([*rows.geometry, *tables])]
             self._workspace = max(self._workspace, rows.workspace)
         code = _compile(kernel, self._machine, rows.variant if rows else None)
-        self._alive.append(code)
 
         columns: list[Sequence[int]] = [
             [self._reserve(8 * len(kernel.carried)) for _ in launch.ranks],
@@ -157,14 +166,14 @@ class Plan:
             columns.append([self._entry(register) for register in registers])
         records, stride = self._table(list(zip(*columns, strict=True))), 8 * Columns(kernel).width
 
-        stages = [self._stage(code.address("scalars"), [[(records, 0, len(launch.ranks))]])]
+        stages = [self._stage((code, "scalars"), [[(records, 0, len(launch.ranks))]])]
         if rows:
             chunks = _chunks([(records, rows.units)], rows.units_a_chunk)
-            stages.append(self._stage(code.address("elements"), chunks))
+            stages.append(self._stage((code, "elements"), chunks))
         elif kernel.element_outputs:
             sizes = [self._program.specs[leaf[0]].size for leaf in launch.tensors]
             leaves = [(records + i * stride, size) for i, size in enumerate(sizes)]
-            stages.append(self._stage(code.address("elements"), _chunks(leaves, CHUNK)))
+            stages.append(self._stage((code, "elements"), _chunks(leaves, CHUNK)))
         return stages
 
     def _row_starts(self, launch: Launch, slot: str, rows: Batching) -> int:
@@ -175,12 +184,14 @@ class Plan:
         return self._table([1, rows.units, rows.geometry.length * dtypes.itemsize(dtype)])
 
     def _stage(
-        self, function: int, chunks: list[list[tuple[int, int, int]]]
+        self, function: tuple[Compiled, str], chunks: list[list[tuple[int, int, int]]]
     ) -> tuple[int, int, int]:
         self.chunks = max(self.chunks, len(chunks))
         pieces = self._table([piece for chunk in chunks for piece in chunk])
         starts = pieces + 24 * np.cumsum([0, *map(len, chunks)])
-        return function, len(chunks), self._table(starts)
+        if function not in self.called:
+            self.called.append(function)
+        return self.called.index(function), len(chunks), self._table(starts)
 
 
 def _chunks(leaves: list[tuple[int, int]], length: int) -> list[list[tuple[int, int, int]]]:

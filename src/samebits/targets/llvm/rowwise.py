@@ -80,7 +80,7 @@ class RowWriter(abc.ABC):
         paired = sys.byteorder == "little" and "bfloat16" in map(dtype_of, self.tensors)
         self.tiling = Tiling(LANES, paired)
         self.kept = rows.worth_keeping(kernel) if variant.keeps else ()
-        self.geometry = f.word(f.record, Columns.GEOMETRY, "ptr")
+        self.geometry = f.table(f.word(f.record, Columns.GEOMETRY))
         self.length, self.inner, self.batch = (f.word(self.geometry, i) for i in range(3))
         self.tiles = f.op("udiv", f.op("add", self.length, TILE - 1), TILE)
         room = f.word(f.addresses, WORKSPACE + 1)

@@ -1,13 +1,15 @@
 ; Runs a plan's stages, each spread over threads. Nothing here needs Python's GIL.
-; plan.py builds the tables, and runtime.py starts the workers.
+; plan.py builds the tables, and runtime.py starts the workers. A plan is one block of words that
+; may lie anywhere: it names its own tables by their offsets, and functions by their numbers.
 
-%Plan = type { i64, i64, i64, ptr, i64, i64, ptr, i64 }
+%Plan = type { i64, i64, i64, i64, i64, i64, i64, i64, i64 }
 ;   inputs, results, number of derived addresses and their table, bytes of the frame,
-;   number of stages and their table, bytes of a thread's workspace
+;   number of stages and their table, bytes of a thread's workspace, most threads of use
 %Derived = type { i64, i64 }       ; an earlier entry of the address table, and an offset from it
-%Stage = type { ptr, i64, ptr }    ; function, number of chunks, each chunk's first piece
-%Piece = type { ptr, i64, i64 }    ; record, begin, end
-%Job = type { ptr, ptr, i64, i64 } ; stage, address table, next chunk, places left in a team
+%Stage = type { i64, i64, i64 }    ; function, number of chunks, table of each chunk's first piece
+%Piece = type { i64, i64, i64 }    ; record, begin, end
+%Job = type { ptr, ptr, i64, i64, ptr }
+;   stage, address table, next chunk, places left in a team, function
 %Pool = type { ptr, i64, ptr, ptr }
 ;   lock of whoever uses the pool, number of workers, their table; or, last, GOMP_parallel
 %Worker = type { ptr, ptr, ptr, i64 }  ; lock to wake it, lock that tells it is done, job, number
@@ -31,24 +33,31 @@ entry:
   %addresses = load ptr, ptr %addresses.at
   %next = getelementptr %Job, ptr %job, i64 0, i32 2
   %fields = load %Stage, ptr %stage
-  %function = extractvalue %Stage %fields, 0
+  %function.at = getelementptr %Job, ptr %job, i64 0, i32 4
+  %function = load ptr, ptr %function.at
+  %plan.at = getelementptr ptr, ptr %addresses, i64 6
+  %plan = load ptr, ptr %plan.at
   %count = extractvalue %Stage %fields, 1
-  %chunks = extractvalue %Stage %fields, 2
+  %chunks.offset = extractvalue %Stage %fields, 2
+  %chunks = getelementptr i8, ptr %plan, i64 %chunks.offset
   br label %claim
 claim:
   %chunk = atomicrmw add ptr %next, i64 1 monotonic
   %claimed = icmp slt i64 %chunk, %count
   br i1 %claimed, label %open, label %done
 open:
-  %first.at = getelementptr ptr, ptr %chunks, i64 %chunk
-  %first = load ptr, ptr %first.at
-  %stop.at = getelementptr ptr, ptr %first.at, i64 1
-  %stop = load ptr, ptr %stop.at
+  %first.at = getelementptr i64, ptr %chunks, i64 %chunk
+  %first.offset = load i64, ptr %first.at
+  %first = getelementptr i8, ptr %plan, i64 %first.offset
+  %stop.at = getelementptr i64, ptr %first.at, i64 1
+  %stop.offset = load i64, ptr %stop.at
+  %stop = getelementptr i8, ptr %plan, i64 %stop.offset
   br label %each
 each:
   %piece.at = phi ptr [ %first, %open ], [ %following, %each ]
   %piece = load %Piece, ptr %piece.at
-  %record = extractvalue %Piece %piece, 0
+  %record.offset = extractvalue %Piece %piece, 0
+  %record = getelementptr i8, ptr %plan, i64 %record.offset
   %begin = extractvalue %Piece %piece, 1
   %end = extractvalue %Piece %piece, 2
   call void %function(ptr %addresses, ptr %record, i64 %begin, i64 %end, i64 %thread)
@@ -179,23 +188,27 @@ done:
 
 ; Runs a plan. Returns false, having written nothing, if there is no memory for the frame.
 ; The address table is: frame, null, float32 numbers, float64 numbers, workspaces and the size of
-; one, inputs, results, derived.
-define zeroext i1 @run(ptr %plan.at, ptr %inputs, ptr %results, ptr %singles, ptr %doubles,
-                       i64 %threads, ptr %pool) #0 {
+; one, the plan, inputs, results, derived.
+define zeroext i1 @run(ptr %plan.at, ptr %functions, ptr %inputs, ptr %results, ptr %singles,
+                       ptr %doubles, i64 %allowed, ptr %pool) #0 {
 entry:
   %job = alloca %Job, align 64
   %plan = load %Plan, ptr %plan.at
+  %most = extractvalue %Plan %plan, 8
+  %threads = call i64 @llvm.smin.i64(i64 %allowed, i64 %most)
   %inputs.count = extractvalue %Plan %plan, 0
   %results.count = extractvalue %Plan %plan, 1
   %derived.count = extractvalue %Plan %plan, 2
-  %derived = extractvalue %Plan %plan, 3
+  %derived.offset = extractvalue %Plan %plan, 3
+  %derived = getelementptr i8, ptr %plan.at, i64 %derived.offset
   %frame.size = extractvalue %Plan %plan, 4
   %stages.count = extractvalue %Plan %plan, 5
-  %stages = extractvalue %Plan %plan, 6
+  %stages.offset = extractvalue %Plan %plan, 6
+  %stages = getelementptr i8, ptr %plan.at, i64 %stages.offset
   %given = add i64 %inputs.count, %results.count
   %entries = add i64 %given, %derived.count
   %entries.size = mul i64 %entries, 8
-  %table.size = add i64 %entries.size, 48
+  %table.size = add i64 %entries.size, 56
   %fixed.size = add i64 %table.size, %frame.size
   %padded.size = add i64 %fixed.size, 64
   %room = extractvalue %Plan %plan, 7
@@ -220,7 +233,9 @@ fill:
   store ptr %singles, ptr %singles.at
   %doubles.at = getelementptr ptr, ptr %addresses, i64 3
   store ptr %doubles, ptr %doubles.at
-  %inputs.at = getelementptr ptr, ptr %addresses, i64 6
+  %base.entry.at = getelementptr ptr, ptr %addresses, i64 6
+  store ptr %plan.at, ptr %base.entry.at
+  %inputs.at = getelementptr ptr, ptr %addresses, i64 7
   %inputs.size = mul i64 %inputs.count, 8
   call void @llvm.memcpy.p0.p0.i64(ptr %inputs.at, ptr %inputs, i64 %inputs.size, i1 false)
   %results.at = getelementptr ptr, ptr %inputs.at, i64 %inputs.count
@@ -252,7 +267,11 @@ stage:
   %stage.at = getelementptr %Stage, ptr %stages, i64 %s
   %with.stage = insertvalue %Job zeroinitializer, ptr %stage.at, 0
   %with.addresses = insertvalue %Job %with.stage, ptr %addresses, 1
-  store %Job %with.addresses, ptr %job
+  %number = load i64, ptr %stage.at
+  %function.at = getelementptr ptr, ptr %functions, i64 %number
+  %function = load ptr, ptr %function.at
+  %with.function = insertvalue %Job %with.addresses, ptr %function, 4
+  store %Job %with.function, ptr %job
   %chunks.at = getelementptr %Stage, ptr %stage.at, i64 0, i32 1
   %chunks = load i64, ptr %chunks.at
   %useful = call i64 @llvm.smin.i64(i64 %threads, i64 %chunks)

@@ -76,9 +76,10 @@ class Runtime:
     def __init__(self, machine: Machine) -> None:
         expose_python("PyThread_acquire_lock", "PyThread_release_lock")
         self.code: Code = machine.compile(runtime_source(machine))
-        signature = ctypes.CFUNCTYPE(ctypes.c_bool, *[_POINTER] * 5, ctypes.c_int64, _POINTER)
+        signature = ctypes.CFUNCTYPE(ctypes.c_bool, *[_POINTER] * 6, ctypes.c_int64, _POINTER)
         self.run = signature(self.code.address("run"))
-        """Takes a plan, inputs, results, two lists of numbers, threads, `pool`. Frees the GIL."""
+        """Takes a plan, its functions, inputs, results, two lists of numbers, threads and `pool`.
+        It frees the GIL."""
         self._workers = np.zeros((MAX_THREADS - 1, 4), np.uint64)
         self._pool = np.zeros(4, np.uint64)
         self.pool: int = self._pool.ctypes.data

@@ -6,16 +6,16 @@ from samebits.graph.kernel import Kernel, Output
 from samebits.graph.node import Level, Node
 from samebits.targets.llvm.ir import Function, Operand, element_of
 
-FRAME, NOWHERE, WORKSPACE = 0, 1, 4
-"""Entries of a call's address table: its zeroed working memory, a null pointer, and the threads'
-workspaces. The entry after that is the size of one workspace."""
+FRAME, NOWHERE, WORKSPACE, PLAN = 0, 1, 4, 6
+"""Entries of a call's address table: its zeroed working memory, a null pointer, the threads'
+workspaces, which the size of one follows, and the plan."""
 
 
 class Columns:
     """The layout of the record that describes one leaf to a kernel's functions.
 
     A record is 64-bit words: where the leaf's carried scalars lie in the frame, its rank, the
-    address of its rows' geometry, and then entries of the address table: one for each input, and
+    offset of its rows' geometry, and then entries of the address table: one for each input, and
     two for each output, the slot's old place and its new one, which are one in a call in place.
     """
 
@@ -46,6 +46,10 @@ class Stage(Function):
     def pointer(self, column: int, record: Operand | None = None) -> Operand:
         """The address that a column of a record stands for."""
         return self.word(self.addresses, self.word(record or self.record, column), "ptr")
+
+    def table(self, offset: Operand) -> Operand:
+        """The address of one of the plan's tables."""
+        return self.at(self.word(self.addresses, PLAN, "ptr"), offset)
 
     def scratch(self, record: Operand | None = None) -> Operand:
         """The address of a leaf's carried scalars, which take 8 bytes each."""

@@ -1,6 +1,9 @@
 ; Reads the address and layout of each tensor in a Python list, through DLPack's C exchange
-; interface. The caller holds the GIL.
+; interface, if all of them are plain and have their memory. The caller holds the GIL.
 
+%Torch = type { ptr, ptr, ptr, i64, i64, i64, i64, i64 }
+;   DLPack's export, the two plain types, and then which word holds each of these: a Python
+;   tensor's TensorImpl; that one's dispatch keys and its StorageImpl; that one's data and size
 %DLTensor = type { ptr, i64, i32, i32, ptr, ptr, i64 }
 ;   data, device, number of dimensions, dtype, shape, strides, byte offset
 
@@ -46,23 +49,50 @@ done:
   ret void
 }
 
+define internal i64 @word(ptr %base, i64 %index) #0 {
+  %at = getelementptr i64, ptr %base, i64 %index
+  %word = load i64, ptr %at
+  ret i64 %word
+}
+
 ; Writes `count` addresses, and at most `room` words of layouts. Returns the number of words, or
-; -1 if they do not fit, an item is not of the two given types, or `export` refuses it.
-define i64 @survey(ptr %list, i64 %count, ptr %export, ptr %type.a, ptr %type.b,
-                   ptr %addresses, ptr %layouts, i64 %room) #0 {
+; -1 if they do not fit, or if an item is of another type, has a dispatch key that is not among
+; `keys`, or reaches past its storage.
+define i64 @survey(ptr %list, i64 %count, ptr %torch.at, i64 %keys, ptr %addresses,
+                   i64 %room) #0 {
 entry:
   %tensor.at = alloca %DLTensor
+  %torch = load %Torch, ptr %torch.at
+  %export = extractvalue %Torch %torch, 0
+  %type.a = extractvalue %Torch %torch, 1
+  %type.b = extractvalue %Torch %torch, 2
+  %impl.word = extractvalue %Torch %torch, 3
+  %keys.word = extractvalue %Torch %torch, 4
+  %storage.word = extractvalue %Torch %torch, 5
+  %data.word = extractvalue %Torch %torch, 6
+  %size.word = extractvalue %Torch %torch, 7
+  %layouts = getelementptr ptr, ptr %addresses, i64 %count
   br label %next
 next:
-  %i = phi i64 [ 0, %entry ], [ %i.next, %axes ]
-  %used = phi i64 [ 0, %entry ], [ %used.next, %axes ]
+  %i = phi i64 [ 0, %entry ], [ %i.next, %bounds ]
+  %used = phi i64 [ 0, %entry ], [ %used.next, %bounds ]
   %more = icmp slt i64 %i, %count
   br i1 %more, label %fetch, label %done
 fetch:
   call void @foresee(ptr %list, i64 %count, i64 %i, ptr %type.a, ptr %type.b)
   %item = call ptr @PyList_GetItem(ptr %list, i64 %i)
   %known = call i1 @is.known(ptr %item, ptr %type.a, ptr %type.b)
-  br i1 %known, label %read, label %refuse
+  br i1 %known, label %judge, label %refuse
+judge:
+  %impl.number = call i64 @word(ptr %item, i64 %impl.word)
+  %impl = inttoptr i64 %impl.number to ptr
+  %own = call i64 @word(ptr %impl, i64 %keys.word)
+  %joined = or i64 %own, %keys
+  %plain = icmp eq i64 %joined, %keys
+  %storage.number = call i64 @word(ptr %impl, i64 %storage.word)
+  %stored = icmp ne i64 %storage.number, 0
+  %sound = and i1 %plain, %stored
+  br i1 %sound, label %read, label %refuse
 read:
   %status = call i32 %export(ptr %item, ptr %tensor.at)
   %exported = icmp eq i32 %status, 0
@@ -92,8 +122,10 @@ write:
   br label %axes
 axes:
   %axis = phi i64 [ 0, %write ], [ %axis.next, %copy ]
+  %last = phi i64 [ 0, %write ], [ %last.next, %copy ]
+  %empty = phi i1 [ false, %write ], [ %empty.next, %copy ]
   %axes.more = icmp slt i64 %axis, %rank
-  br i1 %axes.more, label %copy, label %next
+  br i1 %axes.more, label %copy, label %bounds
 copy:
   %axis.next = add i64 %axis, 1
   %length.from = getelementptr i64, ptr %shape, i64 %axis
@@ -104,7 +136,31 @@ copy:
   %stride = load i64, ptr %stride.from
   %stride.at = getelementptr [2 x i64], ptr %head.at, i64 %axis.next, i64 1
   store i64 %stride, ptr %stride.at
+  %steps = sub i64 %length, 1
+  %span = mul i64 %steps, %stride
+  %last.next = add i64 %last, %span
+  %none = icmp eq i64 %length, 0
+  %empty.next = or i1 %empty, %none
   br label %axes
+bounds:
+  %storage = inttoptr i64 %storage.number to ptr
+  %base = call i64 @word(ptr %storage, i64 %data.word)
+  %size = call i64 @word(ptr %storage, i64 %size.word)
+  %dtype.at = getelementptr %DLTensor, ptr %tensor.at, i64 0, i32 3
+  %bits.at = getelementptr i8, ptr %dtype.at, i64 1
+  %bits.8 = load i8, ptr %bits.at
+  %bits = zext i8 %bits.8 to i64
+  %itemsize = lshr i64 %bits, 3
+  %elements = add i64 %last, 1
+  %bytes = mul i64 %elements, %itemsize
+  %start = ptrtoint ptr %address to i64
+  %skipped = sub i64 %start, %base
+  %needed = add i64 %skipped, %bytes
+  %inside = icmp ule i64 %needed, %size
+  %allocated = icmp ne i64 %base, 0
+  %live = and i1 %inside, %allocated
+  %usable = or i1 %live, %empty
+  br i1 %usable, label %next, label %refuse
 refuse:
   call void @PyErr_Clear()
   ret i64 -1

@@ -1,4 +1,4 @@
-"""Reads the addresses and layouts of a call's arrays, as fast as their library allows.
+"""The quick way through the gate: sees that arrays are plain, and reads where they lie.
 
 This runs for every array on every call, since any of them may have been given new memory.
 """
@@ -6,42 +6,29 @@ This runs for every array on every call, since any of them may have been given n
 from __future__ import annotations
 
 import ctypes
-import struct
-import sys
-from collections.abc import Callable, Hashable
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from samebits.arrays.library import NUMPY, Array, HostLibrary
+from samebits.arrays.library import NUMPY, WRITE_FLAGS, Array, HostLibrary
+from samebits.arrays.memory import pack_addresses
 from samebits.targets.llvm.machine import host
 from samebits.targets.llvm.runtime import expose_python, source
-from samebits.targets.target import Arguments, Task, describe
+from samebits.targets.target import Arguments
 
 
-def surveyor(library: HostLibrary) -> Callable[[list[Array], Task], Arguments]:
-    """The function that inspects arrays of this library."""
-    quick = _survey_numpy if library is NUMPY else _DLPackSurvey()
-
-    def survey(arrays: list[Array], task: Task) -> Arguments:
-        if arguments := quick(arrays):
-            return arguments
-        specs = describe(library, arrays, task)  # Subclasses come here, and all bad input.
-        regions = [library.region(array) for array in arrays]
-        layout = specs, tuple((region.strides, region.writable) for region in regions)
-        return Arguments(arrays, layout, pack_addresses([region.address for region in regions]))
-
-    return survey
-
-
-def pack_addresses(addresses: list[int]) -> bytes:
-    """Addresses as the runtime takes them."""
-    return struct.pack(f"{len(addresses)}Q", *addresses)
+@functools.cache
+def surveyor(library: HostLibrary) -> Callable[[list[Array]], Arguments | None]:
+    """The `inspect` of a target for this library."""
+    return _survey_numpy if library is NUMPY else _TorchSurvey()
 
 
 def _survey_numpy(arrays: list[Array]) -> Arguments | None:
     if set(map(type, arrays)) != {np.ndarray}:
         return None
-    layout = tuple([(a.dtype, a.shape, a.strides, a.flags.writeable) for a in arrays])
+    layout = tuple([(a.dtype, a.shape, a.strides, a.flags.num & WRITE_FLAGS) for a in arrays])
     return Arguments(arrays, layout, pack_addresses(list(map(NUMPY.address, arrays))))
 
 
@@ -52,53 +39,63 @@ class _Layouts(bytes):
         return hash(self[:: 1 + len(self) // 1024 * 8])
 
 
-class _DLPackSurvey:
-    """Inspects torch's tensors in one native loop, some ten times faster than Python can."""
-
-    _EXPORT = (
-        5  # The word of DLPack 1's exchange table that holds `dltensor_from_py_object_no_sync`.
-    )
+class _TorchSurvey:
+    """Inspects torch's tensors in one native loop, some hundred times faster than Python can."""
 
     def __init__(self) -> None:
-        torch = sys.modules["torch"]
-        self._types = torch.Tensor, torch.nn.Parameter
-        unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-        table = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(
-            torch.Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api"
-        )
-        major_version = ctypes.c_uint32.from_address(table).value
-        self._export = (
-            major_version == 1 and (ctypes.c_uint64 * 6).from_address(table)[self._EXPORT]
-        )
+        import torch
+
+        from samebits.arrays.torch import plain_keys
+
+        self._plain_keys, self._types = plain_keys, (torch.Tensor, torch.nn.Parameter)
+        words = _export(torch.Tensor), *map(id, self._types), *_fields(torch)
+        self._torch = all(words) and pack_addresses(words)
         expose_python("PyList_GetItem", "PyObject_Type", "Py_DecRef", "PyErr_Clear")
         self._code = host().compile(source("survey.ll"))
-        size, pointer, item = ctypes.c_int64, ctypes.c_void_p, ctypes.py_object
-        signature = ctypes.PYFUNCTYPE(size, item, size, pointer, item, item, pointer, pointer, size)
+        size, pointer = ctypes.c_int64, ctypes.c_void_p
+        signature = ctypes.PYFUNCTYPE(size, ctypes.py_object, size, pointer, size, pointer, size)
         self._survey = signature(self._code.address("survey"))
 
     def __call__(self, arrays: list[Array]) -> Arguments | None:
-        count = len(arrays)
-        if count <= 4 or not self._export:
-            return self._in_python(arrays)
+        if not self._torch or type(arrays[0]) not in self._types:
+            return None
+        count, keys = len(arrays), self._plain_keys(arrays[0].device)
         room = 12 * count + 16  # Five dimensions each, on average.
-        buffer = np.empty(count + room, np.uint64)
-        start = ctypes.addressof(ctypes.c_char.from_buffer(buffer.data))
-        used = self._survey(
-            arrays, count, self._export, *self._types, start, start + 8 * count, room
-        )
+        buffer = memoryview(bytearray(8 * (count + room)))
+        start = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+        used = self._survey(arrays, count, self._torch, keys, start, room)
         if used < 0:
             return None
-        layout: Hashable = _Layouts(buffer[count : count + used].data)
-        return Arguments(arrays, layout, buffer[:count].tobytes())
+        layout = _Layouts(buffer[8 * count : 8 * (count + used)])
+        return Arguments(arrays, layout, bytes(buffer[: 8 * count]))
 
-    def _in_python(self, arrays: list[Array]) -> Arguments | None:
-        layout, addresses = [], []
-        try:
-            for x in arrays:
-                if type(x) not in self._types:
-                    return None
-                layout.append((x.dtype, x.shape, x.stride(), x.get_device(), x.is_cpu))
-                addresses.append(x.data_ptr())
-        except RuntimeError:  # It is sparse, or in some other way has no plain memory.
-            return None
-        return Arguments(arrays, tuple(layout), pack_addresses(addresses))
+
+def _export(tensor: Any) -> int:
+    """DLPack 1's `dltensor_from_py_object_no_sync`, or 0 under any other version."""
+    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    table = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(
+        tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api"
+    )
+    major_version = ctypes.c_uint32.from_address(table).value
+    return int((ctypes.c_uint64 * 6).from_address(table)[5]) if major_version == 1 else 0
+
+
+def _fields(torch: Any) -> list[int]:
+    """Which words of torch's structures hold what DLPack does not tell, as survey.ll lists them.
+
+    They are found by the values of a known tensor. One that is not found is given as 0.
+    """
+    tensor = torch.empty(777, dtype=torch.int16, device="cpu")
+    storage, keys = tensor.untyped_storage(), torch._C._dispatch_keys(tensor).raw_repr()
+
+    def find(address: int, words: int, value: int) -> int:
+        struct = (ctypes.c_uint64 * words).from_address(address)
+        return next((i for i in range(words) if struct[i] == value), 0)
+
+    return [
+        find(id(tensor), 6, tensor._cdata),
+        find(tensor._cdata, 26, keys),
+        find(tensor._cdata, 26, storage._cdata),
+        find(storage._cdata, 10, storage.data_ptr()),
+        find(storage._cdata, 10, storage.nbytes()),
+    ]

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from samebits.arrays import interrupts
 from samebits.arrays.library import Array, HostLibrary
 from samebits.targets.binding import Binding
 from samebits.targets.llvm.machine import Machine, host
@@ -24,26 +26,33 @@ class Llvm(Target):
     def __init__(self, library: HostLibrary, machine: Machine | None = None) -> None:
         super().__init__(library)
         self.machine = machine or host()
-        self.inspect = surveyor(library)  # type: ignore[method-assign, assignment]
+        self._survey = surveyor(library)
+
+    def inspect(self, arrays: list[Array], task: Task) -> Arguments | None:
+        return self._survey(arrays)
 
     def prepare(
         self, program: Program, arguments: Arguments, task: Task, *, in_place: bool
     ) -> Executable:
-        return _Call(self, program, arguments.arrays, task, in_place)
+        return _Call(self, program, arguments.arrays, in_place)
 
 
 class _Call(Binding):
-    def __init__(
-        self, target: Llvm, program: Program, arrays: list[Array], task: Task, in_place: bool
-    ) -> None:
-        super().__init__(target.library, program, arrays, task, in_place)
+    def __init__(self, target: Llvm, program: Program, arrays: list[Array], in_place: bool) -> None:
+        super().__init__(target.library, program, arrays, in_place)
         self._runtime = runtime_for(target.machine)
         self._plan = Plan(program, target.machine, in_place=in_place, strides=self.strides)
 
     def allocator(self, spec: Spec) -> Callable[[], Array]:
         return self._library.allocator(spec.shape, spec.dtype)
 
-    def run(self, arguments: bytes, results: bytes, numbers: Sequence[Any]) -> None:
+    def run(
+        self,
+        arguments: bytes,
+        results: bytes,
+        numbers: Sequence[Any],
+        writers: Sequence[Callable[[], object]] = (),
+    ) -> None:
         library, plan, runtime = self._library, self._plan, self._runtime
         threads, pool = 1, runtime.pool
         if plan.chunks > 1:
@@ -52,6 +61,6 @@ class _Call(Binding):
                 pool = ctypes.addressof(team_pool(parallel))
             else:
                 threads = runtime.reserve(threads)
-        singles, doubles = plan.pack(numbers)
-        if not runtime.run(plan.address, arguments, results, singles, doubles, threads, pool):
+        words = plan.address, plan.functions, arguments, results, *plan.pack(numbers), threads, pool
+        if not interrupts.together([functools.partial(runtime.run, *words), *writers])[0]:
             raise MemoryError("There is no memory left for the kernels' working space.")

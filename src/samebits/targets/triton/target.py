@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import struct
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from samebits.arrays import interrupts
 from samebits.arrays.library import Array
 from samebits.arrays.torch import TORCH
 from samebits.targets.binding import Binding
@@ -29,21 +31,21 @@ class Triton(Target):
         super().__init__(TORCH)
         self.driver, self._survey = driver, surveyor(TORCH)
 
-    def inspect(self, arrays: list[Array], task: Task) -> Arguments:
-        return self._survey(arrays, task)
+    def inspect(self, arrays: list[Array], task: Task) -> Arguments | None:
+        return self._survey(arrays)
 
     def prepare(
         self, program: Program, arguments: Arguments, task: Task, *, in_place: bool
     ) -> Executable:
-        return _Call(self.driver, program, arguments.arrays, task, in_place)
+        return _Call(self.driver, program, arguments.arrays, in_place)
 
 
 class _Call(Binding):
     def __init__(
-        self, driver: Driver, program: Program, arrays: list[Array], task: Task, in_place: bool
+        self, driver: Driver, program: Program, arrays: list[Array], in_place: bool
     ) -> None:
         self._driver, self._program, self._in_place = driver, program, in_place
-        super().__init__(TORCH, program, arrays, task, in_place)
+        super().__init__(TORCH, program, arrays, in_place)
         self._pack = struct.Struct("".join(_FORMATS[d] for _, d in program.numbers)).pack_into
         rows = {r for x in program.launches if x.kernel.over_rows for r in x.tensors[0]}
         given = [*range(program.arity), *program.returned(in_place)]
@@ -54,7 +56,13 @@ class _Call(Binding):
         dtype, device = TORCH.dtype(spec.dtype), self._driver.device
         return functools.partial(torch.empty, spec.shape, dtype=dtype, device=device)
 
-    def run(self, arguments: bytes, results: bytes, numbers: Sequence[Any]) -> None:
+    def run(
+        self,
+        arguments: bytes,
+        results: bytes,
+        numbers: Sequence[Any],
+        writers: Sequence[Callable[[], object]] = (),
+    ) -> None:
         driver, addresses = self._driver, arguments + results
         aligned = not any(addresses[i] & 15 for i in self._row_tensors)  # The low byte is first.
         with driver.current():
@@ -67,8 +75,10 @@ class _Call(Binding):
             table, parameters = plan.words(start, start + 8 * room, addresses)
             if memory is not None and room:
                 self._fill(memory, table, numbers)
-            for step, launch in zip(plan.steps, launchers, strict=True):
-                launch(*parameters[step.parameters])
+            with interrupts.held() if self._in_place else contextlib.nullcontext():
+                for step, launch in zip(plan.steps, launchers, strict=True):
+                    launch(*parameters[step.parameters])
+                interrupts.together(writers)
 
     def _compile(self, aligned: bool) -> tuple[Plan, list[Callable[..., None]]]:
         """Every kernel is loaded before the first one writes."""

@@ -1,4 +1,8 @@
-"""The llvm target's kernels as a call through XLA's foreign function interface."""
+"""The llvm target's kernels as a call through XLA's foreign function interface.
+
+XLA cannot forget a handler, so there is one for each set of kernels, whatever the shapes. The plan
+is a constant operand of the call, and goes when XLA drops the compiled program.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +10,8 @@ import ctypes
 import functools
 import hashlib
 import importlib.resources
-import itertools
 import string
+import threading
 import warnings
 
 import jax
@@ -21,11 +25,14 @@ from samebits.targets.llvm.machine import host
 from samebits.targets.llvm.plan import Plan
 from samebits.targets.llvm.runtime import runtime_for
 from samebits.targets.program import Program, Spec
-from samebits.targets.sections import Section, sections
+from samebits.targets.sections import sections
 
 _PROTOCOL = {"minor": 1, "execute": 3}
 _MAX_OPERANDS = 192  # The time that XLA takes to compile a call grows with their square.
-_serial = itertools.count()
+_handlers: dict[str, object] = {}
+"""The code that XLA may call, by the name under which it knows it."""
+_registering = threading.Lock()
+_threads = ctypes.c_int64(1)
 
 
 def call(*operands: Array, program: Program) -> list[Array]:
@@ -33,18 +40,13 @@ def call(*operands: Array, program: Program) -> list[Array]:
     if program.arity <= _MAX_OPERANDS:
         return _call_whole(*operands, program=program)
     values, numbers = dict(enumerate(operands[: program.arity])), operands[program.arity :]
-    for part, registers in _sections(program):
+    for part, registers in sections(program, _MAX_OPERANDS):
         for register in set(registers[: part.arity]) - values.keys():
             dtype, shape = program.specs[register]
             values[register] = jax.numpy.zeros(shape, JAX.dtype(dtype))
         results = _call_whole(*map(values.get, registers[: part.arity]), *numbers, program=part)
         values.update(zip([registers[r] for r in part.results], results, strict=True))
     return [values[register] for register in program.results]
-
-
-@functools.cache
-def _sections(program: Program) -> list[Section]:
-    return list(sections(program, _MAX_OPERANDS))
 
 
 def _call_whole(*operands: Array, program: Program) -> list[Array]:
@@ -55,38 +57,42 @@ def _call_whole(*operands: Array, program: Program) -> list[Array]:
     ]
     aliases = {register: i for i, register in enumerate(order) if register < program.arity}
     aliases |= {argument: order.index(result) for result, argument in program.recycled.items()}
-    name, _ = _register(program, JAX.threads())
-    results = jax.ffi.ffi_call(name, types, input_output_aliases=aliases)(*operands)
+    plan = Plan(program, host(), in_place=True)
+    _threads.value = max(
+        _threads.value, runtime_for(host()).reserve(min(JAX.threads(), plan.chunks))
+    )
+    given = iter(operands[program.arity :])
+    vectors = [next(given) if p else np.zeros(0, np.float32) for p in program.picks.values()]
+    results = jax.ffi.ffi_call(_register(plan), types, input_output_aliases=aliases)(
+        *operands[: program.arity], *vectors, plan.words.view(np.uint32)
+    )
     by_register = dict(zip(order, results, strict=True))
     return [by_register[register] for register in program.results]
 
 
-@functools.cache  # XLA cannot forget a handler, so its code and tables must stay as well.
-def _register(program: Program, threads: int) -> tuple[str, object]:
-    plan, runtime = Plan(program, host(), in_place=True), runtime_for(host())
-    vectors = [dtype for dtype, positions in program.picks.items() if positions]
-    operands = program.arity + len(vectors)
-    places = {dtype: program.arity + i for i, dtype in enumerate(vectors)}
+def _register(plan: Plan) -> str:
+    """The name of a plan's handler. It holds no address, so JAX's persistent cache knows it."""
+    called = [(kernel.digest, function) for kernel, function in plan.called]
+    name = f"samebits_{hashlib.sha256(repr(called).encode()).hexdigest()[:32]}"
+    if name in _handlers:
+        return name
+    runtime = runtime_for(host())
     text = importlib.resources.files(__package__).joinpath("handler.ll").read_text(encoding="utf-8")
     source = string.Template(text).substitute(
         _PROTOCOL,
-        operands=operands,
-        results=len(program.results),
-        table_size=8 * (operands + len(program.results)),
-        singles=places.get("float32", 0),
-        doubles=places.get("float64", 0),
+        count=len(called),
+        functions=", ".join(f"i64 {x}" for x in np.frombuffer(plan.functions, np.uint64)),
         run=runtime.code.address("run"),
-        plan=plan.address,
-        threads=runtime.reserve(min(threads, plan.chunks)),
+        threads=ctypes.addressof(_threads),
         pool=runtime.pool,
     )
     code = host().compile(source)
-    # The name holds no address, so that JAX's persistent cache finds it again in the next process.
-    shapes = hashlib.sha256(repr(program.specs).encode()).hexdigest()[:16]
-    name = f"samebits_{next(_serial)}_{shapes}"
-    handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(code.address("handler"))
-    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
-    return name, (plan, code)
+    with _registering:
+        if name not in _handlers:
+            handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(code.address("handler"))
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+            _handlers[name] = code, plan.called
+    return name
 
 
 @functools.cache

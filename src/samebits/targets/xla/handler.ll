@@ -1,4 +1,5 @@
-; An XLA FFI handler that runs one plan of the llvm target. ffi.py fills in the names after dollars.
+; An XLA FFI handler that runs plans of the llvm target. ffi.py fills in the names after dollars.
+; The operands are a plan's inputs, its float32 numbers, its float64 numbers, and the plan itself.
 ; The structures are those of XLA's c_api.h, as far as they are used.
 
 %Frame = type { i64, ptr, ptr, ptr, i32, %Buffers, %Buffers }
@@ -10,6 +11,7 @@
 %Api = type { [6 x i64], ptr }                   ; header, the function that makes an error
 %Error = type { i64, ptr, ptr, i32 }             ; size, extension, message, code
 
+@functions = private constant [$count x i64] [$functions]
 @no_memory = private constant [24 x i8] c"samebits: out of memory\00"
 
 define internal void @gather(ptr %buffers, i64 %count, ptr %table) #0 {
@@ -61,28 +63,32 @@ check:  ; If the frame is laid out otherwise, follow no pointer: the self-test w
   %operands = extractvalue %Frame %frame, 5, 2
   %results = extractvalue %Frame %frame, 6, 2
   %executes = icmp eq i32 %stage, $execute
-  %operands.match = icmp eq i64 %operands, $operands
-  %results.match = icmp eq i64 %results, $results
-  %counts.match = and i1 %operands.match, %results.match
-  %expected = and i1 %executes, %counts.match
+  %either = or i64 %operands, %results
+  %sensible = icmp ult i64 %either, 65536
+  %expected = and i1 %executes, %sensible
   br i1 %expected, label %allocate, label %done
 allocate:
-  %inputs = call ptr @malloc(i64 $table_size)
+  %buffers = add i64 %operands, %results
+  %size = mul i64 %buffers, 8
+  %inputs = call ptr @malloc(i64 %size)
   %refused = icmp eq ptr %inputs, null
   br i1 %refused, label %fail, label %run
 run:  ; A result that is an updated operand has that operand's buffer, and new ones come first.
-  %outputs = getelementptr ptr, ptr %inputs, i64 $operands
+  %outputs = getelementptr ptr, ptr %inputs, i64 %operands
   %operand.buffers = extractvalue %Frame %frame, 5, 4
   %result.buffers = extractvalue %Frame %frame, 6, 4
-  call void @gather(ptr %operand.buffers, i64 $operands, ptr %inputs)
-  call void @gather(ptr %result.buffers, i64 $results, ptr %outputs)
-  %singles.at = getelementptr ptr, ptr %inputs, i64 $singles
+  call void @gather(ptr %operand.buffers, i64 %operands, ptr %inputs)
+  call void @gather(ptr %result.buffers, i64 %results, ptr %outputs)
+  %singles.at = getelementptr ptr, ptr %outputs, i64 -3
   %singles = load ptr, ptr %singles.at
-  %doubles.at = getelementptr ptr, ptr %inputs, i64 $doubles
+  %doubles.at = getelementptr ptr, ptr %outputs, i64 -2
   %doubles = load ptr, ptr %doubles.at
+  %plan.at = getelementptr ptr, ptr %outputs, i64 -1
+  %plan = load ptr, ptr %plan.at
+  %threads = load i64, ptr inttoptr (i64 $threads to ptr)
   %ran = call zeroext i1 inttoptr (i64 $run to ptr)(
-      ptr inttoptr (i64 $plan to ptr), ptr %inputs, ptr %outputs, ptr %singles, ptr %doubles,
-      i64 $threads, ptr inttoptr (i64 $pool to ptr))
+      ptr %plan, ptr @functions, ptr %inputs, ptr %outputs, ptr %singles, ptr %doubles,
+      i64 %threads, ptr inttoptr (i64 $pool to ptr))
   call void @free(ptr %inputs)
   br i1 %ran, label %done, label %fail
 fail:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from samebits.arrays import dtypes
-from samebits.arrays.jax import JAX
+from samebits.arrays.jax import JAX, varying_axes
 from samebits.arrays.library import Array
 from samebits.targets.eager import Interpreter
 from samebits.targets.program import Program
@@ -64,13 +65,22 @@ def _vector(numbers: list[Any], dtype: str) -> Array:
 
 def _interpret(interpreter: Interpreter, program: Program, *operands: Array) -> list[Array]:
     if interpreter is not _SMOOTH:  # XLA must not learn what an operand was computed from.
-        operands = jax.lax.optimization_barrier(operands)
+        operands = _behind_barriers(operands)
     vectors = iter(operands[program.arity :])
     numbers: dict[tuple[int, str], Array] = {}
     for dtype, positions in program.picks.items():
         if positions:
             numbers |= dict(zip([(p, dtype) for p in positions], next(vectors), strict=True))
     return interpreter.run(program, operands[: program.arity], numbers)
+
+
+def _behind_barriers(operands: Sequence[Array]) -> tuple[Array, ...]:
+    """One barrier for each way of varying in `shard_map`: one for all would make all vary."""
+    groups: dict[tuple[Any, ...], dict[int, Array]] = {}
+    for i, operand in enumerate(operands):
+        groups.setdefault(varying_axes(operand), {})[i] = operand
+    hidden = collections.ChainMap(*map(jax.lax.optimization_barrier, groups.values()))
+    return tuple(hidden[i] for i in range(len(operands)))
 
 
 def _differentiable(function: Callable[..., list[Array]], program: Program) -> Any:

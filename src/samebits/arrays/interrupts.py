@@ -1,0 +1,49 @@
+"""Keeps signals from coming between writes that belong together.
+
+A handler may raise, as that of Ctrl-C does, or save a checkpoint. Either must find a whole run.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]  # `signal` takes 20 times as long, for its enums.
+import contextlib
+import operator
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+
+def together(calls: Sequence[Callable[[], Any]]) -> list[Any]:
+    """The results of functions written in C. No Python runs between them, and so no handler."""
+    return list(map(operator.call, calls))
+
+
+@contextlib.contextmanager
+def held() -> Iterator[Sequence[object]]:
+    """Put off Python's signal handlers to the end of the block. Yields the signals that wait.
+
+    This serves writes that are made in Python, which `together` cannot join.
+    """
+    waiting: list[tuple[int, Any]] = []
+    is_main = threading.current_thread() is threading.main_thread()  # No other runs a handler.
+    numbers = range(1, _signal.NSIG) if is_main else ()
+    handlers = {n: handler for n in numbers if callable(handler := _signal.getsignal(n))}
+    is_over = False
+
+    def hold(number: int, frame: Any) -> None:
+        if is_over:  # Another handler has raised before this one was put back.
+            handlers[number](number, frame)
+        else:
+            waiting.append((number, frame))
+
+    with contextlib.ExitStack() as late:
+        try:
+            for number in handlers:
+                _signal.signal(number, hold)
+            yield waiting
+        finally:
+            is_over = True
+            for number, frame in reversed(waiting):
+                late.callback(handlers[number], number, frame)
+            for number, handler in handlers.items():
+                _signal.signal(number, handler)

@@ -1,0 +1,25 @@
+"""Finds the wrappers around a call. Some would quietly spoil a step, and tell it nothing."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+
+def within(package: str) -> Iterator[Mapping[str, Any]]:
+    """The local variables of each function of a package or module that led to this call."""
+    for frame, _ in traceback.walk_stack(sys._getframe(1)) if package in sys.modules else ():
+        if f"{frame.f_globals.get('__name__')}.".startswith(f"{package}."):
+            yield frame.f_locals
+
+
+def warn(message: str) -> None:
+    """Warn at the nearest line that is not one of ours."""
+    ours = str(Path(__file__).parents[1])
+    frames = enumerate(traceback.walk_stack(sys._getframe()), 1)
+    level = next((i for i, (f, _) in frames if not f.f_code.co_filename.startswith(ours)), 1)
+    warnings.warn(message, RuntimeWarning, stacklevel=level)

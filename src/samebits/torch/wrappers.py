@@ -1,0 +1,85 @@
+"""What an optimizer must know of the classes that drive it: ZeRO, trainers, scalers and savers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from samebits.arrays.torch import TORCH
+from samebits.optim import callers
+from samebits.optim.batch import Batch
+from samebits.torch import sharding
+from samebits.torch.groups import Group
+
+
+def is_within_zero() -> bool:
+    """Whether ZeroRedundancyOptimizer is making this process's share of an optimizer."""
+    module = "torch.distributed.optim.zero_redundancy_optimizer"
+    return sharding.has_peers() and any(callers.within(module))
+
+
+def require_no_overview(batch: Batch, param_groups: Sequence[Group]) -> None:
+    """Raise ValueError if a share of the parameters would not be stepped as in the whole."""
+    controls = batch.run.controls
+    for needs, option in (
+        (controls.clips, "max_grad_norm"),
+        (controls.skips, "skip_nonfinite or loss_scale"),
+        (any(not set(p) <= {"*"} for x in param_groups for p in x["overrides"] or ()), "overrides"),
+        (batch.draws_noise(), "weights or moments that are rounded at random"),
+    ):
+        if needs:
+            raise ValueError(
+                f"ZeroRedundancyOptimizer shows each process only some parameters, without their "
+                f"names, so it cannot serve {option}. Leave that out, or use FSDP2."
+            )
+
+
+def warn_of_clipping() -> None:
+    """Warn if a trainer has just clipped gradients that were released before it could."""
+    trainers = [local.get("self") for local in callers.within("transformers")]
+    limits = [getattr(getattr(x, "args", None), "max_grad_norm", None) for x in trainers]
+    for package in ("lightning", "pytorch_lightning"):
+        trainers = [local.get("self") for local in callers.within(package)]
+        limits += [getattr(x, "gradient_clip_val", None) for x in trainers]
+    if any(limit and limit < math.inf for limit in limits):
+        callers.warn(
+            "release_gradients=True applies each gradient before the trainer can clip it, so "
+            "nothing is clipped. Set the trainer's max_grad_norm or gradient_clip_val to 0, or do "
+            "not release gradients."
+        )
+
+
+def is_within_scaler() -> bool:
+    """Whether GradScaler is the one that asks."""
+    return any(callers.within("torch.amp.grad_scaler"))
+
+
+def unscale(grads: Sequence[Any], scale: torch.Tensor | None, found_inf: torch.Tensor) -> None:
+    """Do GradScaler's part of a step, in place. An overflow that it found spoils every gradient."""
+    if scale is not None and any(grad.dtype is torch.float16 for grad in grads):
+        raise ValueError("GradScaler cannot unscale float16 gradients. Pass loss_scale instead.")
+    inverse = 1.0 if scale is None else scale.double().reciprocal().float()
+    factor = torch.where(found_inf == 0, inverse, math.nan).reshape(())
+    with torch.no_grad():
+        for grad in grads:
+            grad.mul_(factor.to(grad.device))
+
+
+def is_probe(param_groups: Sequence[Group], grads: Sequence[torch.Tensor | None]) -> bool:
+    """Whether a first step has a rate of zero and only zero gradients.
+
+    That is how `torch.distributed.checkpoint` makes an optimizer allocate its state. It must not
+    count as a step, or saving a fresh optimizer would change the run.
+    """
+    given = [grad for grad in grads if grad is not None]
+    at_rest = all(group["lr"] == 0 for group in param_groups)
+    return at_rest and all(map(_is_zero, given))
+
+
+def _is_zero(grad: torch.Tensor) -> bool:
+    if sharding.is_distributed(grad):
+        return not sharding.whole(grad.any())
+    return not (TORCH.is_traced(grad) or TORCH.flaw(grad) or grad.any())
