@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import resource
 import statistics
 import subprocess
@@ -55,11 +56,34 @@ def growth(count, size, storage):
     return *run(count, size), peak_bytes() - before
 
 
+def missing_gradients():
+    """Peak bytes after steps with a new pattern each, and their time over a whole step's."""
+    import torch
+
+    import samebits.torch
+
+    params = [torch.ones(256) for _ in range(300)]
+    opt, rng, peaks, times = samebits.torch.AdamW(params), random.Random(0), {}, ([], [])
+    for step in range(1, 2001):
+        for share, record in zip((0.1, 0), times, strict=True):
+            for p in params:
+                p.grad = None if rng.random() < share else torch.ones(256)
+            start = time.perf_counter()
+            opt.step()
+            record.append(time.perf_counter() - start)
+        if step in (20, 200, 2000):
+            peaks[step] = peak_bytes()
+    return peaks, statistics.mean(times[0][20:]) / statistics.mean(times[1][20:])
+
+
 def main():
     columns = zip(*(in_new_process(start_up) for _ in range(7)), strict=True)
     labels = "import samebits, with NumPy", "import ml_dtypes", "First step, with compilation"
     for label, times in zip(labels, columns, strict=True):
         print(f"{label}: {statistics.median(times):.2f} s\n")
+    peaks, ratio = in_new_process(missing_gradients)
+    memory = ", ".join(f"{peak / 1e6:.1f} MB after {step} steps" for step, peak in peaks.items())
+    print(f"300 tensors, a new tenth without a gradient: {memory}; {ratio:.2f} of a whole step\n")
     print("| Tensors | Parameters | Storage | First step, ms | Step, ms | Peak MB | Bytes each |")
     print("|---" * 7 + "|")
     seven = {"weights": "master24", "moments": "int8"}

@@ -1,5 +1,6 @@
 """samebits.torch.AdamW against torch's and torchao's."""
 
+import random
 from functools import partial
 
 import torch
@@ -18,10 +19,10 @@ GPT2 = [(50257, 768), (1024, 768), *BLOCK * 12, (768,), (768,)]
 
 
 def parameters(shapes, dtype):
-    random = partial(torch.randn, generator=torch.Generator().manual_seed(0))
-    params = [torch.nn.Parameter((0.02 * random(shape)).to(DEVICE, dtype)) for shape in shapes]
+    normal = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    params = [torch.nn.Parameter((0.02 * normal(shape)).to(DEVICE, dtype)) for shape in shapes]
     for p in params:
-        p.grad = (0.01 * random(p.shape)).to(DEVICE, dtype)
+        p.grad = (0.01 * normal(p.shape)).to(DEVICE, dtype)
     return params
 
 
@@ -77,6 +78,27 @@ def with_new_gradients():
     return Race(work, rivals[0].step, {"torch fused": rivals[1].step}, turns=41, before=move)
 
 
+def with_missing_gradients(size, share):
+    """As with experts or LayerDrop: each step leaves out other tensors than the last."""
+    shapes = [(size,)] * 300
+    rivals = [samebits.torch.AdamW(parameters(shapes, torch.float32))]
+    rivals.append(torch.optim.AdamW(parameters(shapes, torch.float32), fused=True))
+    pairs = [[(p, p.grad) for p in rival.param_groups[0]["params"]] for rival in rivals]
+    rng = random.Random(0)
+
+    def draw():
+        missing = set(rng.sample(range(300), round(300 * share)))
+        for i, (p, grad) in (item for own in pairs for item in enumerate(own)):
+            p.grad = None if i in missing else grad
+
+    for _ in range(8):  # The first few patterns are planned one by one.
+        for rival in rivals:
+            rival.step()
+        draw()
+    work = f"AdamW float32, 300 tensors of {size:,}, a new {share:.0%} without a gradient"
+    return Race(work, rivals[0].step, {"torch fused": rivals[1].step}, 1.0, turns=101, before=draw)
+
+
 def races():
     race, wide, half = partial(partial, against_torch), torch.float32, torch.bfloat16
     yield race("AdamW float32, 32M", LARGE, wide, 1.2, 28, compiles=True)
@@ -87,6 +109,8 @@ def races():
     yield against_torchao
     yield race("AdamW float32, 1,000 tensors of 256", TINY, wide, 5.0)
     yield with_new_gradients
+    for size, share in (256, 0.1), (256, 0.5), (16_384, 0.1):
+        yield partial(with_missing_gradients, size, share)
     yield race("AdamW float32, GPT-2's shapes", GPT2, wide, None, 28)
     yield race("AdamW bf16, 8 bytes, GPT-2's shapes", GPT2, half, None, 14, **EIGHT_BYTES)
     yield partial(after_backward, wide)
