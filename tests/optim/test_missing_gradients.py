@@ -11,6 +11,7 @@ import samebits as sb
 import samebits.optax
 import samebits.torch
 from samebits.optim import attendance, step
+from samebits.targets import dispatch
 from samebits.targets.triton.interpreter import interpreted
 
 from support import HOSTS, NATIVE, SEVEN_BYTES, Backend, as_dtype, assert_same_bits, final
@@ -52,6 +53,7 @@ def with_own_plans(monkeypatch, *arguments):
         patch.setattr(attendance, "_OWN_PLANS", 10**6)
         result = final(*arguments)
     attendance.attendance.cache_clear()
+    dispatch._prepared.clear()
     return result
 
 
