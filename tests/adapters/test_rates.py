@@ -53,6 +53,18 @@ def test_a_rate_in_overrides_under_a_schedule_and_under_its_scheduler(own, start
     assert_same_bits(params, expected)
 
 
+def test_lowering_a_scheduled_rate_lowers_an_override_as_much():
+    params = named()
+    opt = sbt.SGD(params.items(), 1.0, overrides={"w": {"lr": 0.5}})
+    scheduler = sbt.ScheduleLR(opt, SCHEDULE)
+    for _ in range(7):
+        opt.step()
+        scheduler.step()
+    opt.param_groups[0]["lr"] /= 2
+    opt.step()
+    assert params["w"][0] == 1 - 7 * 0.5 - 0.25
+
+
 @pytest.mark.parametrize("lr", [0.37, sb.schedules.constant(0.37)], ids=["number", "schedule"])
 def test_a_rate_on_a_device_gives_the_bits_of_one_on_the_host(rng, monkeypatch, lr):
     def weights(rate):

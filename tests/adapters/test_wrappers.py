@@ -58,7 +58,19 @@ def test_prefixes_in_the_functional_form():
 
     assert identities("_orig_mod.module.a", "_orig_mod.module.b") == identities("a", "b")
     assert identities("module.a", "b") != identities("a", "b")  # That is a child of this name.
+    assert sb.adam().init({"module": {"a": np.ones(1)}}).identities["module"][
+        "a"
+    ] not in identities("a")
     sb.adam(overrides={"_orig_mod.a": {"lr": 0.0}}).init({"_orig_mod.a": np.ones(1)})
+
+
+def test_a_parameter_outside_the_wrapper_changes_no_other_name():
+    weight = torch.ones(1)
+    weight.grad = torch.ones(1)
+    opt = sbt.SGD([("module.a", weight)], overrides={"a": {"lr": 0.0}})
+    opt.add_param_group({"params": [("temperature", torch.ones(1))]})
+    opt.step()
+    assert weight == 1
 
 
 def test_a_groups_pattern_must_match_in_that_group():
@@ -91,7 +103,7 @@ def test_an_option_of_the_run_on_the_first_group_alone(option):
     [
         ({"max_grad_norm": 1.0}, "max_grad_norm=1.0 by None"),
         ({"moments": "int8"}, "moments='int8' by 'float32'"),
-        ({"lr": sb.schedules.constant(0.1)}, r"lr=constant\(.*\) by None"),
+        ({"lr": sb.schedules.constant(0.1)}, r"lr=constant\(.*\) by a plain rate"),
     ],
 )
 def test_loading_names_the_options_that_it_replaces(option, message):
@@ -117,6 +129,22 @@ def test_grad_scaler_drops_the_whole_window_of_an_overflow(overflow, unscales):
         scaler.update()
     assert (weight.tolist(), opt.applied, opt.skipped) == ([-110_011 / 2] * 2, 2, 1)
     assert not opt._step_supports_amp_scaling  # Or Lightning would refuse to clip.
+
+
+def test_grad_scaler_unscales_before_a_wrapper_or_a_hook_looks():
+    class Wrapper:
+        def __getattr__(self, name):
+            return getattr(opt, name)
+
+    weight, scaler, seen = torch.zeros(1, requires_grad=True), torch.amp.GradScaler("cpu"), []
+    opt = sbt.SGD([weight], 1.0, accumulate=2)
+    opt.register_step_pre_hook(lambda *_: seen.append(weight.grad.item()))
+    for _ in range(2):
+        opt.zero_grad()
+        scaler.scale(weight.sum()).backward()
+        scaler.step(Wrapper())
+        scaler.update()
+    assert (seen, weight.item()) == ([1, 1], -1)
 
 
 @pytest.mark.parametrize(
@@ -154,6 +182,7 @@ def test_multi_steps_around_skipping():
     with pytest.warns(RuntimeWarning, match="accumulate="):
         update(optax.MultiSteps(skipping, 2), "float32")
     update(optax.MultiSteps(skipping, 2, should_skip_update_fn=optax.skip_not_finite), "float32")
+    update(optax.apply_if_finite(optax.MultiSteps(skipping, 2), 3), "float32")
 
 
 def test_anything_after_ours_in_a_chain():
@@ -162,6 +191,7 @@ def test_anything_after_ours_in_a_chain():
         optax.chain(ours, other),
         optax.chain(optax.chain(other, ours), optax.add_decayed_weights(0.1)),
         optax.chain(optax.masked(ours, True), other),
+        optax.chain(ours, optax.add_decayed_weights(0.1, mask=True)),
         optax.named_chain(("ours", ours), ("other", other)),
     ):
         with pytest.warns(RuntimeWarning, match="Put samebits last"):
@@ -195,6 +225,25 @@ def test_shard_map_clips_and_skips_by_all_shards(rng):
     ):
         weights, state = final(opt, params, [grads])
         assert_same_bits(step(params, grads), (weights, state.grad_norm, state.step))
+
+
+def test_shard_map_counts_a_gradient_that_is_not_split_once():
+    opt, w, grad = sb.sgd(max_grad_norm=1.0), np.ones(4, np.float32), np.float32([3, 4, 0, 12])
+
+    def norm(weight, grad):
+        return opt.step(weight, grad, opt.init(weight))[1].grad_norm[None]
+
+    def mapped(function, *specs):
+        return jax.jit(
+            jax.shard_map(function, mesh=sharding().mesh, in_specs=specs, out_specs=jax.P("x"))
+        )
+
+    assert (mapped(norm, jax.P("x"), jax.P())(np.tile(w, 4), grad) == 13).all()
+    gathered = mapped(
+        lambda w, g: norm(w, jax.lax.all_gather(g, "x", tiled=True)), jax.P(), jax.P("x")
+    )
+    with pytest.warns(RuntimeWarning, match="while its weight does not"):
+        assert (gathered(w, grad) == 13).all()
 
 
 def test_shard_map_reports_what_it_cannot_know():

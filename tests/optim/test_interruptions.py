@@ -1,6 +1,7 @@
 """An exception or a signal, at any moment, leaves the caller a whole run to save."""
 
 import contextlib
+import faulthandler
 import itertools
 import signal
 import sys
@@ -158,6 +159,16 @@ def test_held_signals_are_handled_afterwards_and_handlers_put_back():
             events.append("written")
         assert signal.getsignal(signal.SIGUSR1) is handler
     assert events == ["written", "handled"]
+
+
+def test_a_handler_that_c_code_has_put_first_stays(tmp_path):
+    with handling(lambda *_: None), open(tmp_path / "dump", "w") as file:
+        faulthandler.register(signal.SIGUSR1, file, chain=True)
+        with interrupts.held():
+            pass
+        signal.raise_signal(signal.SIGUSR1)
+        faulthandler.unregister(signal.SIGUSR1)
+    assert (tmp_path / "dump").read_text()
 
 
 def test_converting_is_not_cut_in_two():

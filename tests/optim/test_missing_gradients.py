@@ -67,7 +67,7 @@ def test_the_bits_are_those_of_a_plan_for_each_pattern(rng, monkeypatch, plans, 
     expected = with_own_plans(monkeypatch, make(), params, gradients)
     plans.clear()
     assert_same_bits(final(make(compiled=backend.compiled), params, gradients, backend), expected)
-    assert len(plans) <= 2 * 5  # In place and not.
+    assert any(plan.controls.has_blanks for plan in plans)
 
 
 @pytest.mark.parametrize("backend", ["triton", "xla"])
@@ -102,7 +102,7 @@ def test_against_torch_optim(rng, plans):
     assert not plans
 
 
-def test_a_leaf_without_a_gradient_is_not_copied_and_causes_no_error(rng):
+def test_a_leaf_without_a_gradient_stays_the_same_array_and_causes_no_error(rng):
     params, gradients = restless(rng, 12)
     opt = sb.adamw()
     state = final(opt, params, gradients)[1]
@@ -111,6 +111,37 @@ def test_a_leaf_without_a_gradient_is_not_copied_and_causes_no_error(rng):
         grads = gradients[0] | {"w3": None, "w7": None}
         new, state = opt.step(params, grads, state, donate=donate)
         assert new["w3"] is params["w3"]
+
+
+def test_a_steady_pattern_copies_no_frozen_leaf(rng, monkeypatch):
+    params, gradients = restless(rng, 12)
+    opt, tasks, bind = sb.adamw(), [], dispatch.bind
+    monkeypatch.setattr(dispatch, "bind", lambda *a: tasks.append(a[0]) or bind(*a))
+    state = opt.init(params)
+    for grads in [*gradients, *[dict.fromkeys(params) | {"w7": params["w7"]}] * 2]:
+        params, state = opt.step(params, grads, state)
+    assert [len(task.leaves) for task in tasks[-2:]] == [6, 1]
+
+
+def test_a_leaf_without_a_gradient_survives_donation_on_any_device(rng):
+    params, gradients = restless(rng, 12, count=4)
+    for device in jax.devices()[:2]:
+        opt, weights = sb.sgd(), jax.device_put(params, device)
+        state = opt.init(weights)
+        for grads in jax.device_put(gradients, device):
+            kept = [weights[name] for name in grads if grads[name] is None]
+            weights, state = opt.step(weights, grads, state, donate=True)
+            assert not any(x.is_deleted() for x in kept)
+
+
+def test_rare_experts_do_not_each_cost_a_plan_for_all(rng, plans):
+    weights = [torch.ones(2) for _ in range(60)]
+    opt = samebits.torch.SGD(weights)
+    for i in [*range(60), *rng.integers(60, size=100)]:
+        opt.zero_grad()
+        weights[i].grad = torch.ones(2)
+        opt.step()
+    assert sum(len(plan.leaves) for plan in plans) < 4 * 60
 
 
 def test_optax_updates_stay_none(rng, monkeypatch):

@@ -154,3 +154,4 @@ def test_a_subnormal_cotangent_or_tangent_of_a_cast_is_zero_everywhere():
         assert_same_bits(function(jax.numpy.array(cotangent))[0], x.grad)
     tangent = jax.jvp(cast, [jax.numpy.ones(3)], [jax.numpy.array(cotangent.astype(np.float32))])[1]
     assert_same_bits(tangent, as_dtype([0.0, -0.0, 3], BF16))
+    assert jax.grad(lambda x: cast(x).astype("float32"))(1.5) == jax.jvp(cast, [1.5], [1.0])[1] == 1

@@ -20,6 +20,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import samebits as sb
 import samebits.optax
@@ -434,6 +435,44 @@ def test_every_mode(name):
         shapes = optree.tree_map(lambda x: tuple(x.shape), call())
         assert shapes == optree.tree_map(lambda x: tuple(x.shape), expected)
     assert_same_bits(arrays, fresh())
+
+
+def test_a_mode_around_one_pass_alone_saves_the_same_tensors():
+    def gradient(mode):
+        x = torch.tensor([1.0, 2.0], requires_grad=True)
+        y = checkpoint(lambda x: sb.softmax(x, temperature=0.7), x, use_reentrant=False)
+        with mode:
+            y[0].backward()
+        return x.grad
+
+    assert_same_bits(gradient(Operations()), gradient(contextlib.nullcontext()))
+
+
+@pytest.mark.parametrize("kind", ["meta", "freed"])
+def test_a_mode_does_not_let_a_flaw_through(kind):
+    for name in "softmax", "cross_entropy", "in place":
+        function, roles = FUNCTIONS[name]
+        for i, plain in enumerate(given := inputs(roles, (2, 3), 0)):
+            arrays = list(map(tensor, given))
+            arrays[i] = REFUSED["torch"][kind](plain)
+            with Operations(), refusal():
+                function(*arrays, True)
+
+
+def test_torch_compile_takes_init_numpy_numbers_and_no_meta_tensor():
+    opt, w = sb.sgd(np.float32(0.5), seed=np.int64(3)), torch.ones(2)
+    step = torch.compile(lambda w: opt.step(w, w, opt.init(w))[0], backend="eager")
+    assert step(w).tolist() == [0.5, 0.5]
+    softmax = torch.compile(lambda t: sb.softmax(w, temperature=t), backend="eager")
+    with pytest.raises(Exception, match="meta device"):
+        softmax(torch.ones((), device="meta"))
+
+
+def test_labels_may_be_anything_that_numpy_reads():
+    class Series(list):
+        def mask(self): ...
+
+    assert sb.cross_entropy(np.zeros((1, 1)), Series([0])) == 0
 
 
 def jit_trace(function, *arrays):

@@ -7,10 +7,14 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` takes 20 times as long, for its enums.
 import contextlib
+import ctypes
 import operator
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+_sigaction: Any = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *_: None
 
 
 def together(calls: Sequence[Callable[[], Any]]) -> list[Any]:
@@ -39,11 +43,19 @@ def held() -> Iterator[Sequence[object]]:
     with contextlib.ExitStack() as late:
         try:
             for number in handlers:
-                _signal.signal(number, hold)
+                _install(number, hold)
             yield waiting
         finally:
             is_over = True
             for number, frame in reversed(waiting):
                 late.callback(handlers[number], number, frame)
             for number, handler in handlers.items():
-                _signal.signal(number, handler)
+                _install(number, handler)
+
+
+def _install(number: int, handler: Callable[..., object]) -> None:
+    """Change only Python's handler. `signal` would also drop one that C code has put before it."""
+    action = ctypes.create_string_buffer(256)
+    _sigaction(number, None, action)
+    _signal.signal(number, handler)
+    _sigaction(number, action, None)

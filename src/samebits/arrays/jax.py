@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -12,11 +12,6 @@ import numpy as np
 
 from samebits.arrays import dtypes
 from samebits.arrays.library import Array, Library, Shape
-
-
-def varying_axes(array: Array) -> tuple[Any, ...]:
-    """The axes of a `shard_map` along which each device has its own part of an array."""
-    return tuple(sorted(jax.typeof(array).manual_axis_type.varying, key=str))
 
 
 class Jax(Library):
@@ -44,13 +39,13 @@ class Jax(Library):
     def is_traced(self, array: Array) -> bool:
         return isinstance(array, jax.core.Tracer)
 
-    def has_shards(self, arrays: Sequence[Array]) -> bool | None:
+    def is_mapped(self) -> bool:
         mesh = jax.sharding.get_abstract_mesh()
-        if all(mesh.shape[axis] == 1 for axis in mesh.manual_axes):
-            return False
-        if not jax.config.check_vma:  # type: ignore[attr-defined]
-            return None
-        return any(map(varying_axes, arrays))
+        return any(mesh.shape[axis] > 1 for axis in mesh.manual_axes)
+
+    def varying_axes(self, array: Array) -> frozenset[Hashable] | None:
+        is_tracked = jax.config.check_vma  # type: ignore[attr-defined]
+        return jax.typeof(array).manual_axis_type.varying if is_tracked else None
 
     def is_readable(self, array: Array) -> bool:
         if self.is_traced(array) or array.is_deleted():
@@ -82,7 +77,7 @@ class Jax(Library):
 
     def blank(self, layout: Any, like: Array) -> Array:
         dtype, is_weak, sharding = layout
-        zero = np.zeros((), dtype)
+        zero, sharding = np.zeros((), dtype), sharding and like.sharding
         return jax.device_put(jnp.full(like.shape, zero.item() if is_weak else zero), sharding)
 
     def writer(self, target: Array, source: Array) -> Callable[[], object]:

@@ -76,9 +76,13 @@ class Library:
         """Whether `array` stands for values that a graph will be given later."""
         return False
 
-    def has_shards(self, arrays: Sequence[Array]) -> bool | None:
-        """Whether some are one device's part of a larger array. None if that cannot be told."""
+    def is_mapped(self) -> bool:
+        """Whether several devices run this code, each on its own part of the arrays."""
         return False
+
+    def varying_axes(self, array: Array) -> frozenset[Hashable] | None:
+        """If so, the axes of their mesh along which `array` varies. None if that cannot be told."""
+        return frozenset()
 
     def is_readable(self, array: Array) -> bool:
         """Whether Python can read the values now, without waiting for an accelerator."""
@@ -194,7 +198,7 @@ class NumPy(HostLibrary):
         return dtypes.NUMPY[name]
 
     def flaw(self, array: Array) -> str | None:
-        if hasattr(array, "mask"):
+        if isinstance(array, np.ndarray) and hasattr(array, "mask"):
             return "is a masked array, whose mask would be ignored; pass `array.filled(...)`"
         return None
 

@@ -61,8 +61,8 @@ class WriteGuard:
                     "so it cannot be updated in place. Pass a copy of it."
                 )
         self._regions, self._label, self._passed = regions, label, b""
-        self._written = frozenset(written)
         self._filled = np.flatnonzero([math.prod(region.shape) for region in regions])
+        self._is_written = np.isin(self._filled, written)
         extents = [extent(regions[i]) for i in self._filled.tolist()]
         self._extents = np.array(extents, dtype=np.int64).reshape(-1, 2)
 
@@ -74,10 +74,13 @@ class WriteGuard:
         bounds = addresses[self._filled, None] + self._extents
         order = np.argsort(bounds[:, 0])
         starts, ends = bounds[order].T
-        for first in np.flatnonzero(starts[1:] < ends[:-1]).tolist():
-            for second in range(first + 1, np.searchsorted(starts, ends[first])):
-                i, j = sorted(self._filled[order[[first, second]]].tolist())
-                if not self._written.isdisjoint((i, j)) and np.shares_memory(
+        touches = np.zeros(len(order), bool)  # Arrays that are only read may overlap at will.
+        touches[1:] = starts[1:] < np.maximum.accumulate(ends[:-1])
+        touches[:-1] |= starts[1:] < ends[:-1]
+        for one in np.flatnonzero(touches & self._is_written[order]).tolist():
+            for other in np.flatnonzero((starts < ends[one]) & (ends > starts[one])).tolist():
+                i, j = sorted(self._filled[order[[one, other]]].tolist())
+                if i != j and np.shares_memory(
                     _phantom(self._regions[i], addresses[i]),
                     _phantom(self._regions[j], addresses[j]),
                 ):

@@ -8,7 +8,7 @@ import functools
 import math
 import mmap
 import os
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import array_api_compat.torch
@@ -84,10 +84,8 @@ class Torch(HostLibrary):
     def to_numpy(self, array: Array) -> np.ndarray[Any, Any]:
         """Always a copy: torch would never again resize a storage that NumPy has seen."""
         self.require(array, "A tensor")
-        if torch._C._has_torch_function_unary(array) or torch_modes.is_watched():
-            with torch_modes.unwatched():
-                return _copied(self.plain(array))
-        return _copied(self.plain(array))
+        with torch_modes.unwatched():
+            return _copied(self.plain(array))
 
     def convert(self, array: Array, dtype: str) -> Array:
         return array.to(self.dtype(dtype))
@@ -115,10 +113,7 @@ class Torch(HostLibrary):
         with torch._C.DisableTorchFunction():  # `data` leaves the version to `mark_written`.
             return functools.partial(target.data.copy_, source.detach())
 
-    @contextlib.contextmanager
-    def writing(self) -> Iterator[None]:
-        with torch.inference_mode(), torch._C.DisableTorchFunction():  # Any tensor can be written.
-            yield
+    writing = staticmethod(torch_modes.writing)
 
     def region(self, array: Array) -> Region:
         size, shape = array.element_size(), tuple(array.shape)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
-from torch._C import DispatchKey, DispatchKeySet
+from torch._C import DispatchKey, DispatchKeySet, _functorch
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
@@ -36,13 +37,26 @@ def is_recorded() -> bool:
     return torch._C._is_tracing() or any(mode.is_infra_mode() for mode in modes)
 
 
-def within_op() -> contextlib.AbstractContextManager[None]:
-    """The context for the body of an op. A watcher that is still there has chosen to run it."""
-    return unwatched() if is_watched() else contextlib.nullcontext()
+def is_functionalized() -> bool:
+    """Whether `torch.func.functionalize` is the innermost transform."""
+    top = _functorch.peek_interpreter_stack()
+    return top is not None and top.key() == _functorch.TransformType.Functionalize
+
+
+def unwatched() -> contextlib.AbstractContextManager[Any]:
+    """Within this context operations act on real memory, and no mode or subclass sees them."""
+    if is_watched():
+        return _without_functions(torch._C._ForceDispatchKeyGuard(_USUAL, _PYTHON))
+    return torch._C.DisableTorchFunction()
+
+
+def writing() -> contextlib.AbstractContextManager[Any]:
+    """Within this context any tensor can be written, and no Python runs for it."""
+    guard = torch._C._InferenceMode(True)  # Written in C, so no interruption can leave it on.
+    return _without_functions(guard) if torch._C._is_torch_function_mode_enabled() else guard
 
 
 @contextlib.contextmanager
-def unwatched() -> Iterator[None]:
-    """Within this context operations act on real memory, and no mode or subclass sees them."""
-    with torch._C._ForceDispatchKeyGuard(_USUAL, _PYTHON), torch._C.DisableTorchFunction():
+def _without_functions(guard: Any) -> Iterator[None]:
+    with guard, torch._C.DisableTorchFunction():
         yield

@@ -56,7 +56,7 @@ _with_backward.defvjp(_forward, _backward, symbolic_zeros=True)
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _linear(task: Function, x: Array) -> Array:
-    return task.run([x], [])[0]
+    return _apply(x, task=task)
 
 
 @_linear.defjvp
@@ -68,8 +68,8 @@ def _linear_jvp(task: Function, primals: Sequence[Array], tangents: Sequence[Arr
 _tangent_p = Primitive("samebits_tangent")
 
 
-def _tangent(x: Array, *, task: Function) -> Array:
-    return task.run([x], [])[0]
+def _apply(x: Any, *, task: Function) -> Array:
+    return task.run([jax.numpy.asarray(x)], [])[0]  # JAX's rules may pass on a Python number.
 
 
 @_tangent_p.def_abstract_eval
@@ -84,7 +84,7 @@ def _transpose(grad: Array, x: Any, *, task: Function) -> list[Array]:
     return [_tangent_p.bind(grad, task=task.backward([x.aval], []).task)]
 
 
-_tangent_p.def_impl(_tangent)
-mlir.register_lowering(_tangent_p, mlir.lower_fun(_tangent, multiple_results=False))
+_tangent_p.def_impl(_apply)
+mlir.register_lowering(_tangent_p, mlir.lower_fun(_apply, multiple_results=False))
 ad.deflinear2(_tangent_p, _transpose)
 batching.defvectorized(_tangent_p)

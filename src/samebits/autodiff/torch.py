@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,14 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C import _functorch
 from torch.autograd import forward_ad
 
 from samebits.arrays import arguments, dtypes, torch_modes
 from samebits.arrays.library import Library
 from samebits.arrays.torch import TORCH
 from samebits.autodiff.function import CONSTANT_NUMBERS, Function, make
-from samebits.targets.dynamo import READS_THE_HOST
+from samebits.targets.dynamo import READS_THE_HOST, refuse_meta
 from samebits.targets.eager import Smooth
 from samebits.targets.program import Spec
 
@@ -30,11 +30,11 @@ def run(
     """The task's results, with a place in autograd's graph if they need one."""
     if numbers and torch.is_grad_enabled():
         _require_constant(numbers)
-    if forward_ad._current_level >= 0:
+    if forward_ad._current_level >= 0 and not torch_modes.is_transformed():
         _require_no_tangent([*arrays, *numbers])
     if torch_modes.is_watched():
-        top = _functorch.peek_interpreter_stack()  # No other transform can differentiate an op.
-        if top is None or top.key() == _functorch.TransformType.Functionalize:
+        # No other transform can differentiate an op.
+        if torch_modes.is_functionalized() or not torch_modes.is_transformed():
             return _as_op(task, arrays, numbers)
     elif not torch.is_grad_enabled() or not any(map(_REQUIRES_GRAD, arrays)):
         return task.run(*task.admitted(library, arrays, numbers))
@@ -65,14 +65,11 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         task, numbers, *arrays = inputs
-        ctx.numbers = [x.clone() if isinstance(x, Tensor) else x for x in numbers]
-        ctx.save_for_backward(*_keep(ctx, task, arrays, output))
+        _keep(ctx, task, arrays, numbers, output)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = _gradients(
-            ctx, grads, ctx.saved_tensors, ctx.numbers, lambda t, x: run(TORCH, t, x, ctx.numbers)
-        )
+        gradients = _gradients(ctx, grads, lambda t, x: run(TORCH, t, x, ctx.numbers))
         return None, None, *gradients
 
     @staticmethod
@@ -89,25 +86,22 @@ class _Function(torch.autograd.Function):
 
 
 def _keep(
-    ctx: Any, task: Function, arrays: Sequence[Tensor], results: Sequence[Tensor]
-) -> list[Tensor]:
-    """Note what the backward pass will run, and return what it needs."""
+    ctx: Any, task: Function, arrays: list[Tensor], numbers: list[Any], results: Sequence[Tensor]
+) -> None:
+    """Note what the backward pass will run and need. Hooks on saved tensors see no number."""
     ctx.task, ctx.gradient_task = task, None
-    if not task.has_backward:
-        return list(arrays)
-    ctx.mark_non_differentiable(*results[1:])
-    ctx.gradient_task, saved = task.backward(arrays, results)
-    return saved
+    ctx.numbers = [x.clone() if isinstance(x, Tensor) else x for x in numbers]
+    if task.has_backward:
+        ctx.mark_non_differentiable(*results[1:])
+        ctx.gradient_task, arrays = task.backward(arrays, results)
+    ctx.save_for_backward(*arrays)
 
 
 def _gradients(
-    ctx: Any,
-    grads: Sequence[Tensor],
-    saved: Sequence[Tensor],
-    numbers: Sequence[Any],
-    call: Callable[[Function, list[Tensor]], Sequence[Tensor]],
+    ctx: Any, grads: Sequence[Tensor], call: Callable[[Function, list[Tensor]], Sequence[Tensor]]
 ) -> list[Tensor | None]:
     """The gradient of each array: from a kernel of ours, or else by following the formula."""
+    saved, numbers = ctx.saved_tensors, ctx.numbers
     gradients: list[Tensor | None] = [None] * len(ctx.task.slots)
     if ctx.gradient_task:
         gradients[0] = call(ctx.gradient_task, [grads[0], *saved])[0]
@@ -144,6 +138,9 @@ def trace(plain: tuple[Any, ...], arrays: list[Any], numbers: list[Any]) -> list
 def _as_op(task: Function, arrays: list[Tensor], numbers: list[Any]) -> list[Tensor]:
     """The call as a tracer or a mode sees it."""
     given = [x if isinstance(x, Tensor) else arguments.scalar("An option", x) for x in numbers]
+    for label, x in itertools.zip_longest(task.slots, [*arrays, *given], fillvalue="An option"):
+        if isinstance(x, Tensor) and not TORCH.is_traced(x):
+            TORCH.require(x, label)
     return _call_op(task.plain(), arrays, given)
 
 
@@ -165,29 +162,26 @@ def _parse(text: str) -> Function:
 @torch.library.custom_op("samebits::function", mutates_args=(), tags=READS_THE_HOST)
 def _op(task: str, arrays: list[Tensor], numbers: list[Tensor]) -> list[Tensor]:
     function = _parse(task)
-    with torch_modes.within_op():
+    with torch_modes.unwatched():
         results = function.run(*function.admitted(TORCH, arrays, list(numbers)))
     return [x.contiguous() for x in results]
 
 
 @_op.register_fake
 def _(task: str, arrays: list[Tensor], numbers: list[Tensor]) -> list[Tensor]:
+    refuse_meta([*arrays, *numbers])
     specs = _parse(task).results(_specs(arrays))
     return [arrays[0].new_empty(spec.shape, dtype=TORCH.dtype(spec.dtype)) for spec in specs]
 
 
 def _setup_op(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     task, arrays, numbers = inputs
-    ctx.number_count = len(numbers)
-    ctx.save_for_backward(*numbers, *_keep(ctx, _parse(task), arrays, output))
+    _keep(ctx, _parse(task), arrays, numbers, output)
 
 
 def _op_backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
-    kept = ctx.saved_tensors
-    numbers, saved = list(kept[: ctx.number_count]), kept[ctx.number_count :]
-    gradients = _gradients(
-        ctx, grads, saved, numbers, lambda t, x: _op(_text(t.plain()), x, numbers)
-    )
+    numbers = ctx.numbers
+    gradients = _gradients(ctx, grads, lambda t, x: _op(_text(t.plain()), x, numbers))
     return None, gradients, [None] * len(numbers)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 from samebits.arrays.caches import cached_property
 from samebits.graph.node import CALL_REDUCTIONS, Level, Node, make, ordered
@@ -40,6 +40,8 @@ class Kernel:
     numerics: Numerics = EXACT
     over_rows: bool = False
     """Whether a group is a row rather than a block. Such a kernel has no guard."""
+    split_axes: frozenset[Hashable] = frozenset()
+    """The axes of a mesh of devices over which the reductions over a call reach too."""
 
     @property
     def roots(self) -> list[Node]:

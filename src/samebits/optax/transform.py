@@ -96,7 +96,7 @@ class Transformation(Optimizer):
         values = self._values
         if step is not None:
             values = values | {name: schedule(step) for name, schedule in self._schedules.items()}
-        kinds, choices = self._classify(structure)
+        kinds, choices = self._classify(params, structure)
         found = [settings.overridden(self._rule, values, patterns) for patterns in kinds]
         if self._mask is None or step is None:
             return found, choices

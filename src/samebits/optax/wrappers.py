@@ -17,7 +17,8 @@ def check(batch: Batch) -> None:
             "optax.MultiSteps keeps an inf or NaN gradient in its sum for ever, so after one "
             "samebits would skip every step. Use accumulate= in place of MultiSteps."
         )
-    if not all(map(_is_masked, _later_in_chains())) and any(
+    is_masked = any("mask_tree" in local for local in callers.within("optax"))
+    if any(not (is_masked and _is_masked(update)) for update in _later_in_chains()) and any(
         dtypes.name_of(weight.dtype) in dtypes.HALVES for weight in batch.weights
     ):
         callers.warn(
@@ -28,7 +29,10 @@ def check(batch: Batch) -> None:
 
 
 def _multi_steps() -> Iterator[Any]:
-    for local in callers.within("optax"):
+    """Those that no `apply_if_finite` further out protects."""
+    for local in reversed(list(callers.within("optax"))):
+        if "max_consecutive_errors" in local:
+            return
         if type(local.get("self")).__name__ == "MultiSteps":
             yield local["self"]
 
@@ -49,5 +53,5 @@ def _later_in_chains() -> Iterator[Any]:
 
 
 def _is_masked(update: Any) -> bool:
-    """Such a one is there for other leaves."""
+    """Beside a masked one of ours, such a one is taken to be there for other leaves."""
     return getattr(update, "__qualname__", "").startswith("masked.")

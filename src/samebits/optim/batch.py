@@ -6,9 +6,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from samebits.arrays import dtypes
 from samebits.arrays.library import Array, library_of
-from samebits.optim import callers
+from samebits.optim import shards
 from samebits.optim.lineup import Lineup
 from samebits.optim.settings import Settings
 from samebits.optim.state import (
@@ -23,14 +22,10 @@ from samebits.optim.step import (
     Step,
     can_check,
     check_loss_scale,
-    measures,
     scale_fits,
     step_numbers,
 )
 from samebits.optim.transfer import Convert, Masters
-from samebits.optim.update import update_kernel
-
-_PMAP = "jax._src.pmap"  # It is built on shard_map, but each of its devices has a whole model.
 
 
 class Batch(Lineup):
@@ -57,38 +52,13 @@ class Batch(Lineup):
                 "not fit this optimizer's loss_scale. Use the option that made the state, or "
                 "convert the state."
             )
-        self._warn_of_shards()
+        library = library_of(self.run_state["step"], "The state's step")
+        if library.is_mapped():
+            self.run = self.run._replace(controls=shards.controls_for(library, self, grads))
         self._run_step(delta, active, grads, numbers, in_place)
         is_dynamic = self.run.controls.dynamic_scale and can_check(self.run_state)
         if is_dynamic and not int(self.run_state["pending"]):
             check_loss_scale(self.run, self.run_state, self.names)
-
-    def draws_noise(self) -> bool:
-        """Whether some storage rounds at random."""
-        kinds = {
-            (self.settings[choice].recipe, dtypes.real(dtypes.name_of(weight.dtype)))
-            for choice, weight in zip(self.choices, self.weights, strict=True)
-        }
-        kernels = [
-            update_kernel(recipe, self.run.controls, dtype, dtype)
-            for recipe, dtype in kinds
-            if dtype in dtypes.FLOATS
-        ]
-        return any(node.attr == "identity" for kernel in kernels for node in kernel.inputs)
-
-    def _warn_of_shards(self) -> None:
-        shards = library_of(self.run_state["step"], "The state's step").has_shards(self.weights)
-        if shards and self.draws_noise():
-            callers.warn(
-                "In shard_map a weight's part does not know its place, so its rounding noise is "
-                "not that of one device. For the same bits, step outside shard_map, under jit."
-            )
-        if shards is None and measures(self.run.controls) and not any(callers.within(_PMAP)):
-            callers.warn(
-                "With check_vma=False a step cannot tell which gradients are split, so each device "
-                "clips and skips by its own. That is right only if all hold the same ones. Leave "
-                "check_vma on, or step outside shard_map."
-            )
 
     def _scale_fits(self) -> bool:
         scale = self.run_state["loss_scale"]  # One of another shape is refused with the rest.

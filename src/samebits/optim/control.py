@@ -5,6 +5,7 @@ Slots named "run.*" are the scalars of the state, and "now.*" are handed on with
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterable
@@ -113,6 +114,11 @@ def _guessed_well(t: Tracer, controls: Controls) -> Value:
     return norm.suits(_guess(t, controls), peak, _read_all(t, FIRST_TOTALS))
 
 
+def _pass(t: Tracer, controls: Controls, grad_dtype: str | None, is_needed: Value) -> Kernel:
+    kernel = t.kernel(is_needed & has_gradient(t, controls, grad_dtype))
+    return dataclasses.replace(kernel, split_axes=controls.split_axes)
+
+
 @functools.lru_cache(maxsize=256)
 def first_pass(controls: Controls, dtype: str, grad_dtype: str | None) -> Kernel:
     """Finds the largest gradient and the first leaf that is not finite, and sums the squares."""
@@ -125,7 +131,7 @@ def first_pass(controls: Controls, dtype: str, grad_dtype: str | None) -> Kernel
             FIRST_TOTALS, norm.square_totals(grad, _guess(t, controls)), strict=True
         ):
             t.write(slot, total, SHARED)
-    return t.kernel(_closes(t, controls) & has_gradient(t, controls, grad_dtype))
+    return _pass(t, controls, grad_dtype, _closes(t, controls))
 
 
 @functools.lru_cache(maxsize=256)
@@ -136,7 +142,7 @@ def second_pass(controls: Controls, dtype: str, grad_dtype: str | None) -> Kerne
     for slot, total in zip(SECOND_TOTALS, norm.square_totals(grad, peak), strict=True):
         t.write(slot, total, SHARED)
     is_needed = _closes(t, controls) & norm.all_finite(peak) & ~_guessed_well(t, controls)
-    return t.kernel(is_needed & has_gradient(t, controls, grad_dtype))
+    return _pass(t, controls, grad_dtype, is_needed)
 
 
 @functools.lru_cache(maxsize=256)

@@ -9,18 +9,15 @@ import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 
+from samebits.arrays import dtypes
 from samebits.arrays.caches import ByArrays
 from samebits.arrays.library import Array, Library, find_library, library_of
 from samebits.optim.attendance import Attendance, Pattern, attendance
 from samebits.optim.leaves import LeafTask, Roster
-from samebits.optim.names import bare
 from samebits.optim.settings import Controls, Run, Settings
-from samebits.optim.state import (
-    LeafState,
-)
-from samebits.optim.step import (
-    Step,
-)
+from samebits.optim.state import LeafState
+from samebits.optim.step import Step
+from samebits.optim.update import update_kernel
 from samebits.targets import dispatch
 
 
@@ -36,11 +33,8 @@ class Lineup:
     weights: list[Array]
     states: list[LeafState]
     run_state: dict[str, Array]
-    bare_names: Sequence[str] = ()
-    """The names without a wrapper's prefix. They are worked out unless these are only some."""
-
-    def __post_init__(self) -> None:
-        self.bare_names = self.bare_names or bare(tuple(self.names))
+    bare_names: Sequence[str]
+    """The names without a wrapper's prefix."""
 
     def only(self, chosen: Sequence[int]) -> Self:
         """The same for some of the weights, with its own dicts for their states."""
@@ -57,6 +51,19 @@ class Lineup:
         """All that a step may write."""
         states = itertools.chain.from_iterable(map(dict.values, self.states))
         return [*self.weights, *states, *self.run_state.values()]
+
+    def draws_noise(self) -> bool:
+        """Whether some storage rounds at random."""
+        kinds = {
+            (self.settings[choice].recipe, dtypes.real(dtypes.name_of(weight.dtype)))
+            for choice, weight in zip(self.choices, self.weights, strict=True)
+        }
+        kernels = [
+            update_kernel(recipe, self.run.controls, dtype, dtype)
+            for recipe, dtype in kinds
+            if dtype in dtypes.FLOATS
+        ]
+        return any(node.attr == "identity" for kernel in kernels for node in kernel.inputs)
 
     def _run(
         self,
@@ -77,7 +84,9 @@ class Lineup:
         bind = functools.partial(self._bind, kind, details, in_place)
         library, bound = library_of(self.run_state["step"], "The state's step"), None
         record = self._attendance(library, inputs, details, in_place) if kind is Step else None
-        blanks = record.blanks(library, has_input, self.weights, self.states) if record else None
+        blanks = None
+        if record:
+            blanks = record.blanks(library, has_input, self.weights, self.states, in_place)
         if record and blanks is not None:
             filled, takes_part = list(inputs), list(active)
             for i, blank in blanks.items():
@@ -97,12 +106,13 @@ class Lineup:
             leaf, slot = task.places[tag] if isinstance(tag, int) else tag
             if leaf is None:
                 self.run_state[slot] = result
-            elif not (active[rank := task.leaves[leaf].rank] or in_place):
-                continue  # It had a blank, and keeps its own arrays unless they were donated.
-            elif slot == "weight":
-                self.weights[rank] = result
-            else:
-                self.states[rank][slot] = result
+                continue
+            rank = task.leaves[leaf].rank
+            home, key = (self.weights, rank) if slot == "weight" else (self.states[rank], slot)
+            if active[rank]:
+                home[key] = result  # type: ignore[index]
+            elif in_place:  # It had a blank, and must not lose the array that JAX has consumed.
+                library.writer(home[key], result)()  # type: ignore[index]
 
     def _attendance(
         self, library: Library, grads: Sequence[Array | None], *key: Hashable

@@ -4,15 +4,31 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Mapping
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _PARALLEL = "module."
 
 
 @functools.lru_cache(maxsize=256)
-def bare(names: tuple[str, ...]) -> tuple[str, ...]:
+def bare(names: tuple[str, ...], may_be_parallel: bool = True) -> tuple[str, ...]:
     """The names that the model itself gives. DDP's prefix counts as one only if all have it."""
     names = tuple(_WRAPPERS.sub("", name) for name in names)
-    while names and all(name.startswith(_PARALLEL) for name in names):
+    while may_be_parallel and names and all(name.startswith(_PARALLEL) for name in names):
         names = tuple(name.removeprefix(_PARALLEL) for name in names)
     return names
+
+
+def bare_in_tree(params: object, names: tuple[str, ...]) -> tuple[str, ...]:
+    """Only a flat dict has its names from torch. In any other tree, "module" is the user's word."""
+    return bare(names, isinstance(params, Mapping) and "module" not in params)
+
+
+@functools.lru_cache(maxsize=64)
+def bare_in_groups(groups: tuple[tuple[str, ...], ...]) -> tuple[str, ...]:
+    """A group is judged with those before it, so that adding one changes no other's names."""
+    seen, found = tuple[str, ...](), tuple[str, ...]()
+    for names in groups:
+        seen += names
+        found += bare(seen)[len(found) :]
+    return found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import types
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from samebits.arrays.library import NUMPY, Array, find_library, library_of, unde
 from samebits.arrays.trees import Structure, Tree
 from samebits.optim import settings
 from samebits.optim.batch import Batch
-from samebits.optim.names import bare
+from samebits.optim.names import bare_in_tree
 from samebits.optim.rule import Rule
 from samebits.optim.settings import Settings
 from samebits.optim.state import (
@@ -81,9 +82,11 @@ class Optimizer:
             master: The same tree at full precision, from which `params` were rounded. The
                 remainders then keep the digits that rounding lost.
         """
+        if under_dynamo():
+            return sys.modules["torch"].compiler.disable(_init)(self, params, master)  # type: ignore[no-any-return]
         weights, structure = trees.flatten(params)
         trees.require_distinct(structure.names)
-        names = bare(structure.names)
+        names = bare_in_tree(params, structure.names)
         settings.require_matches(self._values["overrides"], structure.names, names)
         chosen, choices = self._choose(params, structure, None)
         states = [
@@ -95,7 +98,9 @@ class Optimizer:
         run_state = {
             k: library.from_numpy(x, device) for k, x in initial_run_state(self._run).items()
         }
-        batch = Batch(self._run, chosen, structure.names, choices, weights, states, run_state)
+        batch = Batch(
+            self._run, chosen, structure.names, choices, weights, states, run_state, names
+        )
         if master is not None:
             batch.seed_remainders(like_params(structure, master, "master"))
         return state_of(batch, structure)
@@ -183,15 +188,17 @@ class Optimizer:
 
         `step` is the count at which to evaluate schedules, or None if no number will be used.
         """
-        kinds, choices = self._classify(structure)
+        kinds, choices = self._classify(params, structure)
         for patterns in kinds:
             if patterns not in self._settings:
                 self._settings[patterns] = settings.overridden(self._rule, self._values, patterns)
         return [self._settings[patterns] for patterns in kinds], choices
 
-    def _classify(self, structure: Structure) -> tuple[list[tuple[str, ...]], list[int]]:
+    def _classify(
+        self, params: Tree, structure: Structure
+    ) -> tuple[list[tuple[str, ...]], list[int]]:
         patterns = tuple(self._values["overrides"])
-        return settings.classify(patterns, structure.names, bare(structure.names))
+        return settings.classify(patterns, structure.names, bare_in_tree(params, structure.names))
 
     def _batch(self, params: Tree, state: OptimizerState) -> tuple[Batch, Structure]:
         run_state = run_state_of(state)
@@ -207,9 +214,11 @@ class Optimizer:
                 if array is not None:
                     leaf[slot] = array
         chosen, choices = self._choose(params, structure, state.step)
-        return Batch(
-            self._run, chosen, structure.names, choices, weights, states, run_state
-        ), structure
+        names = bare_in_tree(params, structure.names)
+        batch = Batch(
+            self._run, chosen, structure.names, choices, weights, states, run_state, names
+        )
+        return batch, structure
 
 
 def _hand_back(donated: Sequence[Array], batch: Batch) -> None:
@@ -220,6 +229,10 @@ def _hand_back(donated: Sequence[Array], batch: Batch) -> None:
         if old is not new and not (library := library_of(new, "A result")).is_traced(new)
     ]
     interrupts.together(writers)
+
+
+def _init(traced: Optimizer, params: Tree, master: Tree) -> OptimizerState:
+    return Optimizer(traced._rule, traced._values).init(params, master=master)
 
 
 def _step(subject: Tree, rest: Tree) -> Tree:

@@ -19,7 +19,7 @@ from samebits.targets import dispatch
 from samebits.targets.program import Program, Spec
 from samebits.targets.target import Task
 
-_NUMBERS = ("rate", "base", "also")
+_NUMBERS = ("rate", "base", "peak")
 
 
 def in_proportion(
@@ -27,22 +27,22 @@ def in_proportion(
     now: Any,
     base: float = 1.0,
     *,
-    also: float = math.nan,
+    peak: float = math.nan,
     dtype: str = "float64",
     compiled: bool = True,
 ) -> Any:
-    """`rate * (now / base)`, or just `rate` where `now` equals `base` or `also`.
+    """`rate * (now / base)`, where 0 / 0 is 1. A `now` up to `peak` has that for its base.
 
     It is a float if `now` is. Otherwise it is an array beside `now`, which is not read.
     """
     if isinstance(now, float):
-        return _on_host(rate, now, base, also, dtype)
-    return dispatch.run(_Proportion(dtype), [now], [rate, base, also], compiled=compiled)[1][0]
+        return _on_host(rate, now, base, peak=peak, dtype=dtype, compiled=compiled)
+    return dispatch.run(_Proportion(dtype), [now], [rate, base, peak], compiled=compiled)[1][0]
 
 
 @functools.lru_cache(maxsize=256)
-def _on_host(rate: float, now: float, base: float, also: float, dtype: str) -> float:
-    return float(in_proportion(rate, np.array(now), base, also=also, dtype=dtype))
+def _on_host(rate: float, now: float, base: float, **options: Any) -> float:
+    return float(in_proportion(rate, np.array(now), base, **options))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,8 +65,8 @@ def _kernel(given: str, dtype: str) -> Kernel:
     t = Tracer()
     now = t.read("now", given, Level.SHARED)
     now = cast(now if given in dtypes.FLOATS else signed(now), dtype)
-    rate, base, also = (t.read(name, dtype, Level.SHARED) for name in _NUMBERS)
-    # Only a base of 0 needs the first test, and a derivative must not be cut off at any other.
-    stays = ((now == 0) & (base == 0)) | (now == also)
+    rate, base, peak = (t.read(name, dtype, Level.SHARED) for name in _NUMBERS)
+    base = where(now <= peak, peak, base)
+    stays = (now == 0) & (base == 0)
     t.write("result", where(stays, rate, rate * (now / base)), Level.SHARED)
     return t.kernel()

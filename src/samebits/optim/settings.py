@@ -6,7 +6,7 @@ import dataclasses
 import fnmatch
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 from samebits.arrays import arguments
@@ -95,6 +95,8 @@ class Controls:
     numerics: Numerics
     has_blanks: bool = False
     """Whether some gradients may be blanks, so that each leaf must ask whether its own is."""
+    split_axes: frozenset[Hashable] = frozenset()
+    """Within `shard_map`, the axes along which some leaves are split."""
 
 
 class Run(NamedTuple):

@@ -26,8 +26,10 @@ def check(
     `trace` takes the hyperparameters, and gives the rule the moments that `read` does.
     """
     change, moments = trace(**hyper)
-    unknown = set(rule.squares) - moments.keys()
-    for switches in itertools.islice(_settings(rule, hyper), _TRIALS):  # Some may be optional.
+    # Some moments may be optional. Those that hang on a string cannot be looked for.
+    has_words = any(isinstance(default, str) for default in rule.defaults.values())
+    unknown = set() if has_words else set(rule.squares) - moments.keys()
+    for switches in itertools.islice(_settings(rule, hyper), _TRIALS):
         if unknown:
             with contextlib.suppress(Exception):  # A rule need not take every combination.
                 unknown -= trace(**switches)[1].keys()
@@ -46,13 +48,10 @@ def check(
 
 def _settings(rule: Rule, hyper: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """The hyperparameters with each setting of those on which the formula may branch."""
-    words = [x for x in rule.formula.__code__.co_consts if isinstance(x, str)]
 
     def choices(name: str, default: Any) -> list[Any]:
         if isinstance(default, bool):
             return [True, False]
-        if isinstance(default, str):
-            return [default, *words]
         return [const(1, hyper["lr"].dtype), None] if default is None else [hyper[name]]
 
     for values in itertools.product(*itertools.starmap(choices, rule.defaults.items())):

@@ -7,9 +7,11 @@ together again and makes the ordinary call, with all its checks.
 from __future__ import annotations
 
 import ast
+import collections
 import dataclasses
 import functools
 import operator
+import uuid
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -27,12 +29,22 @@ READS_THE_HOST = (torch.Tag.cudagraph_unsafe,)
 
 _known: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 """The functions, classes and rules that graphs name. Dynamo drops a graph once one has died."""
+_values: collections.deque[_Value] = collections.deque(maxlen=4096)
+
+
+@dataclasses.dataclass
+class _Value:
+    value: Any
 
 
 @torch.compiler.assume_constant_result
 def _name(thing: Any) -> str:
     """A name that the op can take in place of a Python object."""
-    name = f"{getattr(thing, '__module__', '')}.{getattr(thing, '__qualname__', '')}"
+    if callable(thing):
+        name = f"{getattr(thing, '__module__', '')}.{getattr(thing, '__qualname__', '')}"
+    else:  # A mere value, such as a NumPy number, which nothing else may keep.
+        name, thing = uuid.uuid4().hex, _Value(thing)
+        _values.append(thing)
     if _known.setdefault(name, thing) is not thing:
         _known[name := f"{name}@{id(thing):x}"] = thing
     return name
@@ -44,7 +56,7 @@ def _named(name: str) -> Any:
             "This graph holds a call of samebits that was traced in another process, or that has "
             "since left its cache. Trace the graph again."
         )
-    return thing
+    return thing.value if isinstance(thing, _Value) else thing
 
 
 @torch.compiler.assume_constant_result
@@ -137,7 +149,7 @@ def call_for(function: Callable[[Tree, Tree], Tree], like: Any, dtype: str, rest
 def _run(key: str, tensors: Sequence[torch.Tensor], numbers: torch.Tensor) -> tuple[Tree, Skeleton]:
     function, skeletons = _parse(key)
     supply = iter(tensors), iter(numbers.tolist())
-    with torch_modes.within_op():
+    with torch_modes.unwatched():
         return function(*[_rebuild(skeleton, *supply) for skeleton in skeletons]), skeletons[0]
 
 
@@ -172,4 +184,20 @@ def _compute(
 def _(
     key: str, subjects: list[torch.Tensor], others: list[torch.Tensor], numbers: torch.Tensor
 ) -> list[torch.Tensor]:
+    refuse_meta(subjects + others)
     return [torch.empty_like(subject) for subject in subjects]
+
+
+@_update.register_fake
+def _(
+    key: str, subjects: list[torch.Tensor], others: list[torch.Tensor], numbers: torch.Tensor
+) -> None:
+    refuse_meta(subjects + others)
+
+
+def refuse_meta(tensors: Sequence[torch.Tensor]) -> None:
+    """One meta tensor leads torch to an op's fake form, whose results would pass for real ones."""
+    if len({tensor.is_meta for tensor in tensors}) > 1:
+        raise TypeError(
+            "A tensor is on the meta device and holds no values; move it to a real one."
+        )

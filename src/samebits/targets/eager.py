@@ -209,6 +209,8 @@ class Interpreter:
         values = self.evaluate(kernel.element_nodes, given, [o.node for o in outputs], compute)
         results = []
         for output, before, value in zip(outputs, old, values, strict=True):
+            if output.accumulates:
+                value = self.over_devices(kernel, output.node.op, value, streams)
             if output.node.op == "peak":
                 value = xp.maximum(before, value)
             elif output.node.op == "total":
@@ -267,6 +269,10 @@ class Interpreter:
         """The exact sum of int32 values, as a low and a high word."""
         total = self.xp.sum(values, dtype=self.library.dtype("int64"))
         return self.library.convert(self.xp.stack([total, total >> 32]), "int32")
+
+    def over_devices(self, kernel: Kernel, op: str, share: Array, streams: list[Array]) -> Array:
+        """A "peak" or a "total" of a whole leaf, from that of the part that this device holds."""
+        return share
 
     def add_words(self, a: Array, b: Array) -> Array:
         """The sum of two 64-bit integers, each a low and a high word."""

@@ -55,9 +55,9 @@ class _ThroughOp(Target):
             if not in_place:
                 like = [arrays[0].new_empty(x.shape, dtype=TORCH.dtype(x.dtype)) for x in specs]
                 return dynamo.call(unwatched, like, (arrays, numbers), in_place=False)  # type: ignore[no-any-return]
-            if torch_modes.is_transformed():
+            if torch_modes.is_functionalized():
                 raise RuntimeError(
-                    "A transform of torch.func cannot follow a step in place. Step outside it."
+                    "torch.func.functionalize cannot follow a step in place. Step outside it."
                 )
             subjects = [arrays[i] for i in written]
             for i in written:

@@ -23,7 +23,7 @@ from samebits.arrays.arguments import NOT_NEGATIVE
 from samebits.graph.numerics import Numerics
 from samebits.optim import rates, settings
 from samebits.optim.loss_scale import LossScale
-from samebits.optim.names import bare
+from samebits.optim.names import bare_in_groups
 from samebits.optim.rule import Rule
 from samebits.optim.settings import Run, Settings
 from samebits.schedules import Schedule
@@ -111,6 +111,7 @@ def _following(group: Group, rate: Any, base: float) -> Any:
     """A number or a schedule, raised or lowered as the group's "lr" has been from `base`.
 
     `ScheduleLR` stands for a schedule given as `lr`, so the rates that it writes move nothing.
+    Only what lowers them further does.
     """
     if isinstance(rate, Schedule):
         return settings.Scaled(rate, _following(group, 1.0, base))
@@ -118,7 +119,7 @@ def _following(group: Group, rate: Any, base: float) -> Any:
     if isinstance(now, float) and not isinstance(rate, float):
         now = rate.new_full((), now, dtype=torch.float64)
     written = group[SCHEDULE] if isinstance(group[SCHEDULE], float) else math.nan
-    return rates.in_proportion(rate, now, base, also=written, compiled=group["compiled"])
+    return rates.in_proportion(rate, now, base, peak=written, compiled=group["compiled"])
 
 
 def _revived_override(changes: Any, group: Group) -> Any:
@@ -182,7 +183,11 @@ def names_of(groups: Sequence[Group]) -> tuple[str, ...]:
 
 def bare_names_of(groups: Sequence[Group]) -> tuple[str, ...]:
     """Their names without a wrapper's prefix. A group that is cut out of others brings its own."""
-    return groups[0].get("bare_names") or bare(names_of(groups))
+    if "param_names" not in groups[0]:
+        return names_of(groups)
+    return groups[0].get("bare_names") or bare_in_groups(
+        tuple(tuple(group["param_names"]) for group in groups)
+    )
 
 
 def require_matches(groups: Sequence[Group]) -> None:

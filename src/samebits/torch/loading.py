@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,7 +24,8 @@ from samebits.torch.groups import FORMAT, FORMAT_KEY, RUN_STATE, Group
 
 def new_run_state(run: Run) -> dict[str, torch.Tensor]:
     """The scalars of a run that has not begun."""
-    return {name: TORCH.from_numpy(value) for name, value in initial_run_state(run).items()}
+    with TORCH.unwatched():
+        return {name: TORCH.from_numpy(value) for name, value in initial_run_state(run).items()}
 
 
 def restore(
@@ -49,6 +51,8 @@ def restore(
         if version is None:  # Our overrides and noise go by our own names.
             group.pop("param_names", None)
             group.update({k: x for k, x in ours.items() if k == "param_names"})
+        if group[grouping.SCHEDULE] is None and not grouping.schedule_of(ours):
+            group[grouping.SCHEDULE] = ours[grouping.SCHEDULE]  # What ScheduleLR has written.
         group["release_gradients"] = ours["release_gradients"]  # It changes no bit.
         grouping.check_group(rule, group)
     run, settings, names, choices = grouping.read(rule, groups)
@@ -59,8 +63,10 @@ def restore(
     keys = list(itertools.chain.from_iterable(group["params"] for group in groups))
     held = [i for i, key in enumerate(keys) if saved["state"].get(key)]
     states = [saved["state"].get(key) or {} for key in keys]
-    kind = sharding.batch_type(weights)
-    batch = kind(run, settings, names, choices, weights, states, new_run_state(run)).only(held)
+    kind, bare = sharding.batch_type(weights), grouping.bare_names_of(groups)
+    batch = kind(run, settings, names, choices, weights, states, new_run_state(run), bare).only(
+        held
+    )
     if version is None:
         _adopt(batch)
     else:
@@ -75,13 +81,15 @@ def _warn_of_replaced(live: Sequence[Group], loaded: Sequence[Group]) -> None:
     """As in torch the saved options win, but one that the user has chosen must not go unsaid."""
 
     def options(group: Group) -> Group:
-        return {name: group[name] for name in DEFAULTS} | {"lr": grouping.schedule_of(group)}
+        names = [name for name in DEFAULTS if name != "compiled"]  # That changes no bit.
+        return {name: group[name] for name in names} | {"lr": grouping.schedule_of(group)}
 
     unset, replaced = options(grouping.to_plain(DEFAULTS)), dict[str, str]()
     for ours, theirs in zip(map(options, live), map(options, loaded), strict=True):
         for name, given in ours.items():
-            if repr(given) != repr(unset[name]) and _differ(given, theirs[name]):
-                replaced.setdefault(name, f"{name}={given!r} by {theirs[name]!r}")
+            if _as_data(given) not in (_as_data(unset[name]), _as_data(theirs[name])):
+                new = theirs[name] or "a plain rate" if name == "lr" else repr(theirs[name])
+                replaced.setdefault(name, f"{name}={given!r} by {new}")
     if replaced:
         callers.warn(
             f"Loading restores the saved options, and so replaces {', '.join(replaced.values())}. "
@@ -90,8 +98,9 @@ def _warn_of_replaced(live: Sequence[Group], loaded: Sequence[Group]) -> None:
         )
 
 
-def _differ(a: Any, b: Any) -> bool:
-    return bool(float(a) != float(b) if torch.is_tensor(a) and torch.is_tensor(b) else a != b)
+def _as_data(option: Any) -> Any:
+    """The same for a list and a tuple, and for a number and a tensor that holds it."""
+    return json.loads(json.dumps(option, default=lambda x: getattr(x, "item", x.__repr__)()))
 
 
 def _copy(batch: Batch, run_state: Mapping[str, torch.Tensor]) -> None:
@@ -133,7 +142,9 @@ def _adopt(batch: Batch) -> None:
         for slot, value in list(state.items()):
             if value is None:
                 del state[slot]
-            elif (value := torch.as_tensor(value)).shape == weight.shape:
+            elif (
+                value := value if torch.is_tensor(value) else torch.tensor(value)
+            ).shape == weight.shape:
                 state[slot] = torch.empty_like(weight, dtype=value.dtype)
                 sharding.assign(state[slot], value, f"The saved {slot} of {name!r}")
             else:

@@ -47,6 +47,8 @@ class Optimizer(torch.optim.Optimizer):
     _first_alone: frozenset[str] = frozenset()
     """The options of the run that group 0 has set for itself, and so hands on to no other."""
     _has_released = False
+    _overflows: torch.Tensor | None = None
+    """What GradScaler has found in the gradients of the step that it is about to ask for."""
 
     def __init__(self, params: ParamsT, **given: Any) -> None:
         for name in self.rule.defaults.keys() & {*groups.OWN_KEYS, *groups.SWITCHES, "params"}:
@@ -112,7 +114,7 @@ class Optimizer(torch.optim.Optimizer):
                 loss = closure()
         if not torch.compiler.is_dynamo_compiling():
             self._plain_step()
-        elif all(map(groups.is_traceable, self.param_groups)) and not hasattr(self, "found_inf"):
+        elif all(map(groups.is_traceable, self.param_groups)) and self._overflows is None:
             self._trace_step()
         else:
             torch.compiler.disable(self._plain_step)()
@@ -127,11 +129,13 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """GradScaler would hide an overflow, and so a part of a window, unless we take its place.
+        """Makes GradScaler call `step` after an overflow too, or a window would lose its phase.
 
         Nobody else is told so: Lightning would refuse to clip.
         """
-        return self.param_groups[0]["accumulate"] > 1 and wrappers.is_within_scaler()
+        accumulates = self.param_groups[0]["accumulate"] > 1
+        self._overflows = wrappers.unscale_for_scaler() if accumulates else None
+        return self._overflows is not None
 
     def _trace_step(self) -> None:
         """The step as Dynamo sees it: one op on all parameters and states."""
@@ -152,8 +156,8 @@ class Optimizer(torch.optim.Optimizer):
     def _step(self, param_groups: Sequence[Group], *, may_probe: bool) -> None:
         batch = self._batch(param_groups)
         grads = list(map(_GRAD, batch.weights))
-        if (found_inf := getattr(self, "found_inf", None)) is not None:  # GradScaler has set it.
-            wrappers.unscale([x for x in grads if x is not None], self.grad_scale, found_inf)  # type: ignore[attr-defined]
+        if self._overflows is not None:
+            grads, self._overflows = wrappers.spoiled(grads, self._overflows), None
             batch.run = batch.run._replace(
                 controls=dataclasses.replace(batch.run.controls, skips=True)
             )
@@ -315,7 +319,8 @@ def _allocate_now(optimizer: Optimizer, wanted: tuple[bool, ...]) -> bool:
 
 def _step_in_op(subject: Any, rest: Any) -> None:
     rule, plain, grads = rest
-    Batch(*groups.read(rule, plain), *subject).step(grads, 1.0, in_place=True)
+    batch = Batch(*groups.read(rule, plain), *subject, groups.bare_names_of(plain))  # type: ignore[call-arg]
+    batch.step(grads, 1.0, in_place=True)
 
 
 @dataclasses.dataclass

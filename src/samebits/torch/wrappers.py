@@ -52,20 +52,24 @@ def warn_of_clipping() -> None:
         )
 
 
-def is_within_scaler() -> bool:
-    """Whether GradScaler is the one that asks."""
-    return any(callers.within("torch.amp.grad_scaler"))
+def unscale_for_scaler() -> torch.Tensor | None:
+    """If GradScaler is about to step, have it unscale now. Returns its count of overflows."""
+    for local in callers.within("torch.amp.grad_scaler"):
+        state = local["optimizer_state"]
+        if state["stage"].name == "READY":
+            local["self"].unscale_(local["optimizer"])
+        if found := [x.reshape(()) for x in state["found_inf_per_device"].values()]:
+            return torch.stack([x.to(found[0].device) for x in found]).sum()
+    return None
 
 
-def unscale(grads: Sequence[Any], scale: torch.Tensor | None, found_inf: torch.Tensor) -> None:
-    """Do GradScaler's part of a step, in place. An overflow that it found spoils every gradient."""
-    if scale is not None and any(grad.dtype is torch.float16 for grad in grads):
-        raise ValueError("GradScaler cannot unscale float16 gradients. Pass loss_scale instead.")
-    inverse = 1.0 if scale is None else scale.double().reciprocal().float()
-    factor = torch.where(found_inf == 0, inverse, math.nan).reshape(())
-    with torch.no_grad():
-        for grad in grads:
-            grad.mul_(factor.to(grad.device))
+def spoiled(grads: Sequence[Any], overflows: torch.Tensor) -> list[Any]:
+    """The gradients, one of them NaN after an overflow, which clipping may since have hidden."""
+    grads, factor = list(grads), torch.where(overflows == 0, 1.0, math.nan)
+    given = [i for i, grad in enumerate(grads) if grad is not None and grad.numel()]
+    for i in sorted(given, key=lambda i: grads[i].numel())[:1]:
+        grads[i] = grads[i].detach() * factor.to(grads[i].device)
+    return grads
 
 
 def is_probe(param_groups: Sequence[Group], grads: Sequence[torch.Tensor | None]) -> bool:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from samebits.arrays import dtypes
-from samebits.arrays.jax import JAX, varying_axes
+from samebits.arrays.jax import JAX
 from samebits.arrays.library import Array
 from samebits.graph.kernel import Kernel
 from samebits.graph.lowering import LOOSE, lower
@@ -88,27 +88,33 @@ class _JaxInterpreter(Interpreter):
             return lambda: jnp.asarray(constant)
         if node.op == "shr":
             return lambda x, count: jax.lax.shift_right_logical(x, jnp.broadcast_to(count, x.shape))
-        if node.op == "peak":
-            return lambda x: _over_shards(jax.lax.pmax, jnp.max(x))
         return super().operation(node)
 
     def total(self, values: Array) -> Array:
         """Sums a few bits at a time: so few that no sum can wrap."""
-        width = 32 - (values.size * jax.lax.axis_size(varying_axes(values))).bit_length()
+        width = 32 - values.size.bit_length()
         if width < 1:
             raise ValueError("JAX cannot take the norm of 2^31 elements in one array. Split it.")
         unsigned, total = values.astype(jnp.uint32), jnp.zeros(2, jnp.int32)
         for shift in range(0, 24, width):
             part = jnp.sum((unsigned >> shift) & np.uint32((1 << width) - 1), dtype=jnp.uint32)
-            part = _over_shards(jax.lax.psum, part)
             words = jnp.stack([part << shift, (part >> 1) >> (31 - shift)])
             total = self.add_words(total, JAX.bitcast(words, "int32"))
         return total
 
-
-def _over_shards(combine: Callable[..., Array], share: Array) -> Array:
-    """Within `shard_map`, a reduction over a call takes in every part of an array, once."""
-    return combine(share, axes) if (axes := varying_axes(share)) else share
+    def over_devices(self, kernel: Kernel, op: str, share: Array, streams: list[Array]) -> Array:
+        varying = [axis for x in streams for axis in JAX.varying_axes(x) or ()]
+        if not (axes := tuple(sorted(kernel.split_axes.intersection(varying), key=str))):
+            return share
+        if op == "peak":
+            return jax.lax.pmax(share, axes)
+        low, high = JAX.bitcast(share, "uint32")  # In halves of a word, no sum can wrap.
+        least, middle, top = jax.lax.psum(jnp.stack([low & 0xFFFF, low >> 16, high]), axes)
+        parts = (
+            jnp.stack([least, jnp.zeros_like(top)]),
+            jnp.stack([middle << 16, (middle >> 16) + top]),
+        )
+        return self.add_words(*(JAX.bitcast(part, "int32") for part in parts))
 
 
 class Guarded(_JaxInterpreter):

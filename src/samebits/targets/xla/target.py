@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from samebits.arrays import dtypes
-from samebits.arrays.jax import JAX, varying_axes
+from samebits.arrays.jax import JAX
 from samebits.arrays.library import Array
 from samebits.targets.eager import Interpreter
 from samebits.targets.program import Program
@@ -76,9 +76,9 @@ def _interpret(interpreter: Interpreter, program: Program, *operands: Array) -> 
 
 def _behind_barriers(operands: Sequence[Array]) -> tuple[Array, ...]:
     """One barrier for each way of varying in `shard_map`: one for all would make all vary."""
-    groups: dict[tuple[Any, ...], dict[int, Array]] = {}
+    groups: dict[object, dict[int, Array]] = {}
     for i, operand in enumerate(operands):
-        groups.setdefault(varying_axes(operand), {})[i] = operand
+        groups.setdefault(JAX.varying_axes(operand), {})[i] = operand
     hidden = collections.ChainMap(*map(jax.lax.optimization_barrier, groups.values()))
     return tuple(hidden[i] for i in range(len(operands)))
 

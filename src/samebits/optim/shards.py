@@ -1,0 +1,48 @@
+"""A step within `jax.shard_map`, where each device may see only its part of a weight."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from samebits.arrays.library import Array, Library, find_library
+from samebits.optim import callers
+from samebits.optim.lineup import Lineup
+from samebits.optim.settings import Controls
+from samebits.optim.step import measures
+
+_PMAP = "jax._src.pmap"  # It is built on shard_map, but each of its devices has a whole model.
+
+
+def controls_for(library: Library, lineup: Lineup, grads: Sequence[Array | None]) -> Controls:
+    """The controls, with the axes along which leaves are split. Warns of what cannot be told.
+
+    A leaf counts as split where both its weight and its gradient vary from device to device.
+    """
+    controls = lineup.run.controls
+    pairs = [
+        (library.varying_axes(weight), library.varying_axes(grad))
+        for weight, grad in zip(lineup.weights, grads, strict=True)
+        if find_library(weight) is library and find_library(grad) is library
+    ]
+    known = [(weight, grad) for weight, grad in pairs if weight is not None and grad is not None]
+    axes = frozenset().union(*(weight & grad for weight, grad in known))
+    if axes and lineup.draws_noise():
+        callers.warn(
+            "In shard_map a weight's part does not know its place, so its rounding noise is not "
+            "that of one device. For the same bits, step outside shard_map, under jit."
+        )
+    if not measures(controls):
+        return controls
+    if len(known) < len(pairs) and not any(callers.within(_PMAP)):
+        callers.warn(
+            "With check_vma=False a step cannot tell which gradients are split, so each device "
+            "clips and skips by its own. That is right only if all hold the same ones. Leave "
+            "check_vma on, or step outside shard_map."
+        )
+    if any(grad - weight for weight, grad in known):
+        callers.warn(
+            "In shard_map a gradient varies from device to device while its weight does not, so "
+            "the norm and the overflow flag may be wrong. Average it with jax.lax.pmean first."
+        )
+    return dataclasses.replace(controls, split_axes=axes)
