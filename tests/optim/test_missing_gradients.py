@@ -118,7 +118,7 @@ def test_a_steady_pattern_copies_no_frozen_leaf(rng, monkeypatch):
     opt, tasks, bind = sb.adamw(), [], dispatch.bind
     monkeypatch.setattr(dispatch, "bind", lambda *a: tasks.append(a[0]) or bind(*a))
     state = opt.init(params)
-    for grads in [*gradients, *[dict.fromkeys(params) | {"w7": params["w7"]}] * 2]:
+    for grads in [*gradients, *[dict.fromkeys(params) | {"w3": params["w3"]}] * 2]:
         params, state = opt.step(params, grads, state)
     assert [len(task.leaves) for task in tasks[-2:]] == [6, 1]
 
