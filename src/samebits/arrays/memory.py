@@ -64,16 +64,16 @@ class WriteGuard:
         self._filled = np.flatnonzero([math.prod(region.shape) for region in regions])
         self._is_written = np.isin(self._filled, written)
         extents = [extent(regions[i]) for i in self._filled.tolist()]
-        self._extents = np.array(extents, dtype=np.int64).reshape(-1, 2)
+        self._low, self._high = np.array(extents, dtype=np.int64).reshape(-1, 2).T.copy()
 
     def check(self, packed: bytes) -> None:
         """Raise ValueError if, at these addresses, a written array overlaps another array."""
         if packed == self._passed:
             return
         addresses = np.frombuffer(packed, np.int64)
-        bounds = addresses[self._filled, None] + self._extents
-        order = np.argsort(bounds[:, 0])
-        starts, ends = bounds[order].T
+        firsts = addresses[self._filled]
+        order = np.argsort(firsts + self._low)
+        starts, ends = (firsts + self._low)[order], (firsts + self._high)[order]
         touches = np.zeros(len(order), bool)  # Arrays that are only read may overlap at will.
         touches[1:] = starts[1:] < np.maximum.accumulate(ends[:-1])
         touches[:-1] |= starts[1:] < ends[:-1]

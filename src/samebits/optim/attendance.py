@@ -8,6 +8,7 @@ a number of the call tells the kernels to pass it by.
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 import itertools
 import operator
@@ -23,6 +24,17 @@ _OWN_PLANS = 4
 _RECENT = 32
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Layout:
+    """That of a gradient. Leaves with one and the same share a blank."""
+
+    shape: Shape
+    rest: Hashable
+
+
+_layout = functools.lru_cache(maxsize=1024)(_Layout)
+
+
 class Attendance:
     """What is known of the gradients of some leaves. It decides the cost of a step, and no bit."""
 
@@ -33,7 +45,8 @@ class Attendance:
         """Start again."""
         self._first: set[Pattern] = set()
         self._recent: collections.deque[Pattern] = collections.deque(maxlen=_RECENT)
-        self._layouts: dict[int, tuple[Shape, Hashable]] = {}
+        self._layouts: dict[int, _Layout] = {}
+        self._plan: object = None
         self._covered: Sequence[bool] = ()
         self._spent = 0
         """How many leaves have been planned for one pattern alone since the cover last grew."""
@@ -53,15 +66,14 @@ class Attendance:
             return None
         if not self._covers(pattern):
             return None
-        made: dict[Hashable, Array] = {}
-        blanks = {}
-        for i in itertools.compress(itertools.count(), map(operator.gt, self._covered, pattern)):
-            known = self._layouts[i]
-            if states[i] and known[0] == weights[i].shape:
-                if known not in made:
-                    made[known] = library.blank(known[1], weights[i])
-                blanks[i] = made[known]
-        return blanks
+        absent = itertools.compress(itertools.count(), map(operator.gt, self._covered, pattern))
+        layouts = {i: self._layouts[i] for i in absent if states[i]}
+        made = {
+            layout: library.blank(layout.rest, weights[i])
+            for layout, i in dict(zip(layouts.values(), layouts, strict=True)).items()
+            if layout.shape == weights[i].shape
+        }
+        return {i: made[layout] for i, layout in layouts.items() if layout in made}
 
     def _covers(self, pattern: Pattern) -> bool:
         """The cover takes in newcomers only once small plans have cost as much as a large one."""
@@ -73,14 +85,14 @@ class Attendance:
             return not any(map(operator.gt, pattern, self._covered))
         return False
 
-    def note(self, library: Library, pattern: Pattern, grads: Sequence[Array | None]) -> None:
-        """Learn from gradients that have been checked."""
-        last = self._recent[-1] if self._recent else None
-        if pattern == last:
-            return
-        arrives = map(operator.gt, pattern, last) if last else pattern
-        for i, grad in itertools.compress(enumerate(grads), arrives):
-            self._layouts[i] = grad.shape, library.layout(grad)  # type: ignore[union-attr]
+    def note(
+        self, library: Library, pattern: Pattern, grads: Sequence[Array], plan: object
+    ) -> None:
+        """Learn from gradients that have been checked. Under the same `plan` they lie as before."""
+        if plan is not self._plan:
+            for i, grad in itertools.compress(enumerate(grads), pattern):
+                self._layouts[i] = _layout(grad.shape, library.layout(grad))
+            self._plan = plan
         self._recent.append(pattern)
         if len(self._first) < _OWN_PLANS:
             self._first.add(pattern)

@@ -99,7 +99,7 @@ class Lineup:
                 record.forget()
         task, tags, call = bound or bind(self.run.controls, active, inputs)
         if record:
-            record.note(library, has_input, inputs)
+            record.note(library, has_input, inputs, plan=tags)
         if in_place:
             library.mark_written(list(itertools.compress(self.weights, active)))
         for tag, result in zip(tags, call(numbers), strict=True):

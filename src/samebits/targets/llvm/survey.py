@@ -66,7 +66,7 @@ class _TorchSurvey:
         used = self._survey(arrays, count, self._torch, keys, start, room)
         if used < 0:
             return None
-        layout = _Layouts(buffer[8 * count : 8 * (count + used)])
+        layout = (_Layouts if count > 16 else bytes)(buffer[8 * count : 8 * (count + used)])
         return Arguments(arrays, layout, bytes(buffer[: 8 * count]))
 
 
