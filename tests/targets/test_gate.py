@@ -468,6 +468,15 @@ def test_torch_compile_takes_init_numpy_numbers_and_no_meta_tensor():
         softmax(torch.ones((), device="meta"))
 
 
+def test_torch_compile_gets_none_of_the_arithmetic_of_a_call_without_an_op():
+    opt, w = sb.sgd(compiled=False), torch.ones(2, dtype=torch.bfloat16)
+    state, graphs = opt.init(w), []
+    with warnings.catch_warnings(action="ignore"):  # Dynamo remarks on what it cannot trace.
+        masters = torch.compile(opt.master_params, backend=lambda g, _: graphs.append(g.code) or g)
+        assert masters(w, state).tolist() == [1, 1]
+    assert not [code for code in graphs if "view" in code or "where" in code]
+
+
 def test_labels_may_be_anything_that_numpy_reads():
     class Series(list):
         def mask(self): ...

@@ -292,3 +292,17 @@ def under_dynamo() -> bool:
     """Whether `torch.compile` is tracing the caller."""
     torch = sys.modules.get("torch")
     return torch is not None and torch.compiler.is_dynamo_compiling()
+
+
+def within_compile() -> bool:
+    """Whether `torch.compile` would trace what the caller calls, even if it skips the caller."""
+    torch = sys.modules.get("torch")
+    return torch is not None and bool(
+        torch.compiler.is_dynamo_compiling()
+        or torch._C._dynamo.eval_frame.get_eval_frame_callback()
+    )
+
+
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Under `torch.compile`, `function` as a break in the graph, with all that it calls."""
+    return sys.modules["torch"].compiler.disable(function)  # type: ignore[no-any-return]

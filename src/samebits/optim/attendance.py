@@ -67,7 +67,8 @@ class Attendance:
         if not self._covers(pattern):
             return None
         absent = itertools.compress(itertools.count(), map(operator.gt, self._covered, pattern))
-        layouts = {i: self._layouts[i] for i in absent if states[i]}
+        known = self._layouts  # Another thread may forget them at any time.
+        layouts = {i: known[i] for i in absent if states[i] and i in known}
         made = {
             layout: library.blank(layout.rest, weights[i])
             for layout, i in dict(zip(layouts.values(), layouts, strict=True)).items()

@@ -11,7 +11,14 @@ from typing import Any, Self
 
 from samebits.arrays import dtypes
 from samebits.arrays.caches import ByArrays
-from samebits.arrays.library import Array, Library, find_library, library_of
+from samebits.arrays.library import (
+    Array,
+    Library,
+    find_library,
+    library_of,
+    untraced,
+    within_compile,
+)
 from samebits.optim.attendance import Attendance, Pattern, attendance
 from samebits.optim.leaves import LeafTask, Roster
 from samebits.optim.settings import Controls, Run, Settings
@@ -76,8 +83,12 @@ class Lineup:
     ) -> None:
         """Run a task on the `active` weights, by default those with an input.
 
-        A model may have thousands of small tensors, so no loop here is one of Python's.
+        A model may have thousands of small tensors, so a step in place loops over them in C alone.
         """
+        if within_compile():  # Not a call that has an op of its own, so it breaks the graph.
+            rest = {"active": active, "inputs": inputs, "numbers": numbers, "in_place": in_place}
+            untraced(Lineup._run)(self, kind, *details, **rest)
+            return
         inputs = inputs or [None] * len(self.weights)
         has_input = tuple(map(operator.is_not, inputs, itertools.repeat(None)))
         active = has_input if active is None else tuple(active)

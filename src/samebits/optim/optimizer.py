@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-import sys
 import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from samebits.arrays import arguments, interrupts, trees
-from samebits.arrays.library import NUMPY, Array, find_library, library_of, under_dynamo
+from samebits.arrays.library import NUMPY, Array, find_library, library_of, under_dynamo, untraced
 from samebits.arrays.trees import Structure, Tree
 from samebits.optim import settings
 from samebits.optim.batch import Batch
@@ -83,7 +82,7 @@ class Optimizer:
                 remainders then keep the digits that rounding lost.
         """
         if under_dynamo():
-            return sys.modules["torch"].compiler.disable(_init)(self, params, master)  # type: ignore[no-any-return]
+            return untraced(_init)(self, params, master)  # type: ignore[no-any-return]
         weights, structure = trees.flatten(params)
         trees.require_distinct(structure.names)
         names = bare_in_tree(params, structure.names)

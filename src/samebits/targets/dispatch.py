@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,7 +15,8 @@ from samebits.arrays.library import (
     Library,
     find_library,
     library_of,
-    under_dynamo,
+    untraced,
+    within_compile,
 )
 from samebits.targets import gate
 from samebits.targets.eager import Eager
@@ -45,9 +45,8 @@ def run(
     in_place: bool = False,
 ) -> tuple[list[Any], Sequence[Array]]:
     """Run a task. Returns the tags of the results that are new arrays, and those."""
-    if under_dynamo():  # Not a call that has an op of its own, so it breaks the graph.
-        untraced = sys.modules["torch"].compiler.disable(run)
-        return untraced(task, arrays, numbers, compiled=compiled, in_place=in_place)  # type: ignore[no-any-return]
+    if within_compile():  # Not a call that has an op of its own, so it breaks the graph.
+        return untraced(run)(task, arrays, numbers, compiled=compiled, in_place=in_place)  # type: ignore[no-any-return]
     tags, call = bind(task, arrays, compiled, in_place)
     return tags, call(numbers)
 
