@@ -60,7 +60,7 @@ def batches(monkeypatch):
 
     monkeypatch.setattr(model, "loss_and_grads", note)
     numpy = next(backends.installed())
-    monkeypatch.setattr(backends, "installed", lambda: [numpy])
+    monkeypatch.setattr(backends, "installed", lambda accelerators: [numpy])
     monkeypatch.setattr(training, "REPLAYED_STEPS", 0)
     return seen
 

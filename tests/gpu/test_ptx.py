@@ -135,7 +135,7 @@ def test_an_assembler_that_fuses_would_show(dtype, monkeypatch):
     "kind",
     some(
         itertools.product(cases(), CAPABILITIES),
-        [("log_softmax", 120), ("cross_entropy", 100)],
+        [("log_softmax", 120)],
     ),
     ids=str,
 )

@@ -53,9 +53,7 @@ def follow(step, opt, params, gradients, put):
         yield params, state
 
 
-@pytest.mark.parametrize(
-    "case", some(range(len(SWITCHES)), [7, 14]), ids=lambda i: label(SWITCHES[i])
-)
+@pytest.mark.parametrize("case", some(range(len(SWITCHES)), [14]), ids=lambda i: label(SWITCHES[i]))
 def test_every_switch_dtype_and_storage(rng, case):
     """Each combination of switches runs on every dtype, and the storages take turns."""
     storage = STORAGES[case % len(STORAGES)]

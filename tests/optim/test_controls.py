@@ -76,7 +76,9 @@ def test_every_machine(rng, each_machine):
 
 
 def test_the_adapters_and_torch_compile_agree(rng):
-    params, gradients = problem(rng, {d: ((4, 9), d) for d in ("bfloat16", "float16")}, 12)
+    leaves = {d: ((4, 9), d) for d in ("bfloat16", "float16")}
+    params, gradients = problem(rng, leaves, 12, specials=0)
+    gradients[4]["float16"][0, 0] = math.inf
     params = {name: as_dtype(rng.normal(size=x.shape), name) for name, x in params.items()}
     expected = final(sb.adamw(SCHEDULE, **CONTROLS["all"]), params, gradients)
     assert 0 < expected[1].skipped < 6

@@ -46,7 +46,7 @@ def test_every_option(rng, case, full):
     """Over the cases, every storage and every dtype has its turn."""
     chosen = [dtypes.HALVES[case % 2], ALL_DTYPES[2 + case // 2 % 4]]
     params, gradients = problem(
-        rng, {dtype: ((7, 19), dtype) for dtype in chosen}, 200 if full or case == 5 else 15
+        rng, {dtype: ((7, 19), dtype) for dtype in chosen}, 200 if full else 15
     )
     make = functools.partial(sb.adam, seed=case, **SWITCHES[case], **STORAGES[case % len(STORAGES)])
     assert_backends_agree(make, params, gradients, HOSTS)

@@ -114,7 +114,7 @@ def test_any_schedule_is_accurate_and_falls(make, start, ratio, length, warmup):
     assert (np.diff(rates) <= np.spacing(rates[:-1])).all()
 
 
-@pytest.mark.parametrize("dtype", dtypes.WIDE)
+@pytest.mark.parametrize("dtype", some(dtypes.WIDE, ["float32"]))
 @pytest.mark.parametrize(
     "schedule", some([LONG[0], LONG[3], LONG[4], JOINED], [LONG[0]]), ids=lambda s: s.kind
 )
@@ -253,7 +253,7 @@ def test_a_traced_negative_step_gives_nan():
     assert np.isnan(jax.jit(JOINED)(-1))
 
 
-@pytest.mark.parametrize("backend", BACKENDS[:4] + BACKENDS[-2:], ids=str)
+@pytest.mark.parametrize("backend", some([*BACKENDS[:4], *BACKENDS[-2:]], BACKENDS[:-1]), ids=str)
 def test_an_optimizer_follows_its_own_count_from_zero(rng, backend):
     schedule = cosine(0.1, 6, 0.01, warmup_steps=2)
     w, *gradients = as_dtype(rng.normal(size=(9, 20)), "bfloat16")

@@ -29,7 +29,7 @@ from samebits.arrays.torch import TORCH
 from samebits.targets.llvm.survey import surveyor
 from samebits.targets.triton.interpreter import interpreted
 
-from support import RULES, Backend, assert_same_bits
+from support import RULES, Backend, assert_same_bits, some
 
 SCHEDULE = sb.schedules.cosine(1e-3, 1000, 1e-5, warmup_steps=100)
 
@@ -266,7 +266,7 @@ def try_kind(name, library, kind, shape, seed, compiled):
             assert_same_bits([actual], [expected], f"{kind} argument {i}:")
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("name", some(FUNCTIONS, FUNCTIONS.keys() - RULES.keys() | {"adamw"}))
 @settings(max_examples=max(2, settings().max_examples // 10))
 @given(st.sampled_from([(5,), (3, 33), (1, 2), (2, 3, 7)]), st.integers(0, 99), st.booleans())
 def test_every_kind_of_array(name, shape, seed, compiled):

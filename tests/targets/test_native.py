@@ -135,7 +135,7 @@ def test_changing_shapes_and_rates_leak_no_memory_and_no_kernels(full):
         import gc, resource
         from samebits.arrays import caches
         from samebits.targets.llvm import plan
-        steps = {100_000 if full else 4000}
+        steps = {100_000 if full else 2000}
         caches._ENTRIES = min(caches._ENTRIES, steps // 40)
         for step in range(steps):
             w = np.ones(1 + step * 7 % 10_007, np.float32)

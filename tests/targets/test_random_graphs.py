@@ -27,6 +27,7 @@ from support import (
     as_dtype,
     assert_same_bits,
     edges,
+    some,
     wild,
     x64_for,
 )
@@ -120,7 +121,7 @@ def test_formulas(recipe, constants, first, second, shape, layout, seed):
     )
 
 
-@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+@pytest.mark.parametrize("name", some(["softmax", "log_softmax"], ["log_softmax"]))
 @settings(max_examples=max(1, settings().max_examples // 20))
 @given(floats, shapes, picks, st.integers(0, 2), picks)
 @example("float32", (5, 70), 1, 2, 0)  # Hypothesis begins with rows of one element.
