@@ -81,6 +81,7 @@ def test_adamw_is_exact_vectorised_and_in_registers(capability, storage):
     assert any(re.search(r"STG\S*\.128", text) for text in assembly.vector_loop())
 
 
+@pytest.mark.full
 def test_every_launch_of_a_clipped_step():
     opt = sb.sgd(sb.schedules.cosine(0.1, 9, 0.0), max_grad_norm=1.0, loss_scale=8.0)
     check(step(opt, torch.float16, donate=False), 120)

@@ -83,6 +83,7 @@ def test_every_switch_dtype_and_storage(rng, case):
 
 
 @pytest.mark.parametrize("dtype", some(["float64", "complex64"], ["complex64"]))
+@pytest.mark.full
 def test_jax_one_operation_at_a_time_and_wide_dtypes(rng, dtype):
     params, gradients = problem(rng, {"a": ((7,), dtype), "b": ((7,), "bfloat16")}, 1)
     assert_backends_agree(

@@ -14,7 +14,7 @@ from samebits.optim import attendance, step
 from samebits.targets import dispatch
 from samebits.targets.triton.interpreter import interpreted
 
-from support import HOSTS, NATIVE, SEVEN_BYTES, Backend, as_dtype, assert_same_bits, final
+from support import HOSTS, NATIVE, SEVEN_BYTES, Backend, as_dtype, assert_same_bits, final, some
 
 TORCH, JAX = Backend("torch", True), Backend("jax", True)
 OPTIONS = {
@@ -70,7 +70,7 @@ def test_the_bits_are_those_of_a_plan_for_each_pattern(rng, monkeypatch, plans, 
     assert any(plan.controls.has_blanks for plan in plans)
 
 
-@pytest.mark.parametrize("backend", ["triton", "xla"])
+@pytest.mark.parametrize("backend", some(["triton", "xla"], ["triton"]))
 def test_the_other_targets(rng, monkeypatch, backend):
     params, gradients = restless(rng, 4, count=3)
     gradients[2]["w2"], gradients[3]["w3"] = None, None

@@ -53,6 +53,7 @@ def test_finetune_trainer_on_distilgpt2_from_the_hub(example):
     assert after < before - 0.05
 
 
+@pytest.mark.full
 def test_train_flax_learns_and_resumes(example):
     def train(steps, *more):
         return example("train_flax.py", "--width=16", "--steps", steps, *more)

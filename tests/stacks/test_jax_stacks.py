@@ -70,6 +70,7 @@ def test_nnx_takes_the_steps_of_numpy(storage, tmp_path):
     assert_same_bits(flat(nnx.state(model, nnx.Param), tmp_path), expected)
 
 
+@pytest.mark.full
 def test_nnx_resumes_with_dropout_batch_statistics_and_our_plateau(tmp_path):
     plateau = sb.plateau(factor=0.5, patience=2, rtol=0.9)
     tx = samebits.optax.adamw(SCHEDULE, **OPTIONS, **STOCHASTIC, accumulate=2, plateau=plateau)
@@ -165,6 +166,7 @@ def placed(tree, devices):
         for s in STORAGES
     ],
 )
+@pytest.mark.full
 def test_orbax_saves_on_four_devices_and_resumes_on_two(storage, tmp_path):
     options = {**OPTIONS, **storage, "loss_scale": sb.LossScale(4.0, growth_interval=2)}
     tx = samebits.optax.adamw(SCHEDULE, **options)
