@@ -95,7 +95,7 @@ def _exp_parts(x: Value) -> tuple[Value, Value]:
     return r + r * r * horner(r, _EXP_TAIL[x.dtype]), n
 
 
-@composite(lambda library, x: library.xp.exp(x))
+@composite(lambda library, x: library.xp.exp(x), lambda y, x: [y])
 def exp(x: Value) -> Value:
     """e^x, within 1.2 ulp."""
     e, n = _exp_parts(clip(x, -_exp_limit(x.dtype), _exp_limit(x.dtype)))
@@ -108,14 +108,17 @@ def _decay_parts(x: Value) -> tuple[Value, Value]:
     return e, power_of_two(n, x.dtype)
 
 
-@composite(lambda library, x: library.xp.exp(x))
+@composite(lambda library, x: library.xp.exp(x), lambda y, x: [y])
 def exp_nonpositive(x: Value) -> Value:
     """`exp`, to the bit and in fewer operations, for x <= 0 or NaN."""
     e, scale = _decay_parts(x)
     return (1 + e) * scale
 
 
-@composite(lambda library, a, b, x: a - b * library.xp.exp(x))
+@composite(
+    lambda library, a, b, x: a - b * library.xp.exp(x),
+    lambda y, a, b, x: [1, -exp_nonpositive(x), -b * exp_nonpositive(x)],
+)
 def minus_times_exp(a: Value, b: Value, x: Value) -> Value:
     """a - b * exp(x) for x <= 0, which keeps its digits even if a equals b and x is tiny."""
     e, scale = _decay_parts(x)
@@ -152,7 +155,7 @@ def log_pair(x: Value) -> Pair:
     return pairs.constant(LN2, x.dtype) * whole + (s + s * square * tail).scaled(2)
 
 
-@composite(lambda library, x: library.xp.log(x))
+@composite(lambda library, x: library.xp.log(x), lambda y, x: [1 / x])
 def log(x: Value) -> Value:
     """The natural logarithm, within 0.51 ulp."""
     special = where(x == 0, -INF, where(x > 0, x, NAN))
@@ -170,7 +173,7 @@ def _short_log(x: Value) -> tuple[Pair, Value]:
     return pairs.ordered_sum(whole * first, f), tail
 
 
-@composite(lambda library, x: library.xp.log1p(x))
+@composite(lambda library, x: library.xp.log1p(x), lambda y, x: [1 / (1 + x)])
 def log1p(x: Value) -> Value:
     """log(1 + x), within 1 ulp, for a finite x above -1 or NaN."""
     total = pairs.two_sum(const(1, x.dtype), x)

@@ -130,7 +130,7 @@ def cast(x: Value, dtype: str, noise: Value | None = None) -> Value:
     return (to_bfloat16_stochastic if dtype == "bfloat16" else to_float16_stochastic)(x, noise)
 
 
-@composite(lambda library, x, rounded: rounded)
+@composite(lambda library, x, rounded: rounded, lambda y, x, rounded: [1, None])
 def precision_cast(x: Value, rounded: Value) -> Value:
     """`rounded`, which a compiled target may replace by `x` if `Numerics` lets it."""
     return rounded

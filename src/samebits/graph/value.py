@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeAlias
 
 from samebits.arrays import dtypes
@@ -203,17 +203,22 @@ def word(pair: Value, which: int) -> Value:
     return Value(make("word", "int32", (pair.node,), which))
 
 
+Slopes: TypeAlias = Callable[..., Sequence["Value | float | None"]]
+"""`slopes(result, *operands)`: the partial derivative by each operand, or None where it is 0."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Composite:
     """A function that stays one node of the graph until a target lowers it.
 
-    A target may run an instruction that gives the same bits in its place, and a library's
-    autodiff can differentiate the model where the definition plays with bits.
+    A target may run an instruction that gives the same bits in its place, and no derivative looks
+    into the definition, which may play with bits.
     """
 
     definition: Callable[..., Value]
     model: Callable[..., Any]
-    """`model(library, *arrays)`: the same mathematical function in the library's own operations."""
+    """`model(library, *arrays)`: the same function in JAX's operations, to differentiate a step."""
+    slopes: Slopes | None
 
     @property
     def name(self) -> str:
@@ -224,11 +229,13 @@ class Composite:
         return self.name
 
 
-def composite(model: Callable[..., Any]) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
+def composite(
+    model: Callable[..., Any], slopes: Slopes | None = None
+) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
     """Make a function of values a `Composite`."""
 
     def decorate(definition: Callable[..., Value]) -> Callable[..., Value]:
-        function = Composite(definition, model)
+        function = Composite(definition, model, slopes)
 
         @functools.wraps(definition)
         def call(*operands: Operand) -> Value:
