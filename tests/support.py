@@ -19,14 +19,13 @@ import torch
 
 import samebits as sb
 from samebits.arrays import dtypes, trees
-from samebits.arrays.library import library_of
+from samebits.arrays.finding import library_of
 from samebits.checkpoint.hashing import canonical_bits
 from samebits.graph.kernel import Tracer
 from samebits.graph.node import BLOCK, Level
 from samebits.optim.moments import MOMENT_STORAGES
 from samebits.optim.weights import WEIGHT_STORAGES
-from samebits.targets import dispatch
-from samebits.targets.llvm import machine
+from samebits.targets import dispatch, machine
 from samebits.targets.program import Program, Spec
 
 jax.config.update("jax_num_cpu_devices", 4)

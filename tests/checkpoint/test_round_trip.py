@@ -17,7 +17,7 @@ import torch
 
 import samebits as sb
 from samebits.arrays import dtypes, trees
-from samebits.arrays.library import library_of
+from samebits.arrays.finding import library_of
 from samebits.checkpoint import elements, saving
 
 from support import (

@@ -26,7 +26,7 @@ import samebits as sb
 import samebits.optax
 import samebits.torch
 from samebits.arrays.torch import TORCH
-from samebits.targets.llvm.survey import surveyor
+from samebits.targets.survey import surveyor
 from samebits.targets.triton.interpreter import interpreted
 
 from support import RULES, Backend, assert_same_bits, some

@@ -9,7 +9,8 @@ import torch
 import samebits as sb
 import samebits.torch
 from samebits.optim.update import update_kernel
-from samebits.targets.llvm import machine, plan, runtime
+from samebits.targets import machine
+from samebits.targets.llvm import plan, runtime
 
 from support import assert_same_bits, final, flushing, run_script, some, wild
 

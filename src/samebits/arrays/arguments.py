@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from samebits.arrays import dtypes
-from samebits.arrays.library import find_library, library_of
+from samebits.arrays.finding import find_library, library_of
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any, Self, TypeAlias
 
 import optree
 
-from samebits.arrays.library import find_library
+from samebits.arrays.finding import find_library
 
 Tree: TypeAlias = Any
 """Nested dicts, lists and tuples, or any node that JAX knows, with arrays for leaves."""

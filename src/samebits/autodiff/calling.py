@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from samebits.arrays.library import NUMPY, Array, Library, find_library, library_of, under_dynamo
+from samebits.arrays.finding import find_library, library_of
+from samebits.arrays.library import NUMPY, Array, Library, under_dynamo
 from samebits.autodiff.function import INDICES, Function, make
 
 

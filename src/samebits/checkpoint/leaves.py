@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from samebits.arrays import dtypes, trees
-from samebits.arrays.library import Library, find_library
+from samebits.arrays.finding import find_library
+from samebits.arrays.library import Library
 from samebits.arrays.trees import Structure, Tree
 from samebits.checkpoint import elements
 from samebits.checkpoint.elements import Form, Host

@@ -16,7 +16,7 @@ from samebits.arrays.library import NUMPY, Array
 from samebits.arrays.trees import Tree
 from samebits.targets import dispatch
 from samebits.targets.eager import Eager
-from samebits.targets.llvm.machine import host
+from samebits.targets.machine import host
 
 
 @dataclasses.dataclass(frozen=True)

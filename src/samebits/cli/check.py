@@ -19,7 +19,7 @@ from rich.table import Table
 
 import samebits as sb
 from samebits.arrays import trees
-from samebits.arrays.library import library_of
+from samebits.arrays.finding import library_of
 from samebits.checkpoint.hashing import canonical_bits
 from samebits.cli import backends, cases
 from samebits.cli.backends import Backend

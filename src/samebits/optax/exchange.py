@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from samebits.arrays import trees
-from samebits.arrays.library import library_of
+from samebits.arrays.finding import library_of
 from samebits.arrays.trees import Tree
 from samebits.optax.transform import State, Transformation
 from samebits.optim.optimizer import like_params, run_state_of, state_of

@@ -6,7 +6,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from samebits.arrays.library import Array, library_of
+from samebits.arrays.finding import library_of
+from samebits.arrays.library import Array
 from samebits.optim import shards
 from samebits.optim.lineup import Lineup
 from samebits.optim.settings import Settings

@@ -11,14 +11,8 @@ from typing import Any, Self
 
 from samebits.arrays import dtypes
 from samebits.arrays.caches import ByArrays
-from samebits.arrays.library import (
-    Array,
-    Library,
-    find_library,
-    library_of,
-    untraced,
-    within_compile,
-)
+from samebits.arrays.finding import find_library, library_of
+from samebits.arrays.library import Array, Library, untraced, within_compile
 from samebits.optim.attendance import Attendance, Pattern, attendance
 from samebits.optim.leaves import LeafTask, Roster
 from samebits.optim.settings import Controls, Run, Settings

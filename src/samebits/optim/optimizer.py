@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from samebits.arrays import arguments, interrupts, trees
-from samebits.arrays.library import NUMPY, Array, find_library, library_of, under_dynamo, untraced
+from samebits.arrays.finding import find_library, library_of
+from samebits.arrays.library import NUMPY, Array, under_dynamo, untraced
 from samebits.arrays.trees import Structure, Tree
 from samebits.optim import settings
 from samebits.optim.batch import Batch

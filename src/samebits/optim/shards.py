@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from samebits.arrays.library import Array, Library, find_library
+from samebits.arrays.finding import find_library
+from samebits.arrays.library import Array, Library
 from samebits.optim import callers
 from samebits.optim.lineup import Lineup
 from samebits.optim.settings import Controls

@@ -10,7 +10,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from samebits.arrays import dtypes
-from samebits.arrays.library import Array, library_of
+from samebits.arrays.finding import library_of
+from samebits.arrays.library import Array
 from samebits.arrays.trees import Tree
 from samebits.graph.node import BLOCK, Level
 from samebits.graph.noise import identity

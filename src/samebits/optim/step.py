@@ -9,7 +9,8 @@ from typing import Any
 
 from samebits.arrays import dtypes
 from samebits.arrays.caches import cached_property
-from samebits.arrays.library import Array, library_of
+from samebits.arrays.finding import library_of
+from samebits.arrays.library import Array
 from samebits.graph.kernel import Kernel
 from samebits.graph.node import Level
 from samebits.optim import control

@@ -11,7 +11,8 @@ from typing import Any
 import optree
 
 from samebits.arrays import dtypes
-from samebits.arrays.library import Array, find_library, under_dynamo
+from samebits.arrays.finding import find_library
+from samebits.arrays.library import Array, under_dynamo
 from samebits.arrays.trees import Box, Tree
 from samebits.autodiff.calling import call
 from samebits.autodiff.function import Backward, Function, make

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from samebits.arrays import arguments, dtypes
-from samebits.arrays.library import Array, Shape, find_library, library_of, under_dynamo
+from samebits.arrays.finding import find_library, library_of
+from samebits.arrays.library import Array, Shape, under_dynamo
 from samebits.arrays.trees import Box
 from samebits.autodiff.calling import call
 from samebits.precision import scope

@@ -12,7 +12,8 @@ import numpy as np
 
 from samebits.arrays import arguments, dtypes
 from samebits.arrays.arguments import NOT_NEGATIVE, Interval
-from samebits.arrays.library import NUMPY, Array, find_library, library_of, under_dynamo
+from samebits.arrays.finding import find_library, library_of
+from samebits.arrays.library import NUMPY, Array, under_dynamo
 from samebits.graph.kernel import Kernel, Tracer
 from samebits.graph.node import Level
 from samebits.graph.rounding import cast

@@ -12,7 +12,8 @@ from typing import Any, ClassVar, NamedTuple, overload
 import numpy as np
 
 from samebits.arrays import arguments, dtypes
-from samebits.arrays.library import Array, find_library, under_dynamo
+from samebits.arrays.finding import find_library
+from samebits.arrays.library import Array, under_dynamo
 from samebits.graph.kernel import Kernel, Tracer
 from samebits.graph.node import Level
 from samebits.graph.rounding import cast

@@ -9,15 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from samebits.arrays.caches import ByArrays
-from samebits.arrays.library import (
-    Array,
-    HostLibrary,
-    Library,
-    find_library,
-    library_of,
-    untraced,
-    within_compile,
-)
+from samebits.arrays.finding import find_library, library_of
+from samebits.arrays.library import Array, HostLibrary, Library, untraced, within_compile
 from samebits.targets import gate
 from samebits.targets.eager import Eager
 from samebits.targets.target import Arguments, Executable, Target, Task, describe

@@ -10,7 +10,8 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 
 from samebits.arrays import dtypes, interrupts
-from samebits.arrays.library import Array, Library, Shape, find_library
+from samebits.arrays.finding import find_library
+from samebits.arrays.library import Array, Library, Shape
 from samebits.graph.kernel import Kernel
 from samebits.graph.lowering import lower
 from samebits.graph.node import BLOCK, Level, Node

@@ -7,7 +7,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from samebits.arrays import dtypes
-from samebits.arrays.library import Array, Library, find_library, library_of
+from samebits.arrays.finding import find_library, library_of
+from samebits.arrays.library import Array, Library
 from samebits.targets.program import Program, Spec
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.optim.optimizer import StateDict
 
 from samebits.arrays import interrupts, trees
-from samebits.arrays.library import library_of
+from samebits.arrays.finding import library_of
 from samebits.arrays.torch import TORCH
 from samebits.arrays.trees import Tree
 from samebits.optim import settings

@@ -15,10 +15,10 @@ from samebits.graph.kernel import Kernel
 from samebits.graph.node import Level, Node
 from samebits.graph.rows import LANE_STEPS, TILE, Pass
 from samebits.targets.llvm.ir import Operand, literal
-from samebits.targets.llvm.machine import Machine
 from samebits.targets.llvm.rowwise import LANES, Buffer, RowWriter, Tile, Variant, dtype_of
 from samebits.targets.llvm.stages import Stage
 from samebits.targets.llvm.tiles import Halves
+from samebits.targets.machine import Machine
 
 STRIP = 4
 """The most tiles in a strip."""

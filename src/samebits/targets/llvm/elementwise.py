@@ -11,9 +11,9 @@ from samebits.arrays import dtypes
 from samebits.graph.kernel import Kernel, Output
 from samebits.graph.node import BLOCK, CALL_REDUCTIONS, Level, Node
 from samebits.targets.llvm.ir import Function, Operand, Variable, element_of, literal
-from samebits.targets.llvm.machine import Machine
 from samebits.targets.llvm.stages import Columns, Stage, load_carried
 from samebits.targets.llvm.tiles import Halves, Tiling
+from samebits.targets.machine import Machine
 
 
 class _Buffer(NamedTuple):

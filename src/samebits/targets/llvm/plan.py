@@ -21,9 +21,9 @@ from samebits.targets.llvm.across import Across
 from samebits.targets.llvm.along import Along
 from samebits.targets.llvm.batching import Batching, batching
 from samebits.targets.llvm.elementwise import element_stage
-from samebits.targets.llvm.machine import Code, Machine
 from samebits.targets.llvm.rowwise import Variant
 from samebits.targets.llvm.stages import FRAME, NOWHERE, Columns, scalar_stage
+from samebits.targets.machine import Code, Machine
 from samebits.targets.program import Launch, Program
 
 CHUNK = 1 << 16

@@ -15,9 +15,9 @@ from samebits.graph.node import Level, Node
 from samebits.graph.rows import IDENTITIES, RADIX, TILE, Pass
 from samebits.graph.value import const
 from samebits.targets.llvm.ir import Operand, element_of, literal
-from samebits.targets.llvm.machine import Machine
 from samebits.targets.llvm.stages import WORKSPACE, Columns, Stage, load_carried
 from samebits.targets.llvm.tiles import Halves, Tiling
+from samebits.targets.machine import Machine
 
 LANES = TILE // 2
 Buffer: TypeAlias = Node | Output

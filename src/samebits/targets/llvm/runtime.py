@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import importlib.resources
 import os
 import threading
 
-import llvmlite.binding as llvm
 import numpy as np
 
-from samebits.targets.llvm.machine import Code, Machine
+from samebits.targets.machine import Code, Machine, expose_python, shipped
 
 MAX_THREADS = 256
 
@@ -39,20 +37,10 @@ define internal i32 @enter_float_mode() #0 { ret i32 0 }
 """
 
 
-def source(name: str) -> str:
-    """The text of a module that ships beside this file."""
-    return importlib.resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
-
-
 def runtime_source(machine: Machine) -> str:
     """The runtime's module for a machine."""
-    return source("runtime.ll") + (_X86_FLOAT_MODE if machine.hardware_flush else _ANY_FLOAT_MODE)
-
-
-def expose_python(*names: str) -> None:
-    """Let compiled code call these functions of CPython's C interface."""
-    for name in names:
-        llvm.add_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
+    mode = _X86_FLOAT_MODE if machine.hardware_flush else _ANY_FLOAT_MODE
+    return shipped("llvm/runtime.ll") + mode
 
 
 _POINTER = ctypes.c_void_p

@@ -10,11 +10,11 @@ from typing import Any
 from samebits.arrays import interrupts
 from samebits.arrays.library import Array, HostLibrary
 from samebits.targets.binding import Binding
-from samebits.targets.llvm.machine import Machine, host
 from samebits.targets.llvm.plan import Plan
 from samebits.targets.llvm.runtime import runtime_for, team_pool
-from samebits.targets.llvm.survey import surveyor
+from samebits.targets.machine import Machine, host
 from samebits.targets.program import Program, Spec
+from samebits.targets.survey import surveyor
 from samebits.targets.target import Arguments, Executable, Target, Task
 
 

@@ -15,8 +15,8 @@ from samebits.arrays import interrupts
 from samebits.arrays.library import Array
 from samebits.arrays.torch import TORCH
 from samebits.targets.binding import Binding
-from samebits.targets.llvm.survey import surveyor
 from samebits.targets.program import Program, Spec
+from samebits.targets.survey import surveyor
 from samebits.targets.target import Arguments, Executable, Target, Task
 from samebits.targets.triton.driver import Driver
 from samebits.targets.triton.plan import Plan

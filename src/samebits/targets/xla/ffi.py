@@ -9,7 +9,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import hashlib
-import importlib.resources
 import string
 import threading
 import warnings
@@ -21,9 +20,8 @@ from samebits.arrays.jax import JAX
 from samebits.arrays.library import Array
 from samebits.graph.kernel import Tracer
 from samebits.graph.node import Level
-from samebits.targets.llvm.machine import host
-from samebits.targets.llvm.plan import Plan
-from samebits.targets.llvm.runtime import runtime_for
+from samebits.targets.llvm import Plan, runtime_for
+from samebits.targets.machine import host, shipped
 from samebits.targets.program import Program, Spec
 from samebits.targets.sections import sections
 
@@ -77,8 +75,7 @@ def _register(plan: Plan) -> str:
     if name in _handlers:
         return name
     runtime = runtime_for(host())
-    text = importlib.resources.files(__package__).joinpath("handler.ll").read_text(encoding="utf-8")
-    source = string.Template(text).substitute(
+    source = string.Template(shipped("xla/handler.ll")).substitute(
         _PROTOCOL,
         count=len(called),
         functions=", ".join(f"i64 {x}" for x in np.frombuffer(plan.functions, np.uint64)),

@@ -14,8 +14,7 @@ import numpy as np
 
 from samebits.arrays.library import NUMPY, WRITE_FLAGS, Array, HostLibrary
 from samebits.arrays.memory import pack_addresses
-from samebits.targets.llvm.machine import host
-from samebits.targets.llvm.runtime import expose_python, source
+from samebits.targets.machine import expose_python, host, shipped
 from samebits.targets.target import Arguments
 
 
@@ -51,7 +50,7 @@ class _TorchSurvey:
         words = _export(torch.Tensor), *map(id, self._types), *_fields(torch)
         self._torch = all(words) and pack_addresses(words)
         expose_python("PyList_GetItem", "PyObject_Type", "Py_DecRef", "PyErr_Clear")
-        self._code = host().compile(source("survey.ll"))
+        self._code = host().compile(shipped("survey.ll"))
         size, pointer = ctypes.c_int64, ctypes.c_void_p
         signature = ctypes.PYFUNCTYPE(size, ctypes.py_object, size, pointer, size, pointer, size)
         self._survey = signature(self._code.address("survey"))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
 import functools
+import importlib.resources
 import os
 from typing import Any
 
@@ -87,6 +89,17 @@ class Code:
     def address(self, name: str) -> int:
         """The address of a function."""
         return int(self._engine.get_function_address(name))
+
+
+def shipped(path: str) -> str:
+    """The text of a module that ships with the targets."""
+    return importlib.resources.files(__package__).joinpath(path).read_text(encoding="utf-8")
+
+
+def expose_python(*names: str) -> None:
+    """Let compiled code call these functions of CPython's C interface."""
+    for name in names:
+        llvm.add_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
 
 
 @functools.cache
