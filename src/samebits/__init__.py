@@ -1,7 +1,22 @@
 """Mixed-precision training that gives the same bits on NumPy, PyTorch and JAX."""
 
 from samebits import ops, schedules
+from samebits.autodiff.function import function
+from samebits.autodiff.vjp import vjp
 from samebits.checkpoint import digest, load, save
+from samebits.functions.losses import cross_entropy, cross_entropy_and_grad
+from samebits.functions.norms import layer_norm, rms_norm
+from samebits.functions.reductions import mean, sum
+from samebits.functions.softmax import (
+    log_softmax,
+    log_softmax_backward,
+    logsumexp,
+    logsumexp_backward,
+    softmax,
+    softmax_backward,
+    softmin,
+    softmin_backward,
+)
 from samebits.graph.numerics import Numerics
 from samebits.optim.factory import rule
 from samebits.optim.loss_scale import LossScale
@@ -15,18 +30,6 @@ from samebits.optim.state import OptimizerState
 from samebits.precision.policy import Policy
 from samebits.precision.scope import autocast
 from samebits.precision.variable import Variable
-from samebits.rowwise.functions import (
-    cross_entropy,
-    cross_entropy_and_grad,
-    log_softmax,
-    log_softmax_backward,
-    logsumexp,
-    logsumexp_backward,
-    softmax,
-    softmax_backward,
-    softmin,
-    softmin_backward,
-)
 from samebits.schedules._plateau import Plateau, PlateauState, plateau
 
 __version__ = "0.1.0"
@@ -47,14 +50,18 @@ __all__ = [
     "cross_entropy",
     "cross_entropy_and_grad",
     "digest",
+    "function",
+    "layer_norm",
     "lion",
     "load",
     "log_softmax",
     "log_softmax_backward",
     "logsumexp",
     "logsumexp_backward",
+    "mean",
     "ops",
     "plateau",
+    "rms_norm",
     "rmsprop",
     "rule",
     "save",
@@ -64,4 +71,6 @@ __all__ = [
     "softmax_backward",
     "softmin",
     "softmin_backward",
+    "sum",
+    "vjp",
 ]

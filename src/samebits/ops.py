@@ -1,7 +1,11 @@
-"""The functions that a `samebits.rule` may apply to its values, beside Python's operators."""
+"""The functions that a formula may apply to its values, beside Python's operators."""
 
 from samebits.graph.elementary import bias_correction, cos, exp, log, power
 from samebits.graph.rounding import round_to
+from samebits.graph.rows import largest as max
+from samebits.graph.rows import row_mean as mean
+from samebits.graph.rows import row_sum as sum
+from samebits.graph.rows import smallest as min
 from samebits.graph.value import (
     Value,
     clip,
@@ -11,6 +15,7 @@ from samebits.graph.value import (
     minimum,
     sign,
     sqrt,
+    stop_gradient,
     where,
 )
 
@@ -23,11 +28,16 @@ __all__ = [
     "is_finite",
     "is_nan",
     "log",
+    "max",
     "maximum",
+    "mean",
+    "min",
     "minimum",
     "power",
     "round_to",
     "sign",
     "sqrt",
+    "stop_gradient",
+    "sum",
     "where",
 ]

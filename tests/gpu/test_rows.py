@@ -1,44 +1,26 @@
 """Kernels over rows give the bits of NumPy eager, whatever the shape and layout."""
 
-from typing import NamedTuple
 
 import numpy as np
 import pytest
 import torch
 
 import samebits as sb
-from samebits.graph.kernel import Tracer
-from samebits.graph.node import Level
 from samebits.graph.rows import row_max, row_sum
-from samebits.targets import dispatch
-from samebits.targets.program import Program, Spec
 
 from support import as_dtype, assert_same_bits
 
 FUNCTIONS = ["softmax", "log_softmax", "softmin", "logsumexp"]
 
 
-class Reduce(NamedTuple):
-    """A task that gives the sum and the largest number of each row."""
-
-    axis: int
-
-    def label(self, argument):
-        return "x"
-
-    def build(self, specs):
-        t, program, (dtype, shape) = Tracer(), Program(specs), specs[0]
-        slots, each = {"x": 0}, Spec(dtype, shape[: self.axis] + shape[self.axis + 1 :])
-        for slot, reduction in (("sum", row_sum), ("max", row_max)):
-            t.write(slot, reduction(t.read("x", dtype)), Level.GROUP)
-            slots[slot] = program.result(each, like=0, tag=slot)
-        program.launch(t.row_kernel(), slots, axis=self.axis)
-        return program
+@sb.function
+def reductions(x):
+    return row_sum(x), row_max(x)
 
 
 def check_reductions(gpu, x, axis):
-    actual = dispatch.run(Reduce(axis), [gpu.put(x)], compiled=True)[1]
-    assert_same_bits(actual, dispatch.run(Reduce(axis), [x], compiled=False)[1], str(x.shape))
+    expected = reductions.along((axis,), [x], {}, compiled=False)
+    assert_same_bits(reductions.along((axis,), [gpu.put(x)], {}), expected, str(x.shape))
 
 
 def logits(rng, shape, dtype):

@@ -69,6 +69,8 @@ class Jax(Library):
     def join_complex(self, parts: Array, dtype: str) -> Array:
         return jax.lax.complex(parts[..., 0], parts[..., 1])
 
+    stop_gradient = staticmethod(jax.lax.stop_gradient)
+
     def finish(self, array: Array) -> Array:
         return array
 

@@ -75,6 +75,14 @@ class Library:
         """Whether `array` stands for values that a graph will be given later."""
         return False
 
+    def is_followed(self, value: Any) -> bool:
+        """Whether a number is symbolic or being differentiated, so that Python must not read it."""
+        return False
+
+    def shape(self, array: Array) -> Shape:
+        """The shape, in lengths that no tracer records."""
+        return tuple(array.shape)
+
     def is_mapped(self) -> bool:
         """Whether several devices run this code, each on its own part of the arrays."""
         return False

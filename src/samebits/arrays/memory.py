@@ -124,15 +124,3 @@ def _phantom(region: Region, address: int) -> np.ndarray[Any, Any]:
         "typestr": f"|V{region.itemsize}",
     }
     return np.asarray(types.SimpleNamespace(__array_interface__=interface))
-
-
-def stride_table(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
-    """Where the rows of an array begin: a count of axes, then (length, stride), the last first."""
-    axes: list[list[int]] = []
-    for length, stride in reversed(list(zip(shape, strides, strict=True))):
-        if axes and axes[-1][0] * axes[-1][1] == stride:
-            axes[-1][0] *= length
-        elif length != 1:
-            axes.append([length, stride])
-    axes = axes or [[1, 0]]
-    return [len(axes), *(x % 2**64 for axis in axes for x in axis)]

@@ -67,6 +67,15 @@ class Torch(HostLibrary):
             torch_modes.is_transformed() and _functorch.is_functorch_wrapped_tensor(array)
         )
 
+    def is_followed(self, value: Any) -> bool:
+        if not isinstance(value, torch.Tensor):
+            return isinstance(value, torch.SymInt | torch.SymFloat)
+        has_tangent = torch.autograd.forward_ad.unpack_dual(value).tangent is not None
+        return not value.ndim and (has_tangent or (value.requires_grad and torch.is_grad_enabled()))
+
+    def shape(self, array: Array) -> Shape:
+        return torch_modes.untraced_shape(array) if torch._C._is_tracing() else tuple(array.shape)
+
     def is_readable(self, array: Array) -> bool:
         return bool(array.is_cpu) and not self.is_traced(array)
 

@@ -43,6 +43,16 @@ def is_functionalized() -> bool:
     return top is not None and top.key() == _functorch.TransformType.Functionalize
 
 
+def untraced_shape(tensor: torch.Tensor) -> tuple[int, ...]:
+    """A shape as integers, where `torch.jit.trace` would give tensors."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        return tuple(tensor.shape)
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
 def unwatched() -> contextlib.AbstractContextManager[Any]:
     """Within this context operations act on real memory, and no mode or subclass sees them."""
     if is_watched():

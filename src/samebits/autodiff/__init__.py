@@ -1,1 +1,1 @@
-"""Tasks that torch and JAX can differentiate and compile."""
+"""`samebits.function` and `samebits.vjp`, and the torch op and JAX primitive of every function."""

@@ -1,94 +1,262 @@
-"""What a differentiable task tells the code that runs it."""
+"""`samebits.function`, which turns a formula into a differentiable function of arrays."""
 
 from __future__ import annotations
 
-import abc
-import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+import inspect
+import numbers
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeAlias, overload
 
-from samebits.arrays.library import Array, Library
-from samebits.targets import dispatch
+from samebits.arrays import arguments, dtypes
+from samebits.arrays.arguments import Interval
+from samebits.arrays.library import Array, Library, Shape, under_dynamo
+from samebits.autodiff import checks, tape
+from samebits.autodiff.call import Call
+from samebits.autodiff.calling import runner
+from samebits.autodiff.trace import Trace
+from samebits.autodiff.tracing import NUMBER, Signature, trace_formula
+from samebits.graph.node import Level
+from samebits.graph.value import Value
+from samebits.targets import names
 from samebits.targets.program import Spec
-from samebits.targets.target import Task
 
-INDICES = ("labels", "length", "mask")
-"""The arrays that choose among the values of the others."""
-
-CONSTANT_NUMBERS = (
-    "temperature, label_smoothing, z_loss and denominator get no gradient. To learn a temperature, "
-    "divide the logits by it yourself."
-)
+Formula: TypeAlias = Callable[..., Any]
+Limits: TypeAlias = Mapping[str, tuple[float, float] | Interval]
+_REQUIRED = inspect.Parameter.empty
+_COMMON = {"dtype": None, "compiled": True}
 
 
-class Backward(NamedTuple):
-    """A task that takes the first result's gradient and some saved arrays to the first array's."""
+class Function:
+    """A formula as a function of arrays. `samebits.function` makes one."""
 
-    task: Function
-    saved: list[Array]
+    __name__: str
+    indices: Collection[str] = ()
+    """The arrays of integers or bools that may be Python's or NumPy's, whatever the others are."""
+
+    def __init__(
+        self,
+        formula: Formula,
+        gradient: Formula | None = None,
+        limits: Limits | None = None,
+        static: Collection[str] = (),
+        per_row: Collection[str] = (),
+    ) -> None:
+        self.per_row = per_row
+        """The arrays that have one value for each row, and so lack the rows' axes."""
+        signature = checks.signature_of(formula, _COMMON)
+        parameters = signature.parameters.values()
+        self.formula, self.gradient, self.static = formula, gradient, frozenset(static)
+        self.arrays = {p.name: p.default for p in parameters if p.kind is not p.KEYWORD_ONLY}
+        self.options = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+        self.limits = {
+            k: x if isinstance(x, Interval) else Interval(*x) for k, x in (limits or {}).items()
+        }
+        for name in (self.limits.keys() | self.static) - self.options.keys():
+            raise TypeError(f"{formula.__name__} has no keyword-only argument {name!r}.")
+        functools.update_wrapper(self, formula)
+        self.__signature__ = checks.public_signature(signature, _COMMON)
+        self.name = names.name_of(self)
+
+    def __call__(
+        self, *arrays: Array, dtype: Any = None, compiled: bool = True, **options: Any
+    ) -> Array:
+        return self.along(None, arrays, options, dtype, compiled)
+
+    def along(
+        self,
+        axes: tuple[int, ...] | None,
+        arrays: Sequence[Array],
+        options: dict[str, Any],
+        dtype: Any = None,
+        compiled: bool = True,
+    ) -> Any:
+        """A call with the rows along some axes, and with None along the last if there is one."""
+        if dtype is not None:
+            dtype = (
+                tuple(map(dtypes.name_of, dtype)) if type(dtype) is tuple else dtypes.name_of(dtype)
+            )
+        if under_dynamo():
+            from samebits.targets import dynamo
+
+            arrays = [dynamo.as_beside(x, arrays[0]) for x in arrays]
+            options = {name: dynamo.as_beside(x, arrays[0]) for name, x in options.items()}
+            for name in options:  # Numbers that change must not be constants of the graph.
+                if (
+                    type(options[name]) is int
+                    and name not in self.static
+                    and name not in self.arrays
+                ):
+                    options[name] *= 1.0
+            return dynamo.inline(_along, (self.name, axes, arrays, options, dtype, compiled))
+        given, flags, values = self._bind(arrays, options)
+        if type(next(iter(given.values()))) is Value:
+            return self._within_a_formula(given, options, dtype)
+        plain = {k: x.array if type(x) is tape.Tracked else x for k, x in given.items()}
+        library = checks.adopt(plain, self.indices)
+        specs = tuple([(k, dtypes.name_of(x.dtype), library.shape(x)) for k, x in plain.items()])
+        if type(compiled) is not bool:
+            compiled = arguments.flag("compiled", compiled)
+        prepare = (
+            _prepared.__wrapped__ if library.is_watched() else _prepared
+        )  # Lengths may be symbolic.
+        call = prepare(self, axes, specs, flags, dtype, compiled)
+        operands = self.checked(library, call, [*plain.values(), *values])
+        if tape.Tracked in map(type, given.values()):
+            results: Sequence[Any] = tape.record(call, list(given.values()), operands)
+        else:
+            results = runner(library)(call, operands)
+        return tuple(results[: len(call.results)]) if call.trace.path[0][1] else results[0]
+
+    def _bind(
+        self, arrays: Sequence[Array], options: dict[str, Any]
+    ) -> tuple[dict[str, Any], tuple[tuple[str, Any], ...], list[Any]]:
+        """The arrays that are not None, the options as a `Signature` has them, and the numbers."""
+        given = dict(zip(self.arrays, arrays, strict=False))
+        if len(arrays) != len(self.arrays) or not options.keys() <= self.options.keys():
+            self._require_fit(arrays, options)
+            given = {k: given.get(k, options.get(k)) for k in self.arrays}
+        given = {k: x for k, x in given.items() if x is not None or self.arrays[k] is not None}
+        flags, values = [], []
+        for name, default in self.options.items():
+            value = options.get(name, default)
+            if value is _REQUIRED:
+                self._require_fit(arrays, options)
+            elif isinstance(default, bool):
+                value = arguments.flag(name, value)
+            elif name in self.static or isinstance(default, str):
+                value = checks.constant(name, value, default)
+            elif not (
+                value is default is None
+                or (default is _REQUIRED and isinstance(value, bool | str | None))
+            ):
+                values.append(value)
+                value = NUMBER
+            flags.append((name, value))
+        return given, tuple(flags), values
+
+    def _require_fit(self, arrays: Sequence[Array], options: dict[str, Any]) -> None:
+        try:
+            self.__signature__.bind(*arrays, **options)
+        except TypeError as error:
+            raise TypeError(f"{self.__name__}{self.__signature__}: {error}.") from None
+
+    def _within_a_formula(self, given: dict[str, Any], options: dict[str, Any], dtype: Any) -> Any:
+        if self.gradient or dtype:
+            raise TypeError(
+                f"Within a formula, {self.__name__} can have neither a gradient of its own nor a "
+                "dtype. Call it on arrays, or write its maths out."
+            )
+        return self.formula(**{**options, **given})
+
+    def checked(self, library: Library, call: Call, operands: Sequence[Any]) -> list[Any]:
+        """The operands, with numbers as floats. Raises for any bad value that can be read."""
+        found = list(operands)
+        for i, port in enumerate(call.trace.operands if len(call.trace.path) == 1 else ()):
+            if call.operands[i] is None:
+                found[i] = checks.number(library, port.name, found[i], self.limits.get(port.name))
+            elif port.name in self.indices and not library.is_traced(found[i]):
+                library.require(found[i], port.name)
+                if port.level is Level.GROUP and library.is_readable(found[i]):
+                    options = dict(call.trace.path[0][0][1])
+                    self.check_positions(library.to_numpy(found[i]), call.rows.length, options)
+        return found
+
+    def check_specs(self, specs: Mapping[str, Spec], axes: tuple[int, ...]) -> None:
+        """Raise for arrays that a built-in function does not take, although they broadcast."""
+
+    def check_positions(self, positions: Any, length: int, options: Mapping[str, Any]) -> None:
+        """Raise if one of the `indices` with a value for each row does not fit rows so long."""
+
+    @functools.lru_cache(maxsize=512)  # noqa: B019
+    def trace(self, signature: Signature) -> Trace:
+        """The formula's graph."""
+        return trace_formula(self, Signature(*signature))
+
+    def __reduce__(self) -> str:
+        return self.formula.__qualname__  # Pickled by name, as the formula would be.
+
+    def __repr__(self) -> str:
+        return f"<samebits function {self.__name__}>"
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Function(Task):
-    """A task with a gradient. Its fields are plain constants, which a compiled graph can hold."""
-
-    compiled: bool
-
-    kinds: ClassVar[dict[str, type[Function]]] = {}
-    has_backward: ClassVar[bool] = True
-    """Whether a task of ours gives the gradient. If not, autodiff follows the formula."""
-    is_linear: ClassVar[bool] = False
-    """Whether it maps one array element by element and linearly. It has a forward mode in JAX."""
-
-    def __init_subclass__(cls) -> None:
-        cls.kinds[cls.__name__] = cls
-
-    @property
-    @abc.abstractmethod
-    def slots(self) -> list[str]:
-        """The names of the arrays, as the public function calls them."""
-
-    def label(self, argument: int) -> str:
-        return self.slots[argument]
-
-    def checked(
-        self, library: Library, arrays: list[Array], numbers: list[Any]
-    ) -> tuple[list[Array], list[Any]]:
-        """The arguments as `build` takes them. Raises for any bad value that can be read."""
-        return arrays, numbers
-
-    @abc.abstractmethod
-    def results(self, specs: Sequence[Spec]) -> list[Spec]:
-        """What the task returns. The lengths in `specs` may be symbolic."""
-
-    @abc.abstractmethod
-    def backward(self, arrays: Sequence[Array], results: Sequence[Array]) -> Backward:
-        """The task for the gradient, if it `has_backward`."""
-
-    def without_hints(self, arrays: Sequence[Array]) -> tuple[Function, Sequence[Array]]:
-        """The same function, without any array that only saves work and follows from the others."""
-        return self, arrays
-
-    def admitted(
-        self, library: Library, arrays: list[Array], numbers: list[Any]
-    ) -> tuple[list[Array], list[Any]]:
-        """`checked`, once the arrays that it reads or broadcasts are known to have no flaw."""
-        for i in range(1, len(arrays)):
-            if self.slots[i] in INDICES:
-                library.require(arrays[i], self.slots[i])
-        return self.checked(library, arrays, numbers)
-
-    def run(self, arrays: list[Array], numbers: list[Any]) -> Sequence[Array]:
-        """The results for checked arguments."""
-        return dispatch.run(self, arrays, numbers, compiled=self.compiled)[1]
-
-    def plain(self) -> tuple[Any, ...]:
-        """The arguments of `make` for this task."""
-        return type(self).__name__, *dataclasses.astuple(self)
+def _along(name: str, *rest: Any) -> Any:
+    return names.named(name).along(*rest)
 
 
-@functools.lru_cache(maxsize=1024, typed=True)
-def make(kind: str, *fields: Any) -> Function:
-    """The one task with these fields."""
-    return Function.kinds[kind](*fields)
+@functools.lru_cache(maxsize=1024)
+def _prepared(
+    function: Function,
+    axes: tuple[int, ...] | None,
+    given: tuple[tuple[str, str, Shape], ...],
+    options: tuple[tuple[str, Any], ...],
+    dtype: Any,
+    compiled: bool,
+) -> Call:
+    """The call for arrays of these dtypes and shapes. Raises if they do not fit the function."""
+    specs = {name: Spec(kind, shape) for name, kind, shape in given}
+    dtype = checks.result_dtype(specs, function.indices, dtype)
+    of_elements = [name for name in specs if name not in function.per_row]
+    widest = max(of_elements, key=lambda name: len(specs[name].shape))
+    shape, is_default = specs[widest].shape, axes is None
+    axes = (-1,) * bool(shape) if axes is None else axes
+    axes = tuple(checks.axis_of(widest, shape, axis) - len(shape) for axis in axes)
+    function.check_specs(specs, axes)
+    # Beside arrays with axes, one without is a number, and so the same all along a row.
+    arrays = tuple(
+        (name, spec.dtype, name in function.per_row or (bool(shape) and not spec.shape))
+        for name, spec in specs.items()
+    )
+    trace = function.trace(Signature(arrays, options, dtype))
+    operations = {node.op for node in trace.nodes}
+    if is_default and operations & {"row_sum", "row_max"}:
+        checks.axis_of(widest, shape, -1)
+    shapes = [spec.shape for spec in specs.values()]
+    call = Call.of(trace, axes, (*shapes, *[None] * (len(trace.operands) - len(shapes))), compiled)
+    if operations & {"index", "row_length"} and isinstance(call.rows.length, numbers.Integral):
+        checks.require_countable(widest, call.rows.length)
+    return call
+
+
+@overload
+def function(formula: Formula, /) -> Function: ...
+@overload
+def function(
+    *, gradient: Formula | None = None, limits: Limits | None = None, static: Collection[str] = ()
+) -> Callable[[Formula], Function]: ...
+def function(
+    formula: Formula | None = None,
+    /,
+    *,
+    gradient: Formula | None = None,
+    limits: Limits | None = None,
+    static: Collection[str] = (),
+) -> Function | Callable[[Formula], Function]:
+    """Make a fused, differentiable function of arrays from a formula for one element.
+
+    The formula's positional arguments are arrays, which broadcast. One whose default is None is
+    optional. They reach it as values in the compute dtype, for Python's operators and
+    `samebits.ops`, whose reductions run along the last axis. It returns a value or a tuple of
+    them. A result that is the same all along a row, such as a sum, loses that axis.
+
+    Its keyword-only arguments are numbers, which can change without a new compilation and get no
+    gradient, or flags. A flag has a bool or a string as its default, and Python may branch on it.
+    The function also takes `dtype`, which is by default that of the first array, and `compiled`.
+
+    Args:
+        formula: The formula.
+        gradient: Replaces the derived gradient. It takes the result's gradient, the result, and
+            then what the formula takes. It returns a gradient, or None, for each array.
+        limits: For a number, `(low, high)` such that `low <= value < high`.
+        static: Keywords whose numbers reach the formula as they are, as flags do.
+
+    Example:
+        >>> import numpy as np, samebits as sb
+        >>> @sb.function
+        ... def unit(x, *, eps=0.0):
+        ...     return x / sb.ops.sqrt(sb.ops.sum(x * x) + eps)
+        >>> unit(np.float32([3, 4]))
+        array([0.6, 0.8], dtype=float32)
+    """
+    make = functools.partial(Function, gradient=gradient, limits=limits, static=static)
+    return make if formula is None else make(formula)

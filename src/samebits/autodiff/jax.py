@@ -1,4 +1,4 @@
-"""Our functions under JAX's transformations."""
+"""The one JAX primitive of all functions, with its rules for every transformation."""
 
 from __future__ import annotations
 
@@ -7,84 +7,128 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.custom_derivatives import custom_vjp_primal_tree_values
+import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from samebits.arrays import dtypes
 from samebits.arrays.jax import JAX
-from samebits.arrays.library import Array, Library
-from samebits.autodiff.function import CONSTANT_NUMBERS, Function
-from samebits.targets.program import Spec
+from samebits.arrays.library import Array
+from samebits.autodiff.call import Call
+from samebits.autodiff.trace import Port
+from samebits.graph.node import Level
+
+_function_p = Primitive("samebits_function")
+_function_p.multiple_results = True
 
 
-def run(
-    library: Library, task: Function, arrays: list[Array], numbers: list[Any]
-) -> Sequence[Array]:
-    """The task's results. Its gradient is its backward task, which JAX can differentiate again."""
-    arrays, numbers = task.admitted(library, arrays, numbers)
-    is_traced = any(isinstance(x, jax.core.Tracer) for x in arrays + numbers)
-    if not (is_traced and task.has_backward):
-        return task.run(arrays, numbers)
-    return [_linear(task, *arrays)] if task.is_linear else _with_backward(task, arrays, numbers)
+def run(call: Call, operands: Sequence[Any]) -> Sequence[Array]:
+    """The call's results, on any mesh and under any transformation."""
+    meshes = [jax.typeof(x).sharding.mesh for x in operands if isinstance(x, jax.Array)]
+    mesh = max(meshes, key=lambda mesh: len(mesh.explicit_axes))
+    if not (mesh.explicit_axes or any(isinstance(x, jax.core.Tracer) for x in operands)):
+        return call.run(operands)
+    ports = call.trace.operands
+    operands = [
+        np.asarray(x, port.dtype) if type(x) is float else x
+        for x, port in zip(operands, ports, strict=True)
+    ]
+    if not mesh.explicit_axes:
+        return _bind(call, operands)
+    specs = [_spec(call, operands, port, shape) for port, shape in call.returned]
+    with jax.sharding.use_abstract_mesh(mesh):  # XLA gathers a row that is split.
+        return jax.sharding.auto_axes(functools.partial(_bind, call), out_sharding=specs)(operands)  # type: ignore[no-any-return]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _with_backward(task: Function, arrays: list[Array], numbers: list[Any]) -> list[Array]:
-    return list(task.run(arrays, numbers)[:1])
+def _bind(call: Call, operands: Sequence[Array]) -> list[Array]:
+    """In `shard_map`, all operands come to vary alike. JAX then sums a shared one's gradient."""
+    each = [JAX.varying_axes(x) or frozenset() for x in operands]
+    missing = [tuple(sorted(frozenset().union(*each) - own, key=str)) for own in each]
+    pairs = zip(operands, missing, strict=True)
+    given = [jax.lax.pcast(x, axes, to="varying") if axes else x for x, axes in pairs]
+    return list(_function_p.bind(*given, call=call))
 
 
-def _forward(task: Function, arrays: list[Any], numbers: list[Any]) -> Any:
-    if any(number.perturbed for number in numbers):
-        raise TypeError(f"{CONSTANT_NUMBERS} Or pass it through jax.lax.stop_gradient.")
-    arrays, numbers = custom_vjp_primal_tree_values((arrays, numbers))
-    results = task.run(arrays, numbers)
-    backward, saved = task.backward(arrays, results)
-    return list(results[:1]), (jax.tree_util.Partial(backward.run), saved, numbers)
+def _axes(call: Call, port: Port, rank: int) -> list[int]:
+    """Which axes of the call's shape an operand or a result has."""
+    shape, reduced = call.rows
+    axes = [i for i in range(len(shape)) if port.level is Level.ELEMENT or i not in reduced]
+    return axes[len(axes) - rank :]
 
 
-def _backward(task: Function, kept: Any, grads: list[Array]) -> Any:
-    run, saved, numbers = kept
-    gradients = [None] * len(task.slots)
-    if not isinstance(grads[0], jax.custom_derivatives.SymbolicZero):
-        gradients[0] = run([grads[0], *saved], numbers)[0]
-    return gradients, [None] * len(numbers)
+def _spec(call: Call, operands: Sequence[Array], result: Port, shape: Sequence[int]) -> Any:
+    """Each axis of a result is split as it is in the first operand that splits it."""
+    split: dict[int, Any] = {}
+    taken: set[Any] = set()
+    for port, x in zip(call.trace.operands, operands, strict=True):
+        for axis, entry in zip(
+            _axes(call, port, x.ndim), jax.typeof(x).sharding.spec, strict=False
+        ):
+            names = set(entry if isinstance(entry, tuple) else [entry]) - {None}
+            if names and axis not in split and not names & taken:
+                split[axis], taken = entry, taken | names
+    pairs = zip(_axes(call, result, len(shape)), shape, strict=True)
+    return jax.P(*[None if length == 1 else split.get(axis) for axis, length in pairs])
 
 
-_with_backward.defvjp(_forward, _backward, symbolic_zeros=True)
+def _evaluate(*operands: Any, call: Call) -> Sequence[Array]:
+    """JAX's rules may pass on an array of NumPy, or a Python number."""
+    pairs = zip(operands, call.operands, strict=True)
+    return call.run([x if shape is None else jnp.asarray(x) for x, shape in pairs])
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _linear(task: Function, x: Array) -> Array:
-    return _apply(x, task=task)
+def _result_types(*operands: Any, call: Call) -> list[Any]:
+    like = max(operands, key=lambda x: len(x.sharding.mesh.axis_names))
+    whole = jax.NamedSharding(like.sharding.mesh, jax.P())
+    return [
+        like.update(shape=shape, dtype=JAX.dtype(port.dtype), weak_type=False, sharding=whole)
+        for port, shape in call.returned
+    ]
 
 
-@_linear.defjvp
-def _linear_jvp(task: Function, primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
-    return _linear(task, *primals), _tangent_p.bind(*tangents, task=task)
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> Any:
+    """The tangents come from the transposed pullback, so reverse mode runs the pullback itself."""
+    moving = tuple(
+        i
+        for i, (port, tangent) in enumerate(zip(call.trace.operands, tangents, strict=True))
+        if type(tangent) is not ad.Zero and port.node.op == "input" and port.node.dtype[0] == "f"
+    )
+    results, changes = _bind(call.with_hints, primals), []
+    if moving:
+        pullback, saved = call.with_hints.pullback(moving)
+        known = [*primals, *results]
+        changes = _bind(
+            pullback.transposed, [*(tangents[i] for i in moving), *(known[i] for i in saved)]
+        )
+    results = results[: len(call.returned)]
+    return results, changes + [
+        ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results[len(changes) :]
+    ]
 
 
-# A linear task is its own derivative, and its backward task is its transpose.
-_tangent_p = Primitive("samebits_tangent")
+def _transpose(grads: Sequence[Any], *operands: Any, call: Call) -> list[Any]:
+    grads, count = [ad.instantiate_zeros(x) for x in grads[: len(call.results)]], call.trace.linear
+    unknown = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
+    if unknown[-1] < count:
+        found = dict(enumerate(_bind(call.transposed, [*grads, *operands[count:]])))
+    else:  # `jax.linear_transpose` of a function that happens to be linear.
+        zeros = {i: ad.instantiate_zeros(ad.Zero(operands[i].aval)) for i in unknown}
+        given = dict(enumerate(operands))
+
+        def linear(changed: dict[int, Array]) -> list[Array]:
+            return _bind(call, list((given | changed).values()))[: len(grads)]
+
+        found = jax.vjp(linear, zeros)[1](grads)[0]
+    return [found[i] if i in unknown else None for i in range(len(operands))]
 
 
-def _apply(x: Any, *, task: Function) -> Array:
-    return task.run([jax.numpy.asarray(x)], [])[0]  # JAX's rules may pass on a Python number.
+def _batch(operands: Sequence[Array], axes: Sequence[Any], *, call: Call) -> Any:
+    return call.over_batch(jnp, _bind, operands, axes), [0] * len(call.returned)
 
 
-@_tangent_p.def_abstract_eval
-def _tangent_type(x: Any, *, task: Function) -> Any:
-    (result,) = task.results([Spec(dtypes.name_of(x.dtype), x.shape)])
-    return x.update(dtype=JAX.dtype(result.dtype), weak_type=False)
-
-
-def _transpose(grad: Array, x: Any, *, task: Function) -> list[Array]:
-    if type(grad) is ad.Zero:
-        return [None]
-    return [_tangent_p.bind(grad, task=task.backward([x.aval], []).task)]
-
-
-_tangent_p.def_impl(_apply)
-mlir.register_lowering(_tangent_p, mlir.lower_fun(_apply, multiple_results=False))
-ad.deflinear2(_tangent_p, _transpose)
-batching.defvectorized(_tangent_p)
+_function_p.def_impl(_evaluate)
+_function_p.def_abstract_eval(_result_types)
+mlir.register_lowering(_function_p, mlir.lower_fun(_evaluate, multiple_results=True))
+ad.primitive_jvps[_function_p] = _jvp
+ad.primitive_transposes[_function_p] = _transpose
+batching.primitive_batchers[_function_p] = _batch

@@ -1,188 +1,198 @@
-"""Our functions under torch's autograd, `torch.func` and `torch.compile`."""
+"""The one torch op of all functions, with its rules for autograd, forward mode and `vmap`."""
 
 from __future__ import annotations
 
 import ast
+import dataclasses
+import functools
 import itertools
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch._C import _functorch
 from torch.autograd import forward_ad
 
-from samebits.arrays import arguments, dtypes, torch_modes
-from samebits.arrays.library import Library
+from samebits.arrays import torch_modes
 from samebits.arrays.torch import TORCH
-from samebits.autodiff.function import CONSTANT_NUMBERS, Function, make
-from samebits.targets.dynamo import READS_THE_HOST, refuse_meta
-from samebits.targets.eager import Smooth
-from samebits.targets.program import Spec
-
-_REQUIRES_GRAD = operator.attrgetter("requires_grad")
+from samebits.autodiff.call import Call
+from samebits.autodiff.trace import Trace
+from samebits.graph.rows import Rows
+from samebits.targets import dynamo, names
 
 
-def run(
-    library: Library, task: Function, arrays: list[Tensor], numbers: list[Any]
-) -> Sequence[Tensor]:
-    """The task's results, with a place in autograd's graph if they need one."""
-    if numbers and torch.is_grad_enabled():
-        _require_constant(numbers)
-    if forward_ad._current_level >= 0 and not torch_modes.is_transformed():
-        _require_no_tangent([*arrays, *numbers])
-    if torch_modes.is_watched():
-        # No other transform can differentiate an op.
-        if torch_modes.is_functionalized() or not torch_modes.is_transformed():
-            return _as_op(task, arrays, numbers)
-    elif not torch.is_grad_enabled() or not any(map(_REQUIRES_GRAD, arrays)):
-        return task.run(*task.admitted(library, arrays, numbers))
-    return _Function.apply(task, numbers, *arrays)  # type: ignore[no-any-return]
+def run(call: Call, operands: Sequence[Any]) -> Sequence[Tensor]:
+    """The call's results, with a place in autograd's graph if they need one."""
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    has_grad = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    has_tangents, is_watched = forward_ad._current_level >= 0, torch_modes.is_watched()
+    if not (has_grad or has_tangents or is_watched):
+        return call.run(operands)
+    if is_watched and any(map(_functorch.is_legacy_batchedtensor, tensors)):
+        return _over_legacy_batch(call, operands)
+    call = call.with_hints if has_grad else call
+    needs_rules = has_tangents or torch_modes.is_transformed()  # An op has only reverse mode.
+    if is_watched and (torch_modes.is_functionalized() or not needs_rules):
+        return _as_op(call, operands)
+    return _Rules.apply(call, *operands)  # type: ignore[no-any-return]
 
 
-def _require_no_tangent(values: list[Any]) -> None:
-    if any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in values):
-        raise NotImplementedError(
-            "samebits has no forward-mode derivatives in torch. Use reverse mode, such as "
-            "torch.func.vjp or jacrev."
-        )
+def _over_batch(call: Call, operands: Sequence[Any], axes: Sequence[int | None]) -> list[Tensor]:
+    def checked_run(call: Call, operands: Sequence[Any]) -> Sequence[Tensor]:
+        return run(call, call.trace.function.checked(TORCH, call, operands))[: len(call.returned)]
+
+    return call.over_batch(TORCH.xp, checked_run, operands, axes)
 
 
-def _require_constant(numbers: list[Any]) -> None:
-    for number in numbers:
-        if type(number) is not float and isinstance(number, Tensor) and number.requires_grad:
-            raise TypeError(f"{CONSTANT_NUMBERS} Or detach it.")
+def _over_legacy_batch(call: Call, operands: Sequence[Any]) -> list[Tensor]:
+    """`jacobian(vectorize=True)` and `is_grads_batched` use an older `vmap`, which has no rules."""
+    level = max(1, torch._C._vmapmode_increment_nesting() - 1)
+    torch._C._vmapmode_decrement_nesting()
+    axes = [
+        0 if isinstance(x, Tensor) and _functorch.is_legacy_batchedtensor(x) else None
+        for x in operands
+    ]
+    given = [
+        x if axis is None else torch._remove_batch_dim(x, level, 1, 0)
+        for x, axis in zip(operands, axes, strict=True)
+    ]
+    if any(_functorch.is_legacy_batchedtensor(x) for x in given if isinstance(x, Tensor)):
+        raise NotImplementedError("Batched gradients cannot nest. Use torch.func.jacrev or vmap.")
+    return [torch._add_batch_dim(x, 0, level) for x in _over_batch(call, given, axes)]
 
 
-class _Function(torch.autograd.Function):
+class _Rules(torch.autograd.Function):
     @staticmethod
-    def forward(task: Function, numbers: list[Any], *arrays: Tensor) -> tuple[Tensor, ...]:
-        if torch_modes.is_watched():
-            return tuple(_as_op(task, list(arrays), numbers))
-        return tuple(task.run(*task.admitted(TORCH, list(arrays), numbers)))
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        task, numbers, *arrays = inputs
-        _keep(ctx, task, arrays, numbers, output)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = _gradients(ctx, grads, lambda t, x: run(TORCH, t, x, ctx.numbers))
-        return None, None, *gradients
+    def forward(call: Call, *operands: Any) -> tuple[Tensor, ...]:
+        return tuple(_as_op(call, operands) if torch_modes.is_watched() else call.run(operands))
 
     @staticmethod
-    def vmap(info: Any, axes: Any, task: Function, numbers: list[Any], *arrays: Tensor) -> Any:
-        def item(values: Sequence[Any], axes: Sequence[int | None], i: int) -> list[Any]:
-            return [x if a is None else x.select(a, i) for x, a in zip(values, axes, strict=True)]
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
+        _save(ctx, inputs[0], inputs[1:], output, ctx.needs_input_grad[1:])
 
-        each = [
-            run(TORCH, task, item(arrays, axes[2:], i), item(numbers, axes[1], i))
-            for i in range(info.batch_size)
-        ]
-        results = tuple(map(torch.stack, zip(*each, strict=True)))
-        return results, (0,) * len(results)
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *_gradients(ctx, grads)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        call = ctx.call
+        moving = _inputs(call, [x is not None for x in tangents])
+        pullback, saved = call.pullback(moving)
+        # Torch turns forward mode off here, for the outer levels too, whose tangents it would drop.
+        with forward_ad._set_fwd_grad_enabled(True):
+            known = [
+                x if x is None else forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors
+            ]
+            kept = [ctx.numbers.get(i, known[i]) for i in saved]
+            changes = run(pullback.transposed, [*(tangents[i] for i in moving), *kept])
+        return *changes[: len(call.results)], *[None] * (len(call.returned) - len(call.results))
+
+    @staticmethod
+    def vmap(info: Any, axes: Any, call: Call, *operands: Any) -> Any:
+        return tuple(_over_batch(call, operands, axes[1:])), 0
 
 
-def _keep(
-    ctx: Any, task: Function, arrays: list[Tensor], numbers: list[Any], results: Sequence[Tensor]
+def _inputs(call: Call, flags: Sequence[bool]) -> tuple[int, ...]:
+    """The flagged operands that are no hints."""
+    return tuple(i for i, x in enumerate(call.trace.operands) if flags[i] and x.node.op == "input")
+
+
+def _save(
+    ctx: Any, call: Call, operands: Sequence[Any], results: Sequence[Tensor], needs: Sequence[bool]
 ) -> None:
-    """Note what the backward pass will run and need. Hooks on saved tensors see no number."""
-    ctx.task, ctx.gradient_task = task, None
-    ctx.numbers = [x.clone() if isinstance(x, Tensor) else x for x in numbers]
-    if task.has_backward:
-        ctx.mark_non_differentiable(*results[1:])
-        ctx.gradient_task, arrays = task.backward(arrays, results)
-    ctx.save_for_backward(*arrays)
+    """Note what the derivatives will need. Hooks on saved tensors see no number."""
+    ctx.call, ctx.wanted, ctx.device = call, _inputs(call, needs), results[0].device
+    numbers = {i: operands[i] for i, shape in enumerate(call.operands) if shape is None}
+    ctx.numbers = {i: x.clone() if isinstance(x, Tensor) else x for i, x in numbers.items()}
+    known = [None if i in numbers else x for i, x in enumerate([*operands, *results])]
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(*results[len(call.results) :])
+    if ctx.wanted:
+        ctx.save_for_backward(*[known[i] for i in call.pullback(ctx.wanted)[1]])
+    if forward_ad._current_level >= 0:
+        ctx.save_for_forward(*known)
 
 
-def _gradients(
-    ctx: Any, grads: Sequence[Tensor], call: Callable[[Function, list[Tensor]], Sequence[Tensor]]
-) -> list[Tensor | None]:
-    """The gradient of each array: from a kernel of ours, or else by following the formula."""
-    saved, numbers = ctx.saved_tensors, ctx.numbers
-    gradients: list[Tensor | None] = [None] * len(ctx.task.slots)
-    if ctx.gradient_task:
-        gradients[0] = call(ctx.gradient_task, [grads[0], *saved])[0]
-        return gradients
-    task, saved = ctx.task.without_hints(saved)
-    arrays, numbers = task.checked(TORCH, list(saved), list(numbers))
-    floats = [i for i, x in enumerate(arrays) if x.is_floating_point()]
-    program, smooth = task.build(_specs(arrays)), Smooth(TORCH, arrays[0].device)
-
-    def formula(*inputs: Tensor) -> list[Tensor]:
-        operands = list((dict(enumerate(arrays)) | dict(zip(floats, inputs, strict=True))).values())
-        return smooth.run(
-            program, operands, {k: smooth.number(numbers[k[0]], k[1]) for k in program.numbers}
-        )
-
-    pull_back = torch.func.vjp(formula, *(arrays[i] for i in floats))[1]
-    for i, gradient in zip(floats, pull_back(list(grads)), strict=True):
-        gradients[i] = gradient
-    return gradients
+def _gradients(ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+    call, found = ctx.call, {}
+    if ctx.wanted and any(grad is not None for grad in grads):
+        pullback, saved = call.pullback(ctx.wanted)
+        given = [
+            torch.zeros(shape, dtype=TORCH.dtype(port.dtype), device=ctx.device) if x is None else x
+            for x, port, shape in zip(grads, call.trace.results, call.results, strict=False)
+        ]
+        kept = itertools.starmap(ctx.numbers.get, zip(saved, ctx.saved_tensors, strict=True))
+        found = dict(zip(ctx.wanted, run(pullback, [*given, *kept]), strict=False))
+    return list(map(found.get, range(len(call.operands))))
 
 
-def _specs(arrays: Sequence[Tensor]) -> list[Spec]:
-    return [Spec(dtypes.name_of(x.dtype), tuple(x.shape)) for x in arrays]
-
-
-def trace(plain: tuple[Any, ...], arrays: list[Any], numbers: list[Any]) -> list[Tensor]:
-    """The call as Dynamo sees it: one op, which Inductor cannot rewrite."""
-    if torch.is_grad_enabled():
-        _require_constant(numbers)
-    fields = tuple(operator.index(x) if type(x) is int else x for x in plain)  # Not symbolic.
-    return _call_op(fields, [torch.as_tensor(x, device=arrays[0].device) for x in arrays], numbers)
-
-
-def _as_op(task: Function, arrays: list[Tensor], numbers: list[Any]) -> list[Tensor]:
-    """The call as a tracer or a mode sees it."""
-    given = [x if isinstance(x, Tensor) else arguments.scalar("An option", x) for x in numbers]
-    for label, x in itertools.zip_longest(task.slots, [*arrays, *given], fillvalue="An option"):
+def _as_op(call: Call, operands: Sequence[Any]) -> list[Tensor]:
+    """The call as a tracer or a mode sees it. Only a derivative's shapes do not follow from it."""
+    trace, rank = call.trace, len(call.rows.shape)
+    for port, x in zip(trace.operands, operands, strict=True):
         if isinstance(x, Tensor) and not TORCH.is_traced(x):
-            TORCH.require(x, label)
-    return _call_op(task.plain(), arrays, given)
+            TORCH.require(x, port.name)
+    shapes = [call.rows.shape, *call.results] if len(trace.path) > 1 else []
+    axes = tuple(axis - rank for axis in call.rows.axes)
+    graph = trace.function.name, trace.fingerprint, trace.path
+    key = repr((graph, axes, tuple(map(len, shapes)), call.compiled, call.hinted))
+    tensors = [x if isinstance(x, Tensor) else dynamo.as_tensor(x) for x in operands]
+    return _op(key, tensors, [length for shape in shapes for length in shape])  # type: ignore[no-any-return]
 
 
-def _call_op(plain: tuple[Any, ...], arrays: list[Tensor], numbers: list[Any]) -> list[Tensor]:
-    one = torch.ones((), dtype=torch.float64, device="cpu") if numbers else 1.0
-    scalars = [x if isinstance(x, Tensor) else one * x for x in numbers]
-    return _op(_text(plain), arrays, scalars)  # type: ignore[no-any-return]
+@functools.lru_cache(maxsize=1024)
+def _parse(key: str) -> tuple[Trace, Any]:
+    (name, fingerprint, ((signature, _), *steps)), *rest = ast.literal_eval(key)
+    trace = names.named(name).trace(signature).following(steps)
+    if trace.fingerprint != fingerprint:
+        raise RuntimeError(f"This graph holds another formula of {name}. Trace the graph again.")
+    return trace, rest
 
 
-@torch.compiler.assume_constant_result
-def _text(plain: tuple[Any, ...]) -> str:
-    return repr(tuple(x.item() if isinstance(x, np.generic) else x for x in plain))
+def _call_of(key: str, operands: Sequence[Tensor], lengths: Sequence[int]) -> Call:
+    trace, (axes, ranks, compiled, hinted) = _parse(key)
+    pairs = zip(trace.operands, operands, strict=True)
+    given = tuple(None if port.is_number and not x.ndim else TORCH.shape(x) for port, x in pairs)
+    if not ranks:
+        return dataclasses.replace(Call.of(trace, axes, given, compiled), hinted=hinted)
+    supply = iter(lengths)
+    shape, *results = (tuple(itertools.islice(supply, rank)) for rank in ranks)
+    rows = Rows(shape, tuple(axis + len(shape) for axis in axes))
+    return Call(trace, rows, given, tuple(results), compiled, hinted)
 
 
-def _parse(text: str) -> Function:
-    return make(*ast.literal_eval(text))
-
-
-@torch.library.custom_op("samebits::function", mutates_args=(), tags=READS_THE_HOST)
-def _op(task: str, arrays: list[Tensor], numbers: list[Tensor]) -> list[Tensor]:
-    function = _parse(task)
-    with torch_modes.unwatched():
-        results = function.run(*function.admitted(TORCH, arrays, list(numbers)))
+@torch.library.custom_op("samebits::function", mutates_args=(), tags=dynamo.READS_THE_HOST)
+def _op(key: str, operands: list[Tensor], lengths: list[int]) -> list[Tensor]:
+    call = _call_of(key, operands, lengths)
+    with torch_modes.unwatched(), torch.no_grad():
+        results = call.run(call.trace.function.checked(TORCH, call, operands))
     return [x.contiguous() for x in results]
 
 
 @_op.register_fake
-def _(task: str, arrays: list[Tensor], numbers: list[Tensor]) -> list[Tensor]:
-    refuse_meta([*arrays, *numbers])
-    specs = _parse(task).results(_specs(arrays))
-    return [arrays[0].new_empty(spec.shape, dtype=TORCH.dtype(spec.dtype)) for spec in specs]
+def _(key: str, operands: list[Tensor], lengths: list[int]) -> list[Tensor]:
+    dynamo.refuse_meta(operands)
+    returned = _call_of(key, operands, lengths).returned
+    return [operands[0].new_empty(shape, dtype=TORCH.dtype(port.dtype)) for port, shape in returned]
 
 
-def _setup_op(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    task, arrays, numbers = inputs
-    _keep(ctx, _parse(task), arrays, numbers, output)
+@_op.register_vmap
+def _(info: Any, axes: Any, key: str, operands: list[Tensor], lengths: list[int]) -> Any:
+    ones = [
+        x if axis is None else x.new_empty(x.shape[:axis] + x.shape[axis + 1 :])
+        for x, axis in zip(operands, axes[1], strict=True)
+    ]
+    results = _over_batch(_call_of(key, ones, lengths), operands, axes[1])
+    return results, [0] * len(results)
 
 
-def _op_backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
-    numbers = ctx.numbers
-    gradients = _gradients(ctx, grads, lambda t, x: _op(_text(t.plain()), x, numbers))
-    return None, gradients, [None] * len(numbers)
+def _set_up(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    _save(ctx, _call_of(*inputs), inputs[1], output, [x.requires_grad for x in inputs[1]])
+    ctx.lengths = None if inputs[2] else []
 
 
-_op.register_autograd(_op_backward, setup_context=_setup_op)
+_op.register_autograd(
+    lambda ctx, grads: (None, _gradients(ctx, grads), ctx.lengths), setup_context=_set_up
+)

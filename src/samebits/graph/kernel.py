@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Hashable, Iterable
 
 from samebits.arrays.caches import cached_property
-from samebits.graph.node import CALL_REDUCTIONS, Level, Node, make, ordered
+from samebits.graph.node import CALL_REDUCTIONS, ROW_REDUCTIONS, Level, Node, make, ordered
 from samebits.graph.numerics import EXACT, Numerics
 from samebits.graph.value import Value, where
 
@@ -100,6 +100,12 @@ class Kernel:
         """The inputs that the second stage reads."""
         return [node for node in self.inputs if node.level > Level.LEAF]
 
+    @cached_property
+    def tensors(self) -> list[Node | Output]:
+        """The inputs and outputs that have a value for each element."""
+        slots: list[Node | Output] = [*self.streams, *self.element_outputs]
+        return [slot for slot in slots if slot.level is Level.ELEMENT]
+
     def transformed(self, transform: Callable[[list[Node]], Iterable[Node]]) -> Kernel:
         """This kernel with its roots passed through a pass."""
         roots = list(transform(self.roots))
@@ -134,6 +140,11 @@ class Tracer:
 
     def kernel(self, guard: Value | None = None, numerics: Numerics = EXACT) -> Kernel:
         """The kernel of all writes so far."""
+        if any(n.op in ROW_REDUCTIONS for n in ordered(x.node for x in self._outputs.values())):
+            raise TypeError(
+                "A rule sees one element at a time, so it cannot take ops.sum, mean, max or min. "
+                "They serve samebits.function."
+            )
         if guard is None:
             return Kernel(tuple(self._outputs.values()), None, numerics)
         for output in list(self._outputs.values()):
@@ -141,7 +152,3 @@ class Tracer:
                 old = self.read(output.slot, output.node.dtype, output.level)
                 self.write(output.slot, where(guard, Value(output.node), old), output.level)
         return Kernel(tuple(self._outputs.values()), guard.node, numerics)
-
-    def row_kernel(self) -> Kernel:
-        """The kernel of all writes so far, run on each row."""
-        return Kernel(tuple(self._outputs.values()), over_rows=True)

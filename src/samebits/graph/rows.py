@@ -13,9 +13,10 @@ import functools
 import math
 from typing import NamedTuple
 
+from samebits.arrays.library import Shape
 from samebits.graph.kernel import Kernel, Output
 from samebits.graph.node import ROW_REDUCTIONS, Level, Node, make, ordered
-from samebits.graph.value import Value, apply
+from samebits.graph.value import Value, apply, convert, where
 
 TILE = 32
 RADIX = 16
@@ -24,7 +25,7 @@ IDENTITIES = {"row_sum": 0.0, "row_max": -math.inf}
 
 
 def row_sum(x: Value) -> Value:
-    """The sum of a row. A sum of zero is +0."""
+    """The sum along the last axis. A sum of zero is +0."""
     return apply("row_sum", x) + 0.0
 
 
@@ -33,9 +34,29 @@ def row_max(x: Value) -> Value:
     return apply("row_max", x) + 0.0
 
 
+def row_mean(x: Value) -> Value:
+    """The sum along the last axis, divided by its length."""
+    return row_sum(x) / convert(row_length(), x.dtype)
+
+
+def largest(x: Value) -> Value:
+    """The largest value along the last axis, or NaN if any is. Ties share the gradient equally."""
+    return where(row_max(where(x == x, 0, 1)) > 0, math.nan, row_max(x))
+
+
+def smallest(x: Value) -> Value:
+    """The smallest value along the last axis, or NaN if any is. Ties share the gradient equally."""
+    return 0 - largest(-x)
+
+
 def row_length() -> Value:
     """How many elements a row has."""
     return Value(make("row_length", "int32", level=Level.GROUP))
+
+
+def position() -> Value:
+    """The element's position in its row."""
+    return Value(make("index", "int32", level=Level.ELEMENT))
 
 
 def depth(length: int) -> int:
@@ -47,18 +68,40 @@ def depth(length: int) -> int:
 
 
 class Rows(NamedTuple):
-    """A row-major array seen as three axes, with the rows along the middle one."""
+    """A shape, and the axes along which its rows lie. A row takes several in row-major order."""
 
-    outer: int
-    length: int
-    inner: int
+    shape: Shape
+    axes: tuple[int, ...]
 
-    @staticmethod
-    def of(shape: tuple[int, ...], axis: int | None) -> Rows:
-        """The rows along an axis. With None, the whole array is one row."""
-        if axis is None:
-            return Rows(1, math.prod(shape), 1)
-        return Rows(math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
+    @property
+    def length(self) -> int:
+        """How many elements a row has."""
+        return math.prod([self.shape[i] for i in self.axes])
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        """How many rows there are."""
+        return math.prod(self.without_axes)
+
+    @property
+    def without_axes(self) -> Shape:
+        """The shape of an array with a value for each row."""
+        return tuple([n for i, n in enumerate(self.shape) if i not in self.axes])
+
+    @property
+    def with_ones(self) -> Shape:
+        """That shape, such that it broadcasts along the rows."""
+        return tuple([1 if i in self.axes else n for i, n in enumerate(self.shape)])
+
+
+def in_turn(rows: Rows) -> list[Rows]:
+    """The steps of a sum over any axes: first over those that end the shape, then over the rest."""
+    shape, axes = rows
+    rest = tuple(axis for i, axis in enumerate(axes) if axis != len(shape) - len(axes) + i)
+    if not 0 < len(rest) < len(axes):
+        return [rows]
+    first = Rows(shape, axes[len(rest) :])
+    return [first, Rows(first.without_axes, rest)]
 
 
 class Pass(NamedTuple):
@@ -83,7 +126,7 @@ def passes(kernel: Kernel) -> list[Pass]:
             ready[node] = max((ready[a] for a in node.args), default=0) + (
                 node.op in ROW_REDUCTIONS
             )
-    found = [Pass([], [], []) for _ in range(max(ready.values()) + 1)]
+    found = [Pass([], [], []) for _ in range(max(ready.values(), default=0) + 1)]
     for node in kernel.element_nodes:
         if node.op in ROW_REDUCTIONS:
             found[ready[node] - 1].reductions.append(node)

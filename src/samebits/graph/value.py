@@ -168,7 +168,7 @@ def clip(x: Value, low: Operand, high: Operand) -> Value:
 
 def sign(x: Value) -> Value:
     """1 or -1 by the sign of `x`. Zeros and NaN are returned as they are."""
-    return where(x > 0, 1, where(x < 0, -1, x))
+    return where(x > 0, 1, where(x < 0, -1, stop_gradient(x)))
 
 
 def convert(x: Value, dtype: str) -> Value:
@@ -246,3 +246,9 @@ def composite(
         return call
 
     return decorate
+
+
+@composite(lambda library, x: library.stop_gradient(x), lambda y, x: [None])
+def stop_gradient(x: Value) -> Value:
+    """`x`, as a constant to every derivative."""
+    return x

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import optree
@@ -14,56 +12,14 @@ from samebits.arrays import dtypes
 from samebits.arrays.finding import find_library
 from samebits.arrays.library import Array, under_dynamo
 from samebits.arrays.trees import Box, Tree
-from samebits.autodiff.calling import call
-from samebits.autodiff.function import Backward, Function, make
-from samebits.graph import rounding
-from samebits.graph.kernel import Kernel, Tracer
-from samebits.targets.program import Program, Spec
+from samebits.autodiff.function import function
+from samebits.graph.value import Value
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Cast(Function):
-    """Takes an array, and returns it in another floating dtype."""
-
-    dtype: str
-
-    is_linear = True
-
-    @property
-    def slots(self) -> list[str]:
-        return ["The array"]
-
-    def results(self, specs: Sequence[Spec]) -> list[Spec]:
-        return [Spec(self.dtype, specs[0].shape)]
-
-    def build(self, specs: Sequence[Spec]) -> Program:
-        program = Program(specs)
-        result = program.result(self.results(specs)[0], like=0, tag="result")
-        kernel = _kernel(tuple(spec.dtype for spec in specs), self.dtype)
-        program.launch(kernel, {"0": 0, "1": 1, "result": result})
-        return program
-
-    def backward(self, arrays: Sequence[Array], results: Sequence[Array]) -> Backward:
-        return Backward(make("Cast", self.compiled, dtypes.name_of(arrays[0].dtype)), [])
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class CastSum(Cast):
-    """Takes two arrays of one shape, and returns their sum, rounded once."""
-
-    has_backward = False
-
-    @property
-    def slots(self) -> list[str]:
-        return ["The variable", "The value"]
-
-
-@functools.cache
-def _kernel(sources: tuple[str, ...], dtype: str) -> Kernel:
-    t, wide = Tracer(), dtypes.compute_dtype(*sources)
-    first, *rest = (rounding.cast(t.read(str(i), source), wide) for i, source in enumerate(sources))
-    t.write("result", rounding.cast(sum(rest, first), dtype))
-    return t.kernel()
+@function
+def _same(x: Value) -> Value:
+    """Every function widens what it reads and rounds what it writes, which is all of a cast."""
+    return x
 
 
 def is_array(x: object) -> bool:
@@ -80,7 +36,7 @@ def cast(x: Array, dtype: str) -> Array:
         raise TypeError(f"An array has dtype {source}. Convert it to the native byte order.")
     if source == dtype or source not in dtypes.FLOATS or dtype not in dtypes.FLOATS:
         return x
-    return call(("Cast", True, dtype), [x], [])[0]
+    return _same(x, dtype=dtype)
 
 
 def cast_tree(tree: Tree, dtype: str, *, variables: bool) -> Tree:

@@ -13,7 +13,7 @@ from samebits.arrays import arguments, dtypes
 from samebits.arrays.finding import find_library, library_of
 from samebits.arrays.library import Array, Shape, under_dynamo
 from samebits.arrays.trees import Box
-from samebits.autodiff.calling import call
+from samebits.autodiff.vjp import add
 from samebits.precision import scope
 from samebits.precision.casts import cast, is_array
 
@@ -75,7 +75,7 @@ class Variable(Box):
         """Add a number, or an array of this shape, to the stored value, and round once."""
         operand, dtype = self._operand(value), dtypes.name_of(self.array.dtype)
         if dtype in dtypes.FLOATS:
-            self._store(call(("CastSum", True, dtype), [self.array, operand], [])[0])
+            self._store(add(self.array, operand))
         else:
             self._store(self.array + operand)
 

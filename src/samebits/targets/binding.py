@@ -84,19 +84,22 @@ class Binding(abc.ABC):
 
 
 def _with_rows_apart(program: Program, regions: list[Region]) -> dict[int, Shape]:
-    """The strides of inputs that need no copy although only their rows are packed.
+    """The strides of inputs that need no copy although only their last axis is packed.
 
     Such are the logits of all tokens but the last, and a mask that many rows share.
     """
     found = {
         i: region.strides
         for i, region in enumerate(regions)
-        if region.strides[-1:] == (region.itemsize,) and not memory.is_row_major(region)
+        if region.strides[-1:] == (region.itemsize,)
+        and not memory.is_row_major(region)
+        and not any(step % region.itemsize for step in region.strides)
     }
     for launch in program.launches if found else ():
+        shape, axes = launch.rows or ((), ())
+        fills_vectors = launch.rows and (len(axes) == 1 or len(shape) - 1 not in axes)
         for register in found.keys() & {r for column in launch.slots.values() for r in column}:
-            is_along = launch.kernel.over_rows and launch.axis == len(regions[register].shape) - 1
-            if not is_along or register not in launch.tensors[0]:
+            if not fills_vectors or register not in launch.tensors[0]:
                 del found[register]
     return found
 

@@ -1,25 +1,24 @@
-"""Takes a call through `torch.compile`, or past a mode, as one custom op that none can rewrite.
+"""The bridge to `torch.compile`: takes a call through it, or past a mode, in ops that none rewrite.
 
-Dynamo traces only the few lines here that take the arguments apart. At run time the op puts them
-together again and makes the ordinary call, with all its checks.
+Dynamo traces only the few lines here that take the arguments apart. They are put together again for
+the ordinary call, with all its checks: a function's while torch traces, a step's when its op runs.
 """
 
 from __future__ import annotations
 
 import ast
-import collections
 import dataclasses
 import functools
 import operator
-import uuid
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 
 from samebits.arrays import torch_modes
 from samebits.arrays.trees import Tree
+from samebits.targets import names
 
 Skeleton: TypeAlias = tuple[Any, ...]
 """A tree without its tensors and floats, as nested tuples of constants."""
@@ -27,36 +26,10 @@ Skeleton: TypeAlias = tuple[Any, ...]
 READS_THE_HOST = (torch.Tag.cudagraph_unsafe,)
 """The tags of an op that reads numbers in Python, which a CUDA graph would freeze."""
 
-_known: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-"""The functions, classes and rules that graphs name. Dynamo drops a graph once one has died."""
-_values: collections.deque[_Value] = collections.deque(maxlen=4096)
-
-
-@dataclasses.dataclass
-class _Value:
-    value: Any
-
 
 @torch.compiler.assume_constant_result
 def _name(thing: Any) -> str:
-    """A name that the op can take in place of a Python object."""
-    if callable(thing):
-        name = f"{getattr(thing, '__module__', '')}.{getattr(thing, '__qualname__', '')}"
-    else:  # A mere value, such as a NumPy number, which nothing else may keep.
-        name, thing = uuid.uuid4().hex, _Value(thing)
-        _values.append(thing)
-    if _known.setdefault(name, thing) is not thing:
-        _known[name := f"{name}@{id(thing):x}"] = thing
-    return name
-
-
-def _named(name: str) -> Any:
-    if (thing := _known.get(name)) is None:
-        raise RuntimeError(
-            "This graph holds a call of samebits that was traced in another process, or that has "
-            "since left its cache. Trace the graph again."
-        )
-    return thing.value if isinstance(thing, _Value) else thing
+    return names.name_of(thing)
 
 
 @torch.compiler.assume_constant_result
@@ -76,7 +49,7 @@ def _parse(text: str) -> Any:
     def revived(x: Any) -> Any:
         if isinstance(x, tuple):
             return tuple(map(revived, x))
-        return _named(*x) if isinstance(x, list) else x
+        return names.named(*x) if isinstance(x, list) else x
 
     return revived(ast.literal_eval(text))
 
@@ -97,12 +70,12 @@ def _strip(tree: Tree, tensors: list[torch.Tensor], floats: list[float]) -> Skel
     if isinstance(tree, int):
         return "constant", operator.index(tree)  # Which Dynamo does not leave symbolic.
     if dataclasses.is_dataclass(tree):
-        names = tuple(field.name for field in dataclasses.fields(tree))
+        keys = tuple(field.name for field in dataclasses.fields(tree))
         return (
             "record",
             type(tree),
-            names,
-            *[_strip(getattr(tree, n), tensors, floats) for n in names],
+            keys,
+            *[_strip(getattr(tree, n), tensors, floats) for n in keys],
         )
     id(tree)  # Makes Dynamo guard on which object this is.
     return "object", _name(tree)
@@ -113,13 +86,40 @@ def _rebuild(skeleton: Skeleton, tensors: Iterator[torch.Tensor], floats: Iterat
     if kind in ("tensor", "float"):
         return next(tensors if kind == "tensor" else floats)
     if kind in ("constant", "object"):
-        return skeleton[1] if kind == "constant" else _named(skeleton[1])
+        return skeleton[1] if kind == "constant" else names.named(skeleton[1])
     make, keys = skeleton[1], skeleton[2]
     children = [_rebuild(child, tensors, floats) for child in skeleton[3:]]
     if kind == "sequence":
         return make(*children) if hasattr(make, "_fields") else make(children)
     items = dict(zip(keys, children, strict=True))
     return make(**items) if kind == "record" else make(items)
+
+
+def as_tensor(number: float) -> torch.Tensor:
+    """A number as a tensor, in the one way that does not make it a constant of the graph."""
+    return torch.ones((), dtype=torch.float64, device="cpu") * number
+
+
+def as_beside(x: Any, other: torch.Tensor) -> Any:
+    """An array of NumPy as a tensor on the device of another. Anything else stays as it is."""
+    return torch.as_tensor(x, device=other.device) if isinstance(x, np.ndarray) else x
+
+
+def inline(function: Callable[..., Tree], arguments: Sequence[Tree]) -> Tree:
+    """`function(*arguments)`, run as plain Python on torch's fake tensors, not read by Dynamo.
+
+    It gets each float as a tensor. All that it does must be ops, which the graph then holds.
+    """
+    tensors: list[torch.Tensor] = []
+    floats: list[float] = []
+    key = _text((function, _strip(arguments, tensors, floats)))
+    return _inlined(key, tensors, [as_tensor(x) for x in floats])
+
+
+@torch.compiler.allow_in_graph
+def _inlined(key: str, tensors: list[torch.Tensor], floats: list[Any]) -> Tree:
+    function, skeleton = _parse(key)
+    return function(*_rebuild(skeleton, iter(tensors), iter(floats)))
 
 
 def call(
@@ -130,8 +130,7 @@ def call(
     others: list[torch.Tensor] = []
     floats: list[float] = []
     skeletons = _strip(subject, subjects, floats), _strip(rest, others, floats)
-    one = torch.ones((), dtype=torch.float64, device="cpu")
-    numbers = torch.stack([one * x for x in [*floats, 0.0]])
+    numbers = torch.stack([as_tensor(x) for x in [*floats, 0.0]])
     key = _text((function, skeletons))
     with torch.no_grad():
         if in_place:

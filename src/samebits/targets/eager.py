@@ -3,31 +3,19 @@
 from __future__ import annotations
 
 import functools
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, cast
 
 import numpy as np
 
 from samebits.arrays import dtypes, interrupts
-from samebits.arrays.finding import find_library
 from samebits.arrays.library import Array, Library, Shape
 from samebits.graph.kernel import Kernel
-from samebits.graph.lowering import lower
 from samebits.graph.node import BLOCK, Level, Node
-from samebits.targets.eager_rows import run_rows, tree_sum
+from samebits.targets.eager_rows import run_rows
+from samebits.targets.evaluator import Evaluator
 from samebits.targets.program import Launch, Program, Spec
 from samebits.targets.target import Arguments, Executable, Target, Task
-
-_OPERATORS: dict[str, Callable[..., Array]] = {
-    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "abs", "xor")},
-    **{op: getattr(operator, op) for op in ("lt", "le", "eq", "ne", "floordiv")},
-    "div": operator.truediv,
-    "and": operator.and_,
-    "or": operator.or_,
-    "shl": operator.lshift,
-    "sar": operator.rshift,
-}
 
 _Shared: TypeAlias = dict[tuple[Any, ...], tuple[Array, list[Array]]]
 """Results that launches have in common, by the ids of their operands, which are kept alive."""
@@ -64,62 +52,10 @@ def _interpreter(library: Library, device: Any) -> Interpreter:
     return Interpreter(library, device)
 
 
-class Interpreter:
-    """Evaluates graphs on the arrays of one library and device, and writes to none of them."""
+class Interpreter(Evaluator):
+    """Runs programs on the arrays of one library and device, and writes to none of them."""
 
-    def __init__(self, library: Library, device: Any = None) -> None:
-        self.library, self.xp, self.device = library, library.xp, device
-        self._operation = functools.lru_cache(maxsize=1 << 16)(self.operation)
-
-    def lower(self, kernel: Kernel) -> Kernel:
-        """The kernel as this interpreter runs it."""
-        return lower(kernel, compiled=False)
-
-    def array(self, values: Any, dtype: str) -> Array:
-        """Python numbers as an array. It is on the device: CUDA divides inexactly by a scalar."""
-        with np.errstate(all="ignore"):
-            return self.library.from_numpy(np.asarray(values, dtypes.NUMPY[dtype]), self.device)
-
-    def number(self, value: Any, dtype: str) -> Array:
-        """One of a call's numbers: a Python number or an array of no dimensions."""
-        if find_library(value) is not self.library:
-            return self.array(float(value), dtype)
-        return self.xp.asarray(self.library.convert(value, dtype), device=self.device)
-
-    def operation(self, node: Node) -> Callable[..., Array]:
-        """The function that computes a node from its operands."""
-        library = self.library
-        match node.op:
-            case "const":
-                constant = self.array(node.attr, node.dtype)
-                return lambda: constant
-            case "shr":
-                kept = 8 * dtypes.itemsize(node.dtype) - node.args[1].attr
-                mask = self.array((1 << kept) - 1, node.dtype)
-                return lambda x, count: (x >> count) & mask
-            case "convert":
-                return lambda x: library.convert(x, node.dtype)
-            case "bitcast":
-                return lambda x: library.bitcast(x, node.dtype)
-            case "call":  # Only in a graph that is not lowered.
-                return functools.partial(node.attr.model, library)
-            case "at_least":
-                return lambda x: x
-            case "word":
-                return lambda x: x[..., node.attr]
-            case "sqrt":
-                return library.sqrt
-            case "where" | "copysign":
-                return getattr(self.xp, node.op)  # type: ignore[no-any-return]
-            case "peak":
-                return self.xp.max  # type: ignore[no-any-return]
-            case "total":
-                return self.total
-        return _OPERATORS[node.op]
-
-    def apply(self, node: Node, operands: list[Array]) -> Array:
-        """A node's value, from those of its operands."""
-        return self._operation(node)(*operands)
+    rows = run_rows
 
     def finish(self, array: Array) -> Array:
         """A result as the caller gets it."""
@@ -167,7 +103,8 @@ class Interpreter:
             elif node.op == "input" and node.level is Level.LEAF:
                 values[node] = xp.stack([read(node.attr, leaf) for leaf in leaves])
             elif node.op == "input":
-                values[node] = read(node.attr, 0)
+                x = read(node.attr, 0)
+                values[node] = xp.reshape(x, ()) if set(x.shape) == {1} else x
             elif node.level is Level.LEAF:
                 values[node] = self._operation(node)(*operands)
             else:
@@ -180,10 +117,13 @@ class Interpreter:
         for leaf in leaves:
             own = {n: values[n][leaf] if n.level is Level.LEAF else values[n] for n in wanted}
             results = [(output, own[output.node]) for output in kernel.scalar_outputs]
-            if kernel.over_rows:
+            if launch.rows:
                 streams = [read(node.attr, leaf) for node in kernel.streams]
-                new = self.rows(kernel, launch.axis, [own[n] for n in kernel.carried], streams)
-                results += zip(kernel.element_outputs, new, strict=True)
+                new = self.rows(kernel, launch.rows, [own[n] for n in kernel.carried], streams)
+                results += [
+                    (output, xp.reshape(x, specs[launch.slots[output.slot][leaf]].shape))
+                    for output, x in zip(kernel.element_outputs, new, strict=True)
+                ]
             elif kernel.element_outputs:
                 new = [read(output.slot, leaf) for output in kernel.element_outputs]
                 if specs[launch.tensors[leaf][0]].size and self._may_hold(own.get(guard)):
@@ -231,46 +171,6 @@ class Interpreter:
             operands = [self._spread(x, shape) if a.level is Level.GROUP else x for a, x in pairs]
         return self.apply(node, operands)
 
-    rows = run_rows
-    row_sum = tree_sum
-
-    def fold(self, add: Callable[[Array, Array], Array], terms: Array) -> Array:
-        """The sum along the first axis, from first to last."""
-        return functools.reduce(add, (terms[i, ...] for i in range(terms.shape[0])))
-
-    def evaluate(
-        self,
-        nodes: list[Node],
-        given: dict[Node, Array],
-        wanted: list[Node],
-        compute: Callable[[Node, list[Array]], Array],
-    ) -> list[Array]:
-        """The values of `wanted`. Other values are dropped after their last use."""
-        values, kept = dict(given), set(wanted)
-        last_user = {arg: node for node in nodes if node not in given for arg in node.args}
-        for node in nodes:
-            if node in given:
-                continue
-            values[node] = compute(node, [values[arg] for arg in node.args])
-            for arg in node.args:
-                if last_user[arg] is node and arg not in kept:
-                    values.pop(arg, None)
-        return [values[node] for node in wanted]
-
-    def index(self, shape: Shape) -> Array:
-        """Each element's row-major position, wrapped to int32."""
-        position = self.array(0, "int32")
-        for axis, length in enumerate(shape):
-            steps = self.library.convert(self.xp.arange(length, device=self.device), "int32")
-            steps = self.xp.reshape(steps, (length,) + (1,) * (len(shape) - axis - 1))
-            position = position * self.array(np.int64(length).astype(np.int32), "int32") + steps
-        return position
-
-    def total(self, values: Array) -> Array:
-        """The exact sum of int32 values, as a low and a high word."""
-        total = self.xp.sum(values, dtype=self.library.dtype("int64"))
-        return self.library.convert(self.xp.stack([total, total >> 32]), "int32")
-
     def over_devices(self, kernel: Kernel, op: str, share: Array, streams: list[Array]) -> Array:
         """A "peak" or a "total" of a whole leaf, from that of the part that this device holds."""
         return share
@@ -293,19 +193,6 @@ class Interpreter:
         column = xp.reshape(blocks, (-1, 1))
         flat = xp.reshape(xp.broadcast_to(column, (column.shape[0], BLOCK)), (-1,))
         return xp.reshape(flat[: int(np.prod(shape))], shape)
-
-
-class Smooth(Interpreter):
-    """Gives the function that a program rounds, for the library's own autodiff to follow."""
-
-    def lower(self, kernel: Kernel) -> Kernel:
-        return kernel
-
-    def finish(self, array: Array) -> Array:
-        return array
-
-    def row_sum(self, x: Array, axis: int) -> Array:
-        return self.xp.sum(x, axis=axis, keepdims=True)
 
 
 def _real_shape(spec: Spec) -> Shape:

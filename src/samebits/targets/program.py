@@ -39,8 +39,10 @@ class Launch:
     ranks: Sequence[int]
     tensors: Sequence[Sequence[int]]
     """For each leaf, the registers that hold one value for each of its elements."""
-    axis: int | None
-    """For a kernel over rows, their axis. None makes one row of a whole tensor."""
+    rows: Rows | None
+    """For a kernel over rows. Its tensors broadcast to their shape, which those it writes have."""
+    in_segments: bool = False
+    """Whether it sums the segments of each row apart, and writes a tile for each."""
 
 
 class Program:
@@ -99,7 +101,7 @@ class Program:
         kernel: Kernel,
         slots: Mapping[str, int | Sequence[int]],
         ranks: Sequence[int] = (0,),
-        axis: int | None = None,
+        rows: Rows | None = None,
     ) -> None:
         """Run `kernel` on the leaves numbered `ranks`. A single register serves every leaf.
 
@@ -113,20 +115,23 @@ class Program:
             columns[slot] = [given] * len(ranks) if isinstance(given, int) else given
         element_slots = dict.fromkeys(slot for slot, level, _ in uses if level is Level.ELEMENT)
         tensors = [[columns[slot][i] for slot in element_slots] for i in range(len(ranks))]
+        written = {output.slot for output in kernel.outputs}
         for slot, level, node in uses:
             width = _width(kernel, node)
             for register, leaf in zip(columns[slot], tensors, strict=True):
-                spec = self.specs[register]
-                wanted = width
-                if level is Level.ELEMENT:
+                spec, wanted = self.specs[register], width
+                if level is Level.GROUP:
+                    wanted = rows.count if rows else -(-self.specs[leaf[0]].size // BLOCK)
+                elif level is Level.ELEMENT and not rows:
                     wanted = self.specs[leaf[0]].size
-                elif level is Level.GROUP:
-                    wanted = _groups(kernel, self.specs[leaf[0]], axis)
+                elif level is Level.ELEMENT and rows:
+                    wanted = math.prod(rows.shape) if slot in written else spec.size
+                    wanted = wanted if broadcasts(spec.shape, rows.shape) else -1
                 if (dtypes.real(spec.dtype), spec.size) != (node.dtype, wanted):
                     raise AssertionError(f"slot {slot} needs {wanted} of {node.dtype}, not {spec}")
         for output in kernel.outputs:
             self.results.update((r, r) for r in columns[output.slot] if r < self.arity)
-        self.launches.append(Launch(kernel, columns, ranks, tensors, axis))
+        self.launches.append(Launch(kernel, columns, ranks, tensors, rows))
 
     def launch_each(self, leaves: Iterable[tuple[Kernel, Mapping[str, int], int]]) -> None:
         """Run a kernel on each leaf, given with its slots and rank. Like leaves share a launch."""
@@ -141,12 +146,10 @@ class Program:
             self.launch(kernels[0], {slot: [s[slot] for s in slots_of] for slot in used}, ranks)
 
 
-def _groups(kernel: Kernel, tensor: Spec, axis: int | None) -> int:
-    """How many rows or blocks a tensor has."""
-    if not kernel.over_rows:
-        return -(-tensor.size // BLOCK)
-    outer, _, inner = Rows.of(tensor.shape, axis)
-    return outer * inner
+def broadcasts(shape: Shape, to: Shape) -> bool:
+    """Whether an array of one shape can be repeated to fill another."""
+    pairs = zip(reversed(shape), reversed(to), strict=False)
+    return len(shape) <= len(to) and all(own == n or own == 1 for own, n in pairs)
 
 
 def _width(kernel: Kernel, node: Node) -> int:

@@ -52,6 +52,6 @@ def section(whole: Program, work: Sequence[tuple[Launch, int]]) -> Section:
             name: [local[column[i]] for i in leaves] for name, column in launches[0].slots.items()
         }
         program.launch(
-            launches[0].kernel, slots, [launches[0].ranks[i] for i in leaves], launches[0].axis
+            launches[0].kernel, slots, [launches[0].ranks[i] for i in leaves], launches[0].rows
         )
     return Section(program, arguments + new)

@@ -55,9 +55,11 @@ class Across(RowWriter):
             )
             self._width = f.intrinsic("smin", width, f.op("sub", self.inner, left))
             self._first_row = f.op("add", f.op("mul", outer, self.inner), left)
-            self._first = f.op(
-                "add", f.op("mul", f.op("mul", outer, self.length), self.inner), left
-            )
+            self._starts = {}
+            for buffer in self.tensors:
+                offset = self.offset(self.axes(buffer, positions=False), outer)
+                offset = f.op("add", offset, f.op("mul", left, self.lanes[buffer]))
+                self._starts[buffer] = self.moved(buffer, self.pointers[buffer], offset)
             for step in self.passes:
                 self._per_row(step)
                 if step.roots:
@@ -70,9 +72,11 @@ class Across(RowWriter):
         with f.loop(literal(0), f.op("udiv", f.op("add", self._width, TILE - 1), TILE)) as tile:
             yield tile
 
-    def _place(self, buffer: Buffer, first: Operand, tile: Operand) -> Operand:
-        size = dtypes.itemsize(dtype_of(buffer))
-        return self.f.at(self.f.at(self.pointers[buffer], first, size), tile, TILE * size)
+    def _place(self, buffer: Buffer, tile: Operand) -> Operand:
+        """Where the values of a tile's rows lie."""
+        return self.at_tile(
+            buffer, self.moved(buffer, self.pointers[buffer], self._first_row), tile
+        )
 
     def _spot(self, node: Node, tile: Operand) -> Operand:
         return self.f.at(self._stored[node], tile, TILE * dtypes.itemsize(node.dtype))
@@ -90,7 +94,7 @@ class Across(RowWriter):
             rest = f.op("sub", self._width, f.op("mul", tile, TILE))
             for node in step.before:
                 if node.op == "input":
-                    place = self._place(node, self._first_row, tile)
+                    place = self._place(node, tile)
                     value = self.tiling.load(f, place, node.dtype, rest)
                 elif node.args:
                     value = self.compute(node, {arg: self._value(arg, tile) for arg in node.args})
@@ -98,10 +102,7 @@ class Across(RowWriter):
                     continue
                 self.keep(value, self._spot(node, tile), node.dtype)
             for output in outputs if step is self.passes[-1] else ():
-                value, place = (
-                    self._value(output.node, tile),
-                    self._place(output, self._first_row, tile),
-                )
+                value, place = (self._value(output.node, tile), self._place(output, tile))
                 self.tiling.store(f, value, place, output.node.dtype, rest)
 
     def _partial(self, step: Pass, node: Node, level: int, lane: Operand, tile: Operand) -> Operand:
@@ -121,6 +122,7 @@ class Across(RowWriter):
 
     def _pass(self, step: Pass) -> None:
         f, zero = self.f, literal(0)
+        used = [b for b in self.tensors if b in self.nodes_of(step)[0] or b in step.outputs]
         lanes = f.intrinsic("smin", f.intrinsic("smax", self.length, literal(1)), literal(TILE))
 
         def begin(level: int) -> None:
@@ -139,8 +141,20 @@ class Across(RowWriter):
 
         def add_tiles(first: Operand, end: Operand) -> None:
             end = f.intrinsic("smin", f.op("mul", end, TILE), self.length)
-            with f.loop(f.op("mul", first, TILE), end) as position, self._each_tile() as tile:
-                self._visit(step, position, f.op("urem", position, TILE), tile)
+            with f.loop(f.op("mul", first, TILE), end) as position:
+                starts, strides = {}, {}
+                for buffer in used:
+                    axes = self.axes(buffer, positions=True)
+                    starts[buffer] = self.moved(
+                        buffer, self._starts[buffer], self.offset(axes, position)
+                    )
+                    strides[buffer] = f.word(axes, 2)
+                with self._each_tile() as tile:
+                    places = {b: self.at_tile(b, start, tile) for b, start in starts.items()}
+                    for b in filter(self.lanes.get, used):
+                        later = self.moved(b, places[b], f.op("mul", strides[b], _AHEAD))
+                        self.tiling.prefetch(f, later, dtype_of(b), ahead=0, cache=2)
+                    self._visit(step, position, tile, places)
 
         top = self.in_sixteens(step, begin, add_tiles, merge)
         for node in step.reductions:
@@ -158,23 +172,18 @@ class Across(RowWriter):
                 total = self.recall(self._partial(step, node, top, zero, tile), node.dtype)
                 self.keep(total, self._spot(node, tile), node.dtype)
 
-    def _visit(self, step: Pass, position: Operand, lane: Operand, tile: Operand) -> None:
+    def _visit(
+        self, step: Pass, position: Operand, tile: Operand, places: dict[Buffer, Operand]
+    ) -> None:
         """Handle the elements at one position of a tile's rows."""
         f, nodes = self.f, self.nodes_of(step)[0]
-        first = f.op("add", self._first, f.op("mul", position, self.inner))
+        lane = f.op("urem", position, TILE)
         given = {node: self._value(node, tile) for node in nodes if node.level is Level.GROUP}
         index = f.splat(f.cast("trunc", position, "i32"), LANES)
         given |= {node: (index, index) for node in nodes if node.op == "index"}
-        ahead = f.op("add", first, f.op("mul", self.inner, _AHEAD))
-        for buffer in self.tensors:
-            if buffer in nodes or buffer in step.outputs:
-                self.tiling.prefetch(
-                    f, self._place(buffer, ahead, tile), dtype_of(buffer), ahead=0, cache=2
-                )
         number = f.op("add", f.op("mul", position, self.batch), tile)
 
         def body(count: Operand | None) -> None:
-            places = {buffer: self._place(buffer, first, tile) for buffer in self.tensors}
             (terms,) = self.work(step, [Tile(dict(given), places, number)], count)
             for node, halves in zip(step.reductions, terms, strict=True):
                 self._add(node, self._partial(step, node, 0, lane, tile), halves)

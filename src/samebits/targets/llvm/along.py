@@ -7,13 +7,13 @@ one, fills a vector. They are few enough to stay in the cache from one pass to t
 from __future__ import annotations
 
 from samebits.arrays import dtypes
-from samebits.graph.kernel import Output
 from samebits.graph.node import Level, Node
 from samebits.graph.rows import LANE_STEPS, TILE, Pass
 from samebits.targets.llvm.ir import Operand, Variable, element_of, literal, vector
-from samebits.targets.llvm.rowwise import LANES, Buffer, Geometry, RowWriter, Tile, dtype_of
+from samebits.targets.llvm.rowwise import LANES, Buffer, RowWriter, Tile, dtype_of
 from samebits.targets.llvm.stages import Stage
 from samebits.targets.llvm.tiles import Halves
+from samebits.targets.walks import SEGMENT
 
 _TOGETHER = {16: (4, 2, 1), 8: (2, 1), 4: (1,)}
 """How many tiles' instructions alternate, by the lanes of a register. An exponential is one long
@@ -33,7 +33,7 @@ class Along(RowWriter):
                 self._locate(buffer, first, count, starts)
 
             def place(buffer: Buffer) -> Operand:
-                return f.at(self.pointers[buffer], first, dtypes.itemsize(dtype_of(buffer)))
+                return self.moved(buffer, self.pointers[buffer], first)
 
             for step in self.passes:
                 for node in step.before:
@@ -54,29 +54,14 @@ class Along(RowWriter):
         return self._values[node] if node in self._values else self.shared(node)
 
     def _locate(self, buffer: Buffer, first: Operand, count: Operand, starts: Operand) -> None:
-        """Note the offset of each row of a batch. `stride_table` makes the tables."""
-        f = self.f
-        rows = f.op("add", f.splat(first, LANES), vector(range(LANES), "i64"))
-        if isinstance(buffer, Output):
-            stride = f.op("mul", self.length, dtypes.itemsize(dtype_of(buffer)))
-            f.store(f.op("mul", rows, f.splat(stride, LANES)), starts)
-            return
-        column = len(Geometry._fields) + self.kernel.streams.index(buffer)
-        table = f.table(f.word(self.geometry, column))
-        axes = f.word(table, 0)
-        outermost = f.word(f.at(table, axes, 16), 0)
-        with f.either(f.op("icmp eq", axes, 1)) as otherwise:
-            f.store(f.op("mul", rows, f.splat(outermost, LANES)), starts)
+        """Note the offset of each row of a batch."""
+        f, axes = self.f, self.axes(buffer, positions=False)
+        with f.either(f.op("icmp eq", f.word(axes, 0), 1)) as otherwise:
+            rows = f.op("add", f.splat(first, LANES), vector(range(LANES), "i64"))
+            f.store(f.op("mul", rows, f.splat(f.word(axes, 2), LANES)), starts)
             otherwise()
             with f.loop(literal(0), count) as row:
-                rest, offset = f.variable(f.op("add", first, row)), f.variable(literal(0))
-                with f.loop(literal(1), axes) as axis:
-                    length, stride = (f.word(f.at(table, axis, 16), i) for i in (-1, 0))
-                    step = f.op("mul", f.op("urem", rest.get(), length), stride)
-                    offset.set(f.op("add", offset.get(), step))
-                    rest.set(f.op("udiv", rest.get(), length))
-                total = f.op("add", offset.get(), f.op("mul", rest.get(), outermost))
-                f.store(total, f.at(starts, row, 8))
+                f.store(self.offset(axes, f.op("add", first, row)), f.at(starts, row, 8))
 
     def _pass(self, step: Pass, count: Operand) -> None:
         f = self.f
@@ -105,7 +90,8 @@ class Along(RowWriter):
         """Walk along a row, and return each reduction's last tile."""
         f = self.f
         starts = {
-            b: f.at(self.pointers[b], f.word(table, row)) for b, table in self._starts.items()
+            b: self.moved(b, self.pointers[b], f.word(table, row))
+            for b, table in self._starts.items()
         }
         partials: dict[int, list[list[Variable]]] = {}
 
@@ -157,7 +143,7 @@ class Along(RowWriter):
         given: dict[Node, Halves],
     ) -> Tile:
         f = self.f
-        places = {b: f.at(p, tile, TILE * dtypes.itemsize(dtype_of(b))) for b, p in starts.items()}
+        places = {b: self.at_tile(b, p, tile) for b, p in starts.items()}
         index = self.tiling.index(f, tile, 0), self.tiling.index(f, tile, 1)
         self._prefetch(step, places)
         known = given | {node: index for node in self.kernel.element_nodes if node.op == "index"}
@@ -183,6 +169,8 @@ class Along(RowWriter):
             first = next(i for i, items in enumerate(work) if buffer in items)
             bringer = longest if not are_two else 0 if first else len(work) - 1
             dtype = dtype_of(buffer)
+            if not self.lanes[buffer]:
+                continue
             if number == bringer == first:
                 self.tiling.prefetch(f, place, dtype)
             elif number == bringer:
@@ -204,3 +192,23 @@ class Along(RowWriter):
             pairs = zip(rest[::2], rest[1::2], strict=True)
             rest = [self.combine(reduction, f.shuffle(*p, near), f.shuffle(*p, far)) for p in pairs]
         return rest[0]
+
+
+class Segments(Along):
+    """A piece is a range of segments, each of which gives a tile of every sum."""
+
+    def write(self) -> Stage:
+        f, whole, step = self.f, self.length, self.passes[0]
+        count = f.op("udiv", f.op("add", whole, SEGMENT - 1), SEGMENT)
+        self._starts = {buffer: f.stack(8 * LANES) for buffer in self.tensors}
+        with f.loop(f.begin, f.end) as segment:
+            for buffer, starts in self._starts.items():
+                self._locate(buffer, segment, literal(1), starts)
+            rest = f.op("sub", whole, f.op("mul", f.op("urem", segment, count), SEGMENT))
+            self.length = f.intrinsic("smin", rest, literal(SEGMENT))
+            self.tiles = f.op("udiv", f.op("add", self.length, TILE - 1), TILE)
+            sums = dict(zip(step.reductions, self._row(step, literal(0), {}), strict=True))
+            for output in self.kernel.outputs:
+                place = self.at_tile(output, self.pointers[output], segment)
+                self.tiling.store(f, sums[output.node], place, output.node.dtype)
+        return f

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
 from samebits.graph import rows
 from samebits.graph.kernel import Kernel
-from samebits.graph.rows import TILE, Rows
+from samebits.graph.rows import TILE
 from samebits.targets.llvm.across import STRIP, partial_bytes
 from samebits.targets.llvm.rowwise import LANES, Geometry, Variant, kept_bytes
+from samebits.targets.walks import SEGMENT, Walk
 
 _BATCH = 2048
 """Elements in a batch of short rows: they and what is kept of them fit the first cache."""
@@ -29,11 +29,10 @@ class Batching(NamedTuple):
     """Bytes for each thread."""
 
 
-@functools.lru_cache(maxsize=256)
-def batching(kernel: Kernel, shape: Rows, chunk: int) -> Batching:
+def batching(kernel: Kernel, walk: Walk, in_segments: bool, chunk: int) -> Batching:
     """The batching for a lowered kernel, in chunks of about `chunk` elements."""
-    outer, length, inner = shape
-    depth, across = rows.depth(length), inner != 1
+    outer, length, inner = walk.outer, SEGMENT if in_segments else walk.length, walk.inner
+    depth, across = rows.depth(length), not walk.along
     if across:
         # Strips are narrow if there would be too few of them for a few threads to share.
         batch = min(STRIP, max(1, outer * -(-inner // TILE) // 4))
@@ -45,6 +44,8 @@ def batching(kernel: Kernel, shape: Rows, chunk: int) -> Batching:
         units_a_chunk = batch * max(1, chunk // max(1, tiles * TILE))
     kept = tiles * kept_bytes(kernel)
     keeps = 0 < kept <= _MAX_KEPT
-    variant = Variant(across, depth, (inner if across else length) % TILE != 0, keeps)
+    ragged = (inner if across else walk.length) % TILE != 0
+    lanes = tuple(tensor.lane for tensor in walk.tensors)
+    variant = Variant(across, depth, ragged, keeps, lanes, in_segments)
     workspace = keeps * kept + across * partial_bytes(kernel, depth)
-    return Batching(variant, Geometry(length, inner, batch), units, units_a_chunk, workspace)
+    return Batching(variant, Geometry(walk.length, inner, batch), units, units_a_chunk, workspace)

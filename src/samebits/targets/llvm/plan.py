@@ -12,19 +12,19 @@ import numpy as np
 
 from samebits.arrays import dtypes
 from samebits.arrays.library import Shape
-from samebits.arrays.memory import pack_addresses, stride_table
+from samebits.arrays.memory import pack_addresses
 from samebits.graph.kernel import Kernel
 from samebits.graph.lowering import lower
-from samebits.graph.rows import Rows
 from samebits.targets.llvm import ir
 from samebits.targets.llvm.across import Across
-from samebits.targets.llvm.along import Along
-from samebits.targets.llvm.batching import Batching, batching
+from samebits.targets.llvm.along import Along, Segments
+from samebits.targets.llvm.batching import batching
 from samebits.targets.llvm.elementwise import element_stage
 from samebits.targets.llvm.rowwise import Variant
 from samebits.targets.llvm.stages import FRAME, NOWHERE, Columns, scalar_stage
 from samebits.targets.machine import Code, Machine
 from samebits.targets.program import Launch, Program
+from samebits.targets.walks import Axes, walk_of, with_segments
 
 CHUNK = 1 << 16
 """Elements that a thread takes at a time. Less work than this is not worth waking another."""
@@ -45,7 +45,8 @@ def kernel_source(kernel: Kernel, machine: Machine, variant: Variant | None = No
     """The module for a lowered kernel. One over rows needs a variant."""
     elements: list[ir.Function] = []
     if variant:
-        elements = [(Across if variant.across else Along)(kernel, machine, variant).write()]
+        writer = Across if variant.across else Segments if variant.in_segments else Along
+        elements = [writer(kernel, machine, variant).write()]
     elif kernel.element_outputs:
         elements = element_stage(kernel, machine)
     return ir.module(scalar_stage(kernel), *elements)
@@ -79,6 +80,7 @@ class Plan:
         in_place: bool,
         strides: Mapping[int, Shape] | None = None,
     ) -> None:
+        program = with_segments(program)
         self._program, self._machine, self._strides = program, machine, strides or {}
         self._tables: list[np.ndarray[Any, Any]] = []
         self._size = 8 * _HEADER
@@ -145,10 +147,10 @@ class Plan:
     def _stages(self, launch: Launch) -> list[tuple[int, int, int]]:
         kernel = lowered(launch.kernel, self._machine)
         geometries, rows = [0] * len(launch.ranks), None
-        if kernel.over_rows:
-            (leaf,) = launch.tensors
-            rows = batching(kernel, Rows.of(self._program.specs[leaf[0]].shape, launch.axis), CHUNK)
-            tables = [self._row_starts(launch, node.attr, rows) for node in kernel.streams]
+        if launch.rows:
+            walk = walk_of(self._program, launch, kernel, self._strides)
+            rows = batching(kernel, walk, launch.in_segments, CHUNK)
+            tables = [self._axes(axes) for x in walk.tensors for axes in (x.outer, x.positions)]
             geometries = [self._table([*rows.geometry, *tables])]
             self._workspace = max(self._workspace, rows.workspace)
         code = _compile(kernel, self._machine, rows.variant if rows else None)
@@ -176,12 +178,8 @@ class Plan:
             stages.append(self._stage((code, "elements"), _chunks(leaves, CHUNK)))
         return stages
 
-    def _row_starts(self, launch: Launch, slot: str, rows: Batching) -> int:
-        (register,) = launch.slots[slot]
-        dtype, shape = self._program.specs[register]
-        if register in self._strides:
-            return self._table(stride_table(shape[:-1], self._strides[register][:-1]))
-        return self._table([1, rows.units, rows.geometry.length * dtypes.itemsize(dtype)])
+    def _axes(self, axes: Axes) -> int:
+        return self._table([len(axes), *(x % 2**64 for axis in axes for x in axis)])
 
     def _stage(
         self, function: tuple[Compiled, str], chunks: list[list[tuple[int, int, int]]]

@@ -33,10 +33,13 @@ class Variant(NamedTuple):
     """Whether the last tile may be partial."""
     keeps: bool
     """Whether there is room to keep costly elements for a later pass."""
+    lanes: tuple[int, ...]
+    """For each tensor, its stride from lane to lane."""
+    in_segments: bool
 
 
 class Geometry(NamedTuple):
-    """The table that a leaf's record points to. A table of strides follows for each stream."""
+    """The table that a leaf's record points to. Two tables of axes follow for each tensor."""
 
     length: int
     inner: int
@@ -76,7 +79,8 @@ class RowWriter(abc.ABC):
             b: f.pointer(f.columns.of_input(b) if isinstance(b, Node) else f.columns.of_output(b))
             for b in buffers
         }
-        self.tensors = [b for b in buffers if b.level is Level.ELEMENT]
+        self.tensors = kernel.tensors
+        self.lanes = dict(zip(self.tensors, variant.lanes, strict=True))
         paired = sys.byteorder == "little" and "bfloat16" in map(dtype_of, self.tensors)
         self.tiling = Tiling(LANES, paired)
         self.kept = rows.worth_keeping(kernel) if variant.keeps else ()
@@ -91,6 +95,31 @@ class RowWriter(abc.ABC):
     @abc.abstractmethod
     def write(self) -> Stage:
         """The function."""
+
+    def axes(self, buffer: Buffer, *, positions: bool) -> Operand:
+        """The table of a tensor's outer axes, or of those along a row."""
+        column = len(Geometry._fields) + 2 * self.tensors.index(buffer) + positions
+        return self.f.table(self.f.word(self.geometry, column))
+
+    def offset(self, axes: Operand, number: Operand) -> Operand:
+        """How many elements from the first one lies that has this number in a table's axes."""
+        f = self.f
+        count, rest, total = f.word(axes, 0), f.variable(number), f.variable(literal(0))
+        with f.loop(literal(1), count) as axis:
+            length, stride = (f.word(f.at(axes, axis, 16), i) for i in (-1, 0))
+            total.set(
+                f.op("add", total.get(), f.op("mul", f.op("urem", rest.get(), length), stride))
+            )
+            rest.set(f.op("udiv", rest.get(), length))
+        return f.op("add", total.get(), f.op("mul", rest.get(), f.word(f.at(axes, count, 16), 0)))
+
+    def moved(self, buffer: Buffer, place: Operand, elements: Operand) -> Operand:
+        """An address some elements further on."""
+        return self.f.at(place, elements, dtypes.itemsize(dtype_of(buffer)))
+
+    def at_tile(self, buffer: Buffer, place: Operand, tile: Operand) -> Operand:
+        """An address some tiles further on, in the direction of the lanes."""
+        return self.moved(buffer, place, self.f.op("mul", tile, TILE * self.lanes.get(buffer, 1)))
 
     def shared(self, node: Node) -> Operand:
         """A value that all rows have in common, in every lane."""
@@ -130,6 +159,9 @@ class RowWriter(abc.ABC):
                 continue
             if node.level <= Level.LEAF:
                 values[node] = (self.shared(node),) * 2
+            elif node.op == "input" and not self.lanes[node]:
+                one = f.load_array(places[node], element_of(node.dtype), 0)
+                values[node] = (f.splat(one, LANES),) * 2
             elif node.op == "input":
                 values[node] = self.tiling.load(f, places[node], node.dtype, count)
             elif node not in kept:

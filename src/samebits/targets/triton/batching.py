@@ -1,21 +1,21 @@
 """Decides how a launch over rows is cut into blocks, and which words describe its rows.
 
-length, inner   as in `graph.rows.Rows`
-rows            how many rows there are
-count.I.K       the length of the Kth axis, from the last, along which the rows of tensor I lie
-stride.I.K      its stride, in elements
+length, inner     as in `targets.walks.Walk`
+rows              how many rows there are
+count.I.rows.K    the length of the Kth axis, from the last, along which the rows of tensor I lie
+stride.I.rows.K   its stride, in elements
+                  Both are also there with `positions` for `rows`, for the axes along a row.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from samebits.graph.kernel import Kernel, Output
-from samebits.graph.node import Level, Node
-from samebits.graph.rows import RADIX, Rows, depth
+from samebits.graph.kernel import Kernel
+from samebits.graph.rows import RADIX, depth
 from samebits.targets.triton.stages import WARP
+from samebits.targets.walks import SEGMENT, Walk
 
 _SMALLEST_BLOCK = 1024
 _MAX_ROWS = 128
@@ -38,8 +38,11 @@ class Variant(NamedTuple):
     """Whether the rows of a block do."""
     unit: int
     """Divides every length and stride. Above 1, every tensor begins at a multiple of 16 bytes."""
-    axes: tuple[int, ...]
-    """For each tensor, how many axes its rows lie along."""
+    axes: tuple[tuple[int, int], ...]
+    """For each tensor, how many axes its rows lie along, and how many each row does."""
+    lanes: tuple[int, ...]
+    """For each tensor, its stride in the direction in which `packed` or `across` is true."""
+    in_segments: bool
     warps: int
 
 
@@ -51,25 +54,10 @@ class Batching(NamedTuple):
     words: dict[str, int]
 
 
-def tensors_of(kernel: Kernel) -> list[Node | Output]:
-    """The inputs and outputs that have a value for each element."""
-    slots: list[Node | Output] = [*kernel.streams, *kernel.element_outputs]
-    return [slot for slot in slots if slot.level is Level.ELEMENT]
-
-
-def batching(
-    kernel: Kernel, shape: Rows, layouts: Sequence[list[tuple[int, int]] | None], aligned: bool
-) -> Batching:
-    """The batching for a lowered kernel.
-
-    Args:
-        kernel: As lowered.
-        shape: Its rows.
-        layouts: For each tensor that is not row-major, the (count, stride) of its rows' axes.
-        aligned: Whether every tensor begins at a multiple of 16 bytes.
-    """
-    outer, length, inner = shape
-    across, packed = inner >= WARP, inner == 1
+def batching(kernel: Kernel, walk: Walk, in_segments: bool, aligned: bool) -> Batching:
+    """The batching for a lowered kernel. If `aligned`, tensors begin at multiples of 16 bytes."""
+    outer, length, inner = walk.outer, SEGMENT if in_segments else walk.length, walk.inner
+    across, packed = inner >= WARP, walk.along
     # A thread that holds as many elements as a sum has terms repeats no other thread's additions.
     a_thread = RADIX // (2 if any(n.dtype == "float64" for n in kernel.element_nodes) else 1)
     largest = a_thread * _MAX_THREADS
@@ -79,20 +67,23 @@ def batching(
     rows = max(WARP if across else 1, min(_MAX_ROWS, _SMALLEST_BLOCK // width))
     across = across and rows < 2 * inner
 
-    dense = [(outer, length)] if packed else [(inner, 1), (outer, length * inner)]
-    axes = [layout or dense for layout in layouts]
-    words = {"rows": outer * inner, "length": length, "inner": inner}
-    for i, layout in enumerate(axes):
-        for k, (count, stride) in enumerate(layout):
-            words |= {f"count.{i}.{k}": count, f"stride.{i}.{k}": stride}
-    unit = 1
-    if aligned and packed:
-        unit = math.gcd(_VECTOR, length, *(stride for layout in axes for _, stride in layout))
-    elif aligned and across:
-        unit = math.gcd(_VECTOR, inner)
+    words = {"rows": outer * inner, "length": walk.length, "inner": inner}
+    counts, multiples = [], [walk.length if packed else inner]
+    for i, tensor in enumerate(walk.tensors):
+        side = [] if across or inner == 1 else [(inner, tensor.lane)]
+        both = {"rows": side + tensor.outer, "positions": [] if packed else tensor.positions}
+        counts.append((len(both["rows"]), len(both["positions"])))
+        for kind, axes in both.items():
+            for k, (count, stride) in enumerate(axes):
+                words |= {f"count.{i}.{kind}.{k}": count, f"stride.{i}.{kind}.{k}": stride}
+                multiples.append(stride * tensor.lane)
+    unit = math.gcd(_VECTOR, *multiples) if aligned and (packed or across) else 1
 
     levels = depth(length) if length > width else 0
     warps = max(rows, rows * width // a_thread) // WARP
-    variant = Variant(rows, width, levels, packed, across, unit, tuple(map(len, axes)), warps)
+    lanes = tuple(tensor.lane for tensor in walk.tensors)
+    variant = Variant(
+        rows, width, levels, packed, across, unit, tuple(counts), lanes, in_segments, warps
+    )
     programs = outer * -(-inner // rows) if across else -(-outer * inner // rows)
     return Batching(variant, programs, words)

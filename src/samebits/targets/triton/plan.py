@@ -15,17 +15,15 @@ import numpy as np
 
 from samebits.arrays import dtypes
 from samebits.arrays.library import Shape
-from samebits.arrays.memory import stride_table
 from samebits.graph.kernel import Kernel
-from samebits.graph.node import Node
-from samebits.graph.rows import Rows
 from samebits.targets.program import Launch, Program
-from samebits.targets.triton.batching import batching, tensors_of
+from samebits.targets.triton.batching import batching
 from samebits.targets.triton.elementwise import MAX_CHUNK, TILE, element_stage
 from samebits.targets.triton.lowering import lowered
 from samebits.targets.triton.rowwise import row_stage
 from samebits.targets.triton.source import Source
 from samebits.targets.triton.stages import needs_scalar_stage, scalar_stage
+from samebits.targets.walks import walk_of, with_segments
 
 _PROGRAMS = 4096
 """Enough to fill any GPU several times over. Only with more do chunks grow."""
@@ -56,6 +54,7 @@ class Plan:
     def __init__(
         self, program: Program, *, in_place: bool, strides: Mapping[int, Shape], aligned: bool
     ) -> None:
+        program = with_segments(program)
         self._program, self._strides, self._aligned = program, strides, aligned
         self._table: list[_Word] = [(_ZERO, 0)] * len(program.numbers)
         self._parameters: list[_Word] = []
@@ -131,21 +130,10 @@ class Plan:
             self._step(element_stage(kernel, many, moves), programs, words)
 
     def _rows(self, launch: Launch, kernel: Kernel, words: _Words) -> None:
-        (leaf,) = launch.tensors
-        shape = Rows.of(self._program.specs[leaf[0]].shape, launch.axis)
-        slots = [x.attr if isinstance(x, Node) else x.slot for x in tensors_of(kernel)]
-        layouts = [self._layout(launch.slots[slot][0]) for slot in slots]
-        variant, programs, geometry = batching(kernel, shape, layouts, self._aligned)
+        walk = walk_of(self._program, launch, kernel, self._strides)
+        variant, programs, geometry = batching(kernel, walk, launch.in_segments, self._aligned)
         words |= _numbers(**{name: [number] for name, number in geometry.items()})
         self._step(row_stage(kernel, variant), programs, words)
-
-    def _layout(self, register: int) -> list[tuple[int, int]] | None:
-        if register not in self._strides:
-            return None
-        dtype, shape = self._program.specs[register]
-        strides = tuple(step // dtypes.itemsize(dtype) for step in self._strides[register])
-        table = stride_table(shape[:-1], strides[:-1])
-        return list(zip(table[1::2], table[2::2], strict=True))
 
     def _step(self, source: Source, programs: int, words: _Words) -> None:
         if not programs:

@@ -9,10 +9,11 @@ from samebits.graph.kernel import Kernel, Output
 from samebits.graph.node import Level, Node
 from samebits.graph.rows import IDENTITIES, RADIX, TILE, Pass
 from samebits.graph.value import const
-from samebits.targets.triton.batching import Variant, tensors_of
+from samebits.targets.triton.batching import Variant
 from samebits.targets.triton.source import Source, Values, multiple, pointer
 from samebits.targets.triton.stages import Stage
 from samebits.targets.triton.sums import Sums
+from samebits.targets.walks import SEGMENT
 
 
 @functools.lru_cache(maxsize=512)
@@ -30,39 +31,47 @@ class _Writer:
         self.values = f.given()
         self.length = f.parameter("length")
         program, place = "tl.program_id(0).to(tl.int64)", f"tl.arange(0, {variant.rows})[:, None]"
-        tensors = tensors_of(kernel)
         if variant.across:
-            self.step = f.let(multiple(f.parameter("inner"), variant.unit))
-            strips = f.let(f"({self.step} + {variant.rows - 1}) // {variant.rows}")
-            outer = f.let(f"{program} // {strips} * {self.step}")
+            width = f.let(multiple(f.parameter("inner"), variant.unit))
+            strips = f.let(f"({width} + {variant.rows - 1}) // {variant.rows}")
+            outer = f.let(f"{program} // {strips}")
             inner = f.let(f"{program} % {strips} * {variant.rows} + {place}")
-            self.row, self.live = f.let(f"{outer} + {inner}"), f.let(f"{inner} < {self.step}")
-            starts = [f.let(f"{outer} * {self.length} + {inner}")] * len(tensors)
+            self.row, self.live = f.let(f"{outer} * {width} + {inner}"), f.let(f"{inner} < {width}")
         else:
-            self.step = "1" if variant.packed else f.parameter("inner")
-            self.row = f.let(f"{program} * {variant.rows} + {place}")
-            self.live = f.let(f"{self.row} < {f.parameter('rows')}")
-            starts = [self._start(i) for i in range(len(tensors))]
-        self.starts = {
-            slot: f.let(f"{self._pointer(slot, aligned=variant.unit > 1)} + {start}")
-            for slot, start in zip(tensors, starts, strict=True)
-        }
+            outer = self.row = f.let(f"{program} * {variant.rows} + {place}")
+            inner, self.live = "0", f.let(f"{self.row} < {f.parameter('rows')}")
+        if variant.in_segments:  # A program has just one.
+            count = f"(({self.length} + {SEGMENT - 1}) // {SEGMENT})"
+            self.length = f.let(
+                f"tl.minimum({self.length} - {program} % {count} * {SEGMENT}, {SEGMENT})"
+            )
+        self.starts = {}
+        for i, (slot, lane) in enumerate(zip(kernel.tensors, variant.lanes, strict=True)):
+            first = self._pointer(slot, aligned=variant.unit * lane > 1)
+            self.starts[slot] = f.let(
+                f"{first} + {self._offset(i, 'rows', outer)} + {inner} * {lane}"
+            )
 
     def _pointer(self, slot: Node | Output, *, aligned: bool = False) -> str:
         dtype = slot.dtype if isinstance(slot, Node) else slot.node.dtype
         return pointer(self.f.address(slot), dtype, aligned=aligned)
 
-    def _start(self, tensor: int) -> str:
-        """The offset at which each of the program's rows begins in a tensor."""
-        f, rest, parts = self.f, self.row, []
-        for axis in range(self.variant.axes[tensor]):
-            position = rest
-            if axis < self.variant.axes[tensor] - 1:
-                count = f.parameter(f"count.{tensor}.{axis}")
-                position, rest = f.let(f"{rest} % {count}"), f.let(f"{rest} // {count}")
-            stride = multiple(f.parameter(f"stride.{tensor}.{axis}"), self.variant.unit)
-            parts.append(f"{position} * {stride}")
-        return f.let(" + ".join(parts))
+    def _offset(self, tensor: int, kind: str, number: str) -> str:
+        """Where the row, or the position in a row, that has this number lies in a tensor."""
+        f, lane, parts = self.f, self.variant.lanes[tensor], []
+        axes = self.variant.axes[tensor][kind == "positions"]
+        for axis in range(axes):
+            position = number
+            if axis < axes - 1:
+                count = f.parameter(f"count.{tensor}.{kind}.{axis}")
+                position, number = f.let(f"{number} % {count}"), f.let(f"{number} // {count}")
+            stride = f.parameter(f"stride.{tensor}.{kind}.{axis}")
+            parts.append(f"{position} * {multiple(stride, self.variant.unit if lane else 1)}")
+        return f.let(" + ".join(parts) or f"{number} * {lane}")
+
+    def _place(self, slot: Node | Output, position: str) -> str:
+        offset = self._offset(self.kernel.tensors.index(slot), "positions", position)
+        return f"{self.starts[slot]} + {offset}"
 
     def write(self) -> Source:
         f, values = self.f, self.values
@@ -80,6 +89,9 @@ class _Writer:
         for output in self.kernel.element_outputs:
             if output.level is Level.GROUP:
                 place = f"{self._pointer(output)} + {self.row}"
+                if self.variant.in_segments:
+                    lanes = f"tl.arange(0, {TILE})[None, :]"
+                    place = f"{self._pointer(output)} + {self.row} * {TILE} + {lanes}"
                 f.store(place, values[output.node], output.node.dtype, self.live)
         return f.finish()
 
@@ -105,7 +117,8 @@ class _Writer:
         for node, peak in peaks.items():
             self.values[node] = f.let(f"tl.reduce({peak}, 1, larger, keep_dims=True)")
         for node, total in totals.items():
-            self.values[node] = sums.across_lanes(total, node.dtype)
+            is_done = self.variant.in_segments
+            self.values[node] = total if is_done else sums.across_lanes(total, node.dtype)
 
     def _visit(self, step: Pass, peaks: Values, level: int, begin: str, end: str) -> Values:
         """Walk the part of the rows that makes one sum of a level, and return those sums."""
@@ -136,18 +149,17 @@ class _Writer:
         )
         mask = f.let(f"{self.live} & {real}")
         position = f.let(f"{start} + {lanes}.to(tl.int64)")
-        offset = f.let(f"{position} * {self.step}")
         for node in rows.walk(step.roots):
             if node in values:
                 continue
             if node.op == "input":
-                values[node] = f.load(f"{self.starts[node]} + {offset}", node.dtype, mask)
+                values[node] = f.load(self._place(node, position), node.dtype, mask)
             elif node.op == "index":
                 values[node] = f.let(f"{position}.to(tl.int32)")
             else:
                 values[node] = f.compute(node, values)
         for output in step.outputs:
-            place = f"{self.starts[output]} + {offset}"
+            place = self._place(output, position)
             f.store(place, values[output.node], output.node.dtype, mask)
         terms = {}
         for node in step.reductions:

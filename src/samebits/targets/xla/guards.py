@@ -17,7 +17,7 @@ from samebits.graph.kernel import Kernel
 from samebits.graph.lowering import LOOSE, lower
 from samebits.graph.node import Level, Node, rewrite
 from samebits.graph.value import Value, where
-from samebits.targets.eager import Interpreter, Smooth
+from samebits.targets.eager import Interpreter
 from samebits.targets.xla import exact
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "sqrt")
@@ -154,5 +154,8 @@ class Guarded(_JaxInterpreter):
         return jax.lax.scan(lambda total, term: (add(total, term), None), terms[0], terms[1:])[0]
 
 
-class JaxSmooth(Smooth, _JaxInterpreter):
-    """For JAX to differentiate."""
+class Smooth(_JaxInterpreter):
+    """Gives the function that a step or a schedule rounds, for JAX's own autodiff to follow."""
+
+    def lower(self, kernel: Kernel) -> Kernel:
+        return kernel

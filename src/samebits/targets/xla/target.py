@@ -21,10 +21,10 @@ from samebits.targets.eager import Interpreter
 from samebits.targets.program import Program
 from samebits.targets.target import Arguments, Executable, Target, Task
 from samebits.targets.xla import ffi
-from samebits.targets.xla.guards import Guarded, JaxSmooth
+from samebits.targets.xla.guards import Guarded, Smooth
 
 _INTERPRETERS = {compiled: Guarded(compiled) for compiled in (False, True)}
-_SMOOTH = JaxSmooth()
+_SMOOTH = Smooth()
 
 
 class Xla(Target):

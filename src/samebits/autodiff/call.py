@@ -1,0 +1,142 @@
+"""Calls: traces with the shapes that they run on, and how derivatives and batches change those."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from samebits.arrays.caches import cached_property
+from samebits.arrays.library import Array, Shape
+from samebits.autodiff.launches import program_for
+from samebits.autodiff.trace import Port, Trace
+from samebits.graph.node import Level
+from samebits.graph.rows import Rows
+from samebits.targets import dispatch
+from samebits.targets.program import Program, Spec
+from samebits.targets.target import Task
+
+
+@dataclasses.dataclass(frozen=True)
+class Call(Task):
+    """What the torch op and the JAX primitive compute. Lengths may be symbolic."""
+
+    trace: Trace
+    rows: Rows
+    """The shape that all operands broadcast to, and the axes that the trace reduces."""
+    operands: tuple[Shape | None, ...]
+    """The shape of each, or None for a number."""
+    results: tuple[Shape, ...]
+    compiled: bool
+    hinted: bool = False
+    """Whether it returns the trace's hints after its results."""
+
+    @staticmethod
+    def of(
+        trace: Trace, axes: tuple[int, ...], operands: tuple[Shape | None, ...], compiled: bool
+    ) -> Call:
+        """The call whose results are not summed. `axes` are counted from the end."""
+        shape: list[int] = []
+        for port, own in zip(trace.operands, operands, strict=True):
+            lengths = list(reversed(own or ()))
+            for axis in sorted(axes, reverse=True) if port.level is Level.GROUP else ():
+                lengths += [1] * (~axis - len(lengths))
+                lengths.insert(~axis, 1)
+            if any(a != b and a != 1 and b != 1 for a, b in zip(shape, lengths, strict=False)):
+                raise ValueError(
+                    f"{port.name} has shape {own}, which does not broadcast with "
+                    f"{tuple(reversed(shape))}, that of the arrays before it."
+                )
+            both = [b if a == 1 else a for a, b in zip(shape, lengths, strict=False)]
+            shape = both + shape[len(both) :] + lengths[len(both) :]
+        rows = Rows(tuple(reversed(shape)), tuple(sorted(axis + len(shape) for axis in axes)))
+        results = tuple(_whole(rows, port) for port in trace.results)
+        return Call(trace, rows, operands, results, compiled)
+
+    @cached_property
+    def with_hints(self) -> Call:
+        """The same call, for when a gradient will follow."""
+        return dataclasses.replace(self, hinted=True)
+
+    @cached_property
+    def returned(self) -> list[tuple[Port, Shape]]:
+        """The results, and any hints."""
+        hints = [(port, self.rows.without_axes) for port in self.trace.hints] if self.hinted else []
+        return [*zip(self.trace.results, self.results, strict=True), *hints]
+
+    def pullback(self, wanted: tuple[int, ...]) -> tuple[Call, tuple[int, ...]]:
+        """The call for some operands' gradients, and which operands and results it needs saved."""
+        if wanted not in self._pullbacks:
+            trace, saved = self.trace.pullback(wanted, self.hinted)
+            known = [*self.operands, *(shape for _, shape in self.returned)]
+            operands = (*self.results, *(known[i] for i in saved))
+            results = tuple(self.operands[i] or () for i in wanted)
+            self._pullbacks[wanted] = (
+                Call(trace, self.rows, operands, results, self.compiled),
+                saved,
+            )
+        return self._pullbacks[wanted]
+
+    @cached_property
+    def _pullbacks(self) -> dict[tuple[int, ...], tuple[Call, tuple[int, ...]]]:
+        return {}
+
+    @cached_property
+    def transposed(self) -> Call:
+        """From a pullback to the call that takes tangents in place of gradients, and back."""
+        count = self.trace.linear
+        operands = (*self.results, *self.operands[count:])
+        results = tuple(shape or () for shape in self.operands[:count])
+        return Call(self.trace.transposed, self.rows, operands, results, self.compiled)
+
+    def over_batch(
+        self, xp: Any, run: Any, operands: Sequence[Any], axes: Sequence[int | None]
+    ) -> list[Array]:
+        """The results for a batch, along their first axis, from one `run(call, operands)`.
+
+        `axes` tells along which axis each operand holds the batch, if it does.
+        """
+        size = next(
+            x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None
+        )
+
+        def batched(port: Port, shape: Shape | None) -> Shape:
+            own = shape or ()
+            return (size, *[1] * (len(_whole(self.rows, port)) - len(own)), *own)
+
+        given, shapes = list(operands), list(self.operands)
+        for i, axis in enumerate(axes):
+            if axis is not None:
+                shapes[i] = batched(self.trace.operands[i], shapes[i])
+                given[i] = xp.reshape(xp.moveaxis(given[i], axis, 0), shapes[i])
+        rows = Rows((size, *self.rows.shape), tuple(axis + 1 for axis in self.rows.axes))
+        results = tuple(map(batched, self.trace.results, self.results))
+        call = dataclasses.replace(self, rows=rows, operands=tuple(shapes), results=results)
+        pairs = zip(run(call, given), self.returned, strict=True)
+        return [xp.reshape(x, (size, *shape)) for x, (_, shape) in pairs]
+
+    def run(self, operands: Sequence[Any]) -> Sequence[Array]:
+        """The results, unseen by any autodiff."""
+        arrays, numbers = self._positions
+        given = [operands[i] for i in arrays], [operands[i] for i in numbers]
+        return dispatch.run(self, *given, compiled=self.compiled)[1]
+
+    @cached_property
+    def _positions(self) -> tuple[list[int], list[int]]:
+        arrays = [i for i, shape in enumerate(self.operands) if shape is not None]
+        return arrays, [i for i, shape in enumerate(self.operands) if shape is None]
+
+    def label(self, argument: int) -> str:
+        return self.trace.operands[self._positions[0][argument]].name
+
+    def build(self, specs: Sequence[Spec]) -> Program:
+        arrays, numbers = ([self.trace.operands[i] for i in some] for some in self._positions)
+        self.trace.nodes  # noqa: B018 (It raises for a graph that cannot be evaluated.)
+        return program_for(specs, arrays, numbers, self.returned, self.rows)
+
+    def __repr__(self) -> str:
+        return self.trace.function.__name__ + "'" * (len(self.trace.path) - 1)  # type: ignore[no-any-return]
+
+
+def _whole(rows: Rows, port: Port) -> Shape:
+    return rows.shape if port.level is Level.ELEMENT else rows.without_axes

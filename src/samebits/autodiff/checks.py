@@ -1,0 +1,152 @@
+"""What functions require of their formulas and arguments."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+import sys
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from samebits.arrays import arguments, dtypes
+from samebits.arrays.finding import find_library, library_of
+from samebits.arrays.library import NUMPY, Array, Library, Shape, under_dynamo
+from samebits.autodiff.tape import Tracked
+from samebits.targets.program import Spec
+
+
+def signature_of(formula: Callable[..., Any], reserved: Collection[str]) -> inspect.Signature:
+    """The signature of a formula, which must be arrays and then keyword-only options."""
+    if not inspect.isfunction(formula):
+        raise TypeError(f"A formula must be a Python function, got {formula!r}. Write it with def.")
+    signature, name = inspect.signature(formula), formula.__name__
+    for i, p in enumerate(signature.parameters.values()):
+        if p.name in reserved:
+            raise TypeError(f"{name} takes {p.name!r}, an option of every function. Rename it.")
+        if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
+            raise TypeError(f"{name} takes {p}. Name each of its arguments.")
+        if i and p.kind is not p.KEYWORD_ONLY and p.default not in (None, p.empty):
+            raise TypeError(
+                f"{name} takes {p} by position, where arrays go. Put it after a `*`, as a keyword."
+            )
+    first = next(iter(signature.parameters.values()), None)
+    if not first or first.kind is first.KEYWORD_ONLY or first.default is not first.empty:
+        raise TypeError(f"{name} must take an array first, by position and without a default.")
+    return signature
+
+
+def public_signature(signature: inspect.Signature, more: Mapping[str, Any]) -> inspect.Signature:
+    """A formula's signature as that of a function of arrays, with more keywords."""
+    own = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    return inspect.Signature(
+        own + [inspect.Parameter(k, keyword, default=x) for k, x in more.items()]
+    )
+
+
+def adopt(arrays: dict[str, Any], indices: Collection[str]) -> Library:
+    """The library of the first array. Those in `indices` are replaced by arrays of that library."""
+    name, first = next(iter(arrays.items()))
+    library = find_library(first) or library_of(first, name)
+    for name, x in arrays.items():
+        if find_library(x) is library:
+            continue
+        if name not in indices or find_library(x) not in (None, NUMPY):
+            raise TypeError(
+                f"{name} is an array of {library_of(x, name).name}. Convert it to {library.name}."
+            )
+        arrays[name] = library.from_numpy(_on_host(name, x), library.device(first))
+    return library
+
+
+def beside(first: Any, name: str, indices: Any) -> Array:
+    """What `adopt` makes of some indices, in a way that Dynamo can trace."""
+    if under_dynamo():
+        return sys.modules["torch"].as_tensor(indices, device=first.device)
+    arrays = {"The first array": first.array if type(first) is Tracked else first, name: indices}
+    adopt(arrays, [name])
+    return arrays[name]
+
+
+def _on_host(name: str, value: Any) -> Array:
+    NUMPY.require(value, name)
+    host = np.asarray(value)
+    if host.dtype.kind in "iu":  # JAX may have no int64. What does not fit is out of range.
+        if (host.astype(np.int32) != host).any():
+            raise ValueError(f"{name} holds {max(host.flat, key=abs)}, which is out of range.")
+        return host.astype(np.int32)
+    if host.dtype.kind not in "bf":
+        raise TypeError(
+            f"{name} is a {type(value).__name__} of {host.dtype}. Pass integers or bools."
+        )
+    return host.astype(np.float32) if host.dtype.kind == "f" else host
+
+
+def number(library: Library, name: str, value: Any, limits: arguments.Interval | None) -> Any:
+    """A keyword's number as a float, or as it is if it cannot be read or autodiff follows it."""
+    if type(value) is not float and library.is_followed(value):
+        return value
+    return (
+        arguments.hyperparameter(name, value, limits) if limits else arguments.scalar(name, value)
+    )
+
+
+def constant(name: str, value: Any, default: Any) -> Any:
+    """A keyword that a formula gets as it is."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if not isinstance(value, str if isinstance(default, str) else int | float | str | None):
+        kind = "string" if isinstance(default, str) else "Python number or string"
+        raise TypeError(f"{name} must be a {kind}, got {value!r}.")
+    return value
+
+
+def result_dtype(specs: Mapping[str, Spec], indices: Collection[str], dtype: Any) -> Any:
+    """The dtype of the results, once the arrays are seen to have dtypes that a formula can take."""
+    for i, (name, spec) in enumerate(specs.items()):
+        if (i == 0 and name not in indices) or spec.dtype not in ("bool", *dtypes.INTEGERS):
+            require_float(name, spec)
+    for each in dtype if isinstance(dtype, tuple) else [dtype or "float32"]:
+        arguments.choice("dtype", each, dtypes.FLOATS)
+    return dtype or next(iter(specs.values())).dtype
+
+
+def require_float(name: str, spec: Spec) -> None:
+    """Raise TypeError unless an array holds real floating-point numbers."""
+    if spec.dtype not in dtypes.FLOATS:
+        raise TypeError(f"{name} has dtype {spec.dtype}. Convert it to {', '.join(dtypes.FLOATS)}.")
+
+
+def require_integer(name: str, spec: Spec, remedy: str = "Pass integers.") -> None:
+    """Raise TypeError unless an array holds integers."""
+    if spec.dtype not in dtypes.INTEGERS:
+        raise TypeError(f"{name} has dtype {spec.dtype}. {remedy}")
+
+
+def unless(number: Any, default: float) -> Any:
+    """None for a number with which a formula gives the same bits as without, only later."""
+    if type(number) is float and number == default:  # Dynamo must branch here.
+        return None
+    return number
+
+
+def integer_axis(axis: Any) -> int:
+    """An axis as Python's int."""
+    if isinstance(axis, bool) or not hasattr(axis, "__index__"):
+        raise TypeError(f"axis must be an integer, got {axis!r}.")
+    return operator.index(axis)
+
+
+def axis_of(name: str, shape: Shape, axis: int) -> int:
+    """An axis counted from the front."""
+    if not -len(shape) <= axis < len(shape):
+        remedy = f"from {-len(shape)} to {len(shape) - 1}" if shape else "after giving it an axis"
+        raise ValueError(f"{name} has shape {shape}, and so no axis {axis}. Choose one {remedy}.")
+    return axis % len(shape)
+
+
+def require_countable(name: str, length: int) -> None:
+    """Raise ValueError for a row whose positions an int32 cannot hold."""
+    if length > 2**31 - 64:
+        raise ValueError(f"{name} has rows of {length} elements. Split them to stay below 2^31.")

@@ -1,0 +1,77 @@
+"""What `samebits.vjp` passes for an array, so that it hears of every use."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from samebits.arrays.finding import library_of
+from samebits.arrays.library import Array, Shape
+from samebits.autodiff.call import Call
+from samebits.autodiff.calling import runner
+
+_clock = itertools.count()
+
+
+@dataclasses.dataclass(eq=False)
+class Entry:
+    """One use of tracked arrays."""
+
+    sources: list[Tracked]
+    results: Sequence[Array]
+    pull_back: Callable[[list[Array]], Sequence[Array]]
+    """From a gradient for each result, one for each source."""
+    time: int = dataclasses.field(default_factory=_clock.__next__)
+
+    def tracked(self) -> list[Tracked]:
+        """The results, for the formula to go on with."""
+        return [Tracked(self, i) for i in range(len(self.results))]
+
+
+class Tracked:
+    """An array whose gradient is wanted. Only functions of ours can compute with it."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, entry: Entry, position: int) -> None:
+        self.entry, self.position, self.array = entry, position, entry.results[position]
+        self.shape, self.dtype, self.ndim = (
+            tuple(self.array.shape),
+            self.array.dtype,
+            self.array.ndim,
+        )
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            "samebits.vjp follows only the functions of samebits. Write this operation with "
+            "samebits.function, or use the autodiff of torch or JAX."
+        )
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = __pow__ = _refuse
+    __truediv__ = __rtruediv__ = __matmul__ = __getitem__ = __array__ = __bool__ = _refuse
+
+
+def reshape(x: Any, shape: Shape) -> Any:
+    """An array, tracked or not, in another shape."""
+    if type(x) is not Tracked:
+        return (
+            x.reshape(shape) if hasattr(x, "reshape") else library_of(x, "x").xp.reshape(x, shape)
+        )
+    entry = Entry([x], [reshape(x.array, shape)], lambda grads: [reshape(grads[0], x.shape)])
+    return entry.tracked()[0]
+
+
+def record(call: Call, given: Sequence[Any], operands: Sequence[Any]) -> list[Tracked]:
+    """Run a call on the `operands` that lie in what was `given`."""
+    wanted = tuple(i for i, x in enumerate(given) if type(x) is Tracked)
+    run = runner(library_of(operands[0], call.label(0)))
+    results = run(call.with_hints, operands)
+    pullback, saved = call.with_hints.pullback(wanted)
+    kept = [[*operands, *results][i] for i in saved]
+
+    def pull_back(grads: list[Array]) -> Sequence[Array]:
+        return run(pullback, [*grads, *kept])[: len(wanted)]
+
+    return Entry([given[i] for i in wanted], results[: len(call.results)], pull_back).tracked()

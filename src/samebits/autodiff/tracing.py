@@ -1,0 +1,141 @@
+"""Calls a formula on symbolic values, and so makes its trace."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import math
+import pathlib
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from samebits.arrays import dtypes
+from samebits.arrays.arguments import Interval
+from samebits.autodiff.trace import Port, Trace
+from samebits.graph.node import Level, make
+from samebits.graph.rows import row_sum
+from samebits.graph.value import Value, where
+
+NUMBER = ()
+"""In a signature, the place of a keyword whose value is an operand."""
+_PACKAGE = str(pathlib.Path(__file__).parents[1])
+
+
+class Signature(NamedTuple):
+    """All that a trace depends on, as constants that a compiled graph can hold."""
+
+    arrays: tuple[tuple[str, str, bool], ...]
+    """The name and dtype of each that is not None, and whether it has one value for each row."""
+    options: tuple[tuple[str, Any], ...]
+    dtype: str | tuple[str, ...]
+
+
+def trace_formula(function: Any, signature: Signature) -> Trace:
+    """The trace of a `Function`."""
+    stored = [signature.dtype] if isinstance(signature.dtype, str) else list(signature.dtype)
+    wide = dtypes.compute_dtype(*stored, *(dtype for _, dtype, _ in signature.arrays))
+    ports = [_array(name, dtype, per_row, wide) for name, dtype, per_row in signature.arrays]
+    given = {port.name: Value(port.node) for port in ports}
+    arrays, options = [given.get(name) for name in function.arrays], dict(signature.options)
+    for name in (name for name, option in signature.options if option == NUMBER):
+        ports.append(
+            Port(name, make("input", wide, (), name, Level.GROUP), wide, Level.GROUP, True)
+        )
+        options[name] = _within(Value(ports[-1].node), function.limits.get(name))
+
+    with _pointing_at(function.formula, ports):
+        returned = function.formula(*arrays, **options)
+    is_tuple = isinstance(returned, tuple)
+    values = _floats(function.formula, returned if is_tuple else (returned,), wide)
+    if isinstance(signature.dtype, tuple) and len(stored) != len(values):
+        raise ValueError(f"dtype must be one dtype, or one for each of {len(values)} results.")
+    results = tuple(
+        Port("result", x.node, stored[i % len(stored)], _level(x)) for i, x in enumerate(values)
+    )
+
+    def gradient(grads: list[Value], kept: list[Value]) -> list[Value | None]:
+        first = (tuple(grads), tuple(kept)) if is_tuple else (grads[0], kept[0])
+        with _pointing_at(function.gradient, ports):
+            found = function.gradient(*first, *arrays, **options)
+        by_name = _by_array(function, found if isinstance(found, tuple | list) else (found,), wide)
+        return [_summed_for(port, by_name.get(port.name)) for port in ports]
+
+    path = ((tuple(signature), is_tuple),)
+    return Trace(function, path, tuple(ports), results, gradient if function.gradient else None)
+
+
+def _array(name: str, dtype: str, per_row: bool, wide: str) -> Port:
+    level = Level.GROUP if per_row else Level.ELEMENT
+    computed = wide if dtype in dtypes.FLOATS else "int64" if "int64" in dtype else "int32"
+    return Port(
+        name, make("input", "bool" if dtype == "bool" else computed, (), name, level), dtype, level
+    )
+
+
+def _level(x: Value) -> Level:
+    return Level.GROUP if x.node.level is Level.GROUP else Level.ELEMENT
+
+
+def _within(x: Value, limits: Interval | None) -> Value:
+    """A number, or NaN if it was traced, and so not checked, and is out of range."""
+    if limits is None:
+        return x
+    above = x >= limits.low if limits.ends[0] == "[" else x > limits.low
+    is_open = limits.ends[1] == ")" and limits.high < math.inf
+    return where(above & (x < limits.high if is_open else x <= limits.high), x, math.nan)
+
+
+def _floats(formula: Callable[..., Any], values: Any, wide: str) -> list[Value]:
+    for x in values or [None]:
+        if not isinstance(x, Value) or x.dtype != wide:
+            found = f"{x.dtype} value" if isinstance(x, Value) else type(x).__name__
+            raise TypeError(
+                f"{formula.__name__} returned a {found}. It must return a floating-point value "
+                f"that it computes from its arguments, or a tuple of them.{_line(formula, None)}"
+            )
+    return list(values)
+
+
+def _by_array(function: Any, found: Any, wide: str) -> Mapping[str, Value]:
+    if len(found) != len(function.arrays):
+        raise TypeError(
+            f"{function.gradient.__name__} must return a gradient, or None, for each of "
+            f"{', '.join(function.arrays)}.{_line(function.gradient, None)}"
+        )
+    given = {name: x for name, x in zip(function.arrays, found, strict=True) if x is not None}
+    if given:
+        _floats(function.gradient, given.values(), wide)
+    return given
+
+
+def _summed_for(port: Port, gradient: Value | None) -> Value | None:
+    """The terms that elements give to an array of no axes are summed, as for any broadcast."""
+    is_summed = gradient is not None and gradient.node.level > port.level
+    return row_sum(gradient) if gradient is not None and is_summed else gradient
+
+
+@contextlib.contextmanager
+def _pointing_at(formula: Callable[..., Any], ports: list[Port]) -> Iterator[None]:
+    """Adds to an error's message the line of the formula, which a compiler's traceback may lose."""
+    try:
+        yield
+    except Exception as error:
+        others = "".join(
+            f"\n{port.name} has dtype {port.dtype}. To compute with it, convert it to a float."
+            for port in ports
+            if port.dtype not in dtypes.FLOATS and port.node.dtype in str(error)
+        )
+        error.args = (f"{error}{others}{_line(formula, error)}",)
+        raise
+
+
+def _line(formula: Callable[..., Any], error: Exception | None) -> str:
+    frames = traceback.extract_tb(error.__traceback__) if error else []
+    places = [
+        (x.filename, x.lineno or 0) for x in frames if x.filename == formula.__code__.co_filename
+    ]
+    file, number = (places or [(formula.__code__.co_filename, formula.__code__.co_firstlineno)])[-1]
+    if file.startswith(_PACKAGE):
+        return ""
+    return f'\n  File "{file}", line {number}\n    {linecache.getline(file, number).strip()}'

@@ -1,0 +1,1 @@
+"""The built-in functions of arrays: one file for each family."""

@@ -1,0 +1,179 @@
+"""The maths of cross-entropy, and what it requires of its arrays.
+
+Where a result is the difference between a probability and 1, it is taken from the sum of the other
+probabilities, and so keeps its digits near zero.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from samebits.arrays import arguments
+from samebits.autodiff import checks
+from samebits.autodiff.function import Function
+from samebits.functions.softmax_formulas import nonzero, shift_of
+from samebits.graph.elementary import exp_nonpositive, log1p
+from samebits.graph.rows import position, row_length, row_sum
+from samebits.graph.value import Value, const, convert, where
+from samebits.targets.program import Spec
+
+
+class _Summary(NamedTuple):
+    """All that the gradient of cross-entropy needs to know of a row as a whole."""
+
+    shift: Value
+    others: Value
+    """The sum of the exponentials of the wrong classes."""
+    picked: Value
+    """The shifted logit of the right class."""
+
+
+class _Row(NamedTuple):
+    """A row of logits, and how its loss is defined."""
+
+    logits: Value
+    is_label: Value
+    counts: Value
+    """False for an ignored row, whose logits may be anything."""
+    is_valid: Value
+    """False if the label was traced, and so not checked, and is out of range."""
+    smoothing: Value | None
+    z_loss: Value | None
+
+    def shifted(self, shift: Value) -> Value:
+        """The logits less a shift."""
+        return where(self.counts, self.logits - shift, 0)
+
+
+def _summarize(row: _Row) -> _Summary:
+    """Two passes over the logits."""
+    shift = where(row.counts, shift_of(row.logits), 0)
+    d = row.shifted(shift)
+    others = row_sum(where(row.is_label, 0, exp_nonpositive(d)))
+    return _Summary(
+        shift, where(row.is_valid, others, math.nan), row_sum(where(row.is_label, d, 0))
+    )
+
+
+def _total_and_log(summary: _Summary) -> tuple[Value, Value]:
+    """The sum of all exponentials, and its logarithm, or 0 for a fully masked row."""
+    own = exp_nonpositive(summary.picked)
+    total = summary.others + own
+    return total, log1p(where(total == 0, 0, summary.others + (own - 1)))
+
+
+def _loss(row: _Row) -> Value:
+    summary = _summarize(row)
+    _, log_total = _total_and_log(summary)
+    target = summary.picked
+    if row.smoothing is not None:
+        mean = row_sum(row.shifted(summary.shift)) / convert(row_length(), target.dtype)
+        # A logit of -inf that has no weight must not make a NaN.
+        right, spread = where(row.smoothing == 1, 0, target), where(row.smoothing == 0, 0, mean)
+        target = (1 - row.smoothing) * right + row.smoothing * spread
+    loss = log_total - target
+    if row.z_loss is not None:
+        log_z = summary.shift + log_total
+        loss = loss + row.z_loss * log_z * log_z
+    return where(row.counts, loss, 0)
+
+
+def _backward(row: _Row, grad: Value) -> Value:
+    """The gradient of `grad` times the loss of a row."""
+    summary = _summarize(row)
+    total, log_total = _total_and_log(summary)
+    grad = where(row.counts & (total != 0), grad, 0)
+    unit = grad / nonzero(total)
+    right = -(summary.others * unit)
+    if row.z_loss is not None:
+        extra = 2 * row.z_loss * (summary.shift + log_total) * unit
+        right, unit = right + extra * exp_nonpositive(summary.picked), unit + extra
+    wrong = exp_nonpositive(row.shifted(summary.shift)) * unit
+    if row.smoothing is not None:
+        share = row.smoothing * grad / convert(row_length(), grad.dtype)
+        right, wrong = right + (row.smoothing * grad - share), wrong - share
+    return where(row.is_label, right + 0.0, wrong)
+
+
+def _counts(labels: Value, ignore_index: int) -> Value:
+    return labels != arguments.integer("ignore_index", ignore_index, -(2**31))
+
+
+def _row(
+    logits: Value, labels: Value, ignore_index: int, label_smoothing: Any, z_loss: Any
+) -> _Row:
+    counts = _counts(labels, ignore_index)
+    is_valid = ~counts | ((labels >= 0) & (labels < convert(row_length(), labels.dtype)))
+    return _Row(
+        logits, position() == convert(labels, "int32"), counts, is_valid, label_smoothing, z_loss
+    )
+
+
+def _losses(
+    logits: Value, labels: Value, *, ignore_index: int, label_smoothing: Any, z_loss: Any
+) -> Value:
+    return _loss(_row(logits, labels, ignore_index, label_smoothing, z_loss))
+
+
+def _gradient(grad: Value, _: Value, *arrays: Any, **options: Any) -> tuple[Value, None]:
+    return _backward(_row(*arrays, **options), grad), None
+
+
+def _losses_and_gradient(
+    logits: Value,
+    labels: Value,
+    share: Any = None,
+    *,
+    ignore_index: int,
+    label_smoothing: Any,
+    z_loss: Any,
+) -> tuple[Value, Value]:
+    row = _row(logits, labels, ignore_index, label_smoothing, z_loss)
+    return _loss(row), _backward(row, const(1, logits.dtype) if share is None else share)
+
+
+def _divided(x: Value, labels: Value, ignore_index: int, denominator: Any) -> Value:
+    """`x` over the divisor of a mean. With no label that counts, the loss is 0 whatever that is."""
+    count = row_sum(where(_counts(labels, ignore_index), const(1, x.dtype), 0))
+    return x / where(count == 0, 1, count if denominator is None else denominator)
+
+
+def _total(losses: Value, labels: Any = None, *, ignore_index: int, denominator: Any) -> Value:
+    total = row_sum(losses)
+    return total if labels is None else _divided(total, labels, ignore_index, denominator)
+
+
+def _share(labels: Value, *, grad: Any = 1.0, ignore_index: int, denominator: Any) -> Value:
+    """The gradient that each row's loss gets from the mean."""
+    return _divided(grad, labels, ignore_index, denominator)
+
+
+class _OfLabels(Function):
+    indices = ("labels",)
+
+    def check_specs(self, specs: Mapping[str, Spec], axes: tuple[int, ...]) -> None:
+        if labels := specs.get("labels"):
+            checks.require_integer("labels", labels, "Pass the number of each row's class.")
+        if labels and (logits := specs.get("logits")) and labels.shape != logits.shape[:-1]:
+            raise ValueError(
+                f"labels has shape {labels.shape}, but logits of shape {logits.shape} need "
+                f"{logits.shape[:-1]}. Put the classes on the last axis."
+            )
+
+    def check_positions(self, positions: Any, length: int, options: Mapping[str, Any]) -> None:
+        ignored = options["ignore_index"]
+        if (wrong := ((positions < 0) | (positions >= length)) & (positions != ignored)).any():
+            raise ValueError(
+                f"labels holds {positions[wrong].flat[0]}, but there are {length} classes. A label "
+                f"must be below that and not negative, or ignore_index ({ignored})."
+            )
+
+
+_OF_ROWS = {"label_smoothing": arguments.Interval(0, 1, "[]"), "z_loss": arguments.NOT_NEGATIVE}
+_OF_ALL, _STATIC = {"denominator": arguments.NOT_NEGATIVE}, ["ignore_index"]
+losses = _OfLabels(_losses, _gradient, _OF_ROWS, _STATIC, per_row=["labels"])
+losses_and_gradient = _OfLabels(_losses_and_gradient, None, _OF_ROWS, _STATIC, ["labels", "share"])
+total = _OfLabels(_total, None, _OF_ALL, _STATIC)
+share = _OfLabels(_share, None, _OF_ALL, _STATIC)

@@ -1,1 +1,0 @@
-"""Softmax, its relatives and cross-entropy: functions of rows, with their gradients."""
