@@ -206,6 +206,25 @@ def evaluate(function, *arrays, backend=NATIVE):
         return host(dispatch.run(Formula(function), arrays, compiled=backend.compiled)[1][0])
 
 
+def with_gradients(f, arrays, grad, backend=NATIVE, **options):
+    """The results for NumPy arrays, then each float's gradient, by the backend's own autodiff."""
+    floats = [i for i, x in enumerate(arrays) if x.dtype.name in dtypes.FLOATS]
+    vjp = {"torch": torch.func.vjp, "jax": jax.vjp, "xla": jax.vjp}.get(backend.library, sb.vjp)
+
+    def run(arrays, grad):
+        def of_floats(*values):
+            given = dict(enumerate(arrays)) | dict(zip(floats, values, strict=True))
+            return f(*given.values(), compiled=backend.compiled, **options)
+
+        y, pullback = vjp(of_floats, *(arrays[i] for i in floats))
+        return *(y if isinstance(y, tuple) else [y]), *pullback(grad)
+
+    with x64_for(arrays):
+        is_jitted = vjp is jax.vjp and backend.compiled
+        results = (jax.jit(run) if is_jitted else run)(*backend.put((list(arrays), grad)))
+    return tuple(map(host, results))
+
+
 def train(opt, params, gradients, backend=NATIVE):
     """Yields the parameters and state after each step. Every other step is in place."""
     initial = params

@@ -1,6 +1,5 @@
 """Kernels over rows give the bits of NumPy eager, whatever the shape and layout."""
 
-
 import numpy as np
 import pytest
 import torch

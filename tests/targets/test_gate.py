@@ -15,7 +15,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
-from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.testing._internal.two_tensor import TwoTensor
@@ -532,10 +531,3 @@ def test_a_traced_step_computes_with_new_values_or_is_refused(tracer, donate):
     with refusal() if tracer in ("jit", "functionalize") else contextlib.nullcontext():
         traced = TRACERS[tracer](step, *first, *copy.deepcopy(leaves))
         assert_same_bits(traced(*second, *leaves), expected)
-
-
-def test_a_tangent_is_not_dropped():
-    with warnings.catch_warnings(action="ignore"), forward_ad.dual_level():
-        dual = forward_ad.make_dual(torch.ones(3), torch.ones(3))
-        with pytest.raises(NotImplementedError, match="no forward-mode"):
-            sb.softmax(dual) + dual

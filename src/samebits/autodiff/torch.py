@@ -165,6 +165,11 @@ def _call_of(key: str, operands: Sequence[Tensor], lengths: Sequence[int]) -> Ca
 
 @torch.library.custom_op("samebits::function", mutates_args=(), tags=dynamo.READS_THE_HOST)
 def _op(key: str, operands: list[Tensor], lengths: list[int]) -> list[Tensor]:
+    if forward_ad._current_level >= 0 and forward_ad._is_fwd_grad_enabled():
+        raise NotImplementedError(
+            "A graph that was traced without forward mode would drop the tangents of samebits' "
+            "functions. Call the original function, or trace the whole derivative."
+        )
     call = _call_of(key, operands, lengths)
     with torch_modes.unwatched(), torch.no_grad():
         results = call.run(call.trace.function.checked(TORCH, call, operands))
@@ -184,7 +189,7 @@ def _(info: Any, axes: Any, key: str, operands: list[Tensor], lengths: list[int]
         x if axis is None else x.new_empty(x.shape[:axis] + x.shape[axis + 1 :])
         for x, axis in zip(operands, axes[1], strict=True)
     ]
-    results = _over_batch(_call_of(key, ones, lengths), operands, axes[1])
+    results = _call_of(key, ones, lengths).over_batch(TORCH.xp, _as_op, operands, axes[1])
     return results, [0] * len(results)
 
 
