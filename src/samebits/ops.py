@@ -1,11 +1,13 @@
 """The functions that a formula may apply to its values, beside Python's operators."""
 
-from samebits.graph.elementary import bias_correction, cos, exp, log, power
+from samebits.graph.elementary import exp, log
+from samebits.graph.powers import bias_correction, power
 from samebits.graph.rounding import round_to
 from samebits.graph.rows import largest as max
 from samebits.graph.rows import row_mean as mean
 from samebits.graph.rows import row_sum as sum
 from samebits.graph.rows import smallest as min
+from samebits.graph.trigonometry import cos
 from samebits.graph.value import (
     Value,
     clip,

@@ -94,13 +94,12 @@ def test_special_values_are_those_of_c(dtype):
         for ours, expected in [
             (evaluate(ops.exp, special), np.exp(special)),
             (evaluate(ops.log, special), np.log(special)),
-            (evaluate(ops.cos, special[:-1]), np.cos(special[:-1])),
+            (evaluate(ops.cos, special), np.cos(special)),
             (evaluate(ops.power, base, exponent), np.power(base, exponent)),
         ]:
             np.testing.assert_allclose(ours, expected, rtol=3 * np.finfo(dtype).eps)
             known = ~np.isnan(expected)
             assert (np.signbit(ours) == np.signbit(expected))[known].all()
-    assert np.isnan(evaluate(ops.cos, special[-1:])).all()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -6,12 +6,13 @@ import dataclasses
 import functools
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, ClassVar, NoReturn, TypeAlias, TypeVar
 
 from samebits.arrays import dtypes
 from samebits.graph.node import COMPARISONS, Node, make
 
 Operand: TypeAlias = "Value | float"
+_Binary = TypeVar("_Binary", bound=Callable[..., "Value"])
 
 
 def _operator(op: str, *, swap: bool = False) -> Callable[[Value, Operand], Value]:
@@ -26,6 +27,7 @@ class Value:
 
     __slots__ = ("node",)
     __array_ufunc__ = None  # Makes NumPy's scalars defer to our operators.
+    _power: ClassVar[Callable[[Value, Operand], Value]]  # See `power_operator`.
 
     def __init__(self, node: Node) -> None:
         self.node = node
@@ -63,9 +65,7 @@ class Value:
         return self ^ (True if self.dtype == "bool" else -1)
 
     def __pow__(self, exponent: Operand) -> Value:
-        from samebits.graph.elementary import power  # It is itself written with values.
-
-        return power(self, exponent)
+        return Value._power(self, exponent)
 
     def __rpow__(self, base: float) -> Value:
         return const(base, self.dtype) ** self
@@ -81,6 +81,12 @@ class Value:
 
     def __repr__(self) -> str:
         return f"Value({self.dtype})"
+
+
+def power_operator(function: _Binary) -> _Binary:
+    """Make `function` what `**` calls. It is a formula in values, so this module cannot hold it."""
+    Value._power = function
+    return function
 
 
 def const(number: float, dtype: str) -> Value:

@@ -14,8 +14,9 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from samebits.graph import pairs
-from samebits.graph.elementary import PI, expm1_parts, ldexp, sin_cos_pair
+from samebits.graph.elementary import expm1_parts, ldexp
 from samebits.graph.pairs import Pair
+from samebits.graph.trigonometry import PI, sin_cos_pair
 from samebits.graph.value import Value, apply, const, maximum, minimum, where
 from samebits.schedules._schedule import Position, Schedule
 
