@@ -27,8 +27,8 @@ PUBLIC = {
         log_softmax log_softmax_backward logsumexp logsumexp_backward ops plateau rmsprop rule save
         schedules sgd softmax softmax_backward softmin softmin_backward""",
     "samebits.schedules": "Schedule constant cosine exponential from_config join linear wsd",
-    "samebits.ops": """Value bias_correction clip cos exp is_finite is_nan log maximum minimum
-        power round_to sign sqrt where""",
+    "samebits.ops": """Value bias_correction clip cos erf exp expm1 is_finite is_nan log log1p
+        maximum minimum power round_to sigmoid sign sin sqrt tanh where""",
     "samebits.torch": """Adagrad Adam AdamW Lion Optimizer RMSprop ReduceLROnPlateau SGD ScheduleLR
         apply_policy from_functional to_functional to_stock""",
     "samebits.optax": """State adagrad adam adamw apply_updates from_functional from_rule from_stock

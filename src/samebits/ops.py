@@ -7,7 +7,8 @@ from samebits.graph.rows import largest as max
 from samebits.graph.rows import row_mean as mean
 from samebits.graph.rows import row_sum as sum
 from samebits.graph.rows import smallest as min
-from samebits.graph.trigonometry import cos
+from samebits.graph.special import erf, expm1, log1p, sigmoid, tanh
+from samebits.graph.trigonometry import cos, sin
 from samebits.graph.value import (
     Value,
     clip,
@@ -26,10 +27,13 @@ __all__ = [
     "bias_correction",
     "clip",
     "cos",
+    "erf",
     "exp",
+    "expm1",
     "is_finite",
     "is_nan",
     "log",
+    "log1p",
     "max",
     "maximum",
     "mean",
@@ -37,9 +41,12 @@ __all__ = [
     "minimum",
     "power",
     "round_to",
+    "sigmoid",
     "sign",
+    "sin",
     "sqrt",
     "stop_gradient",
     "sum",
+    "tanh",
     "where",
 ]

@@ -117,3 +117,17 @@ def horner(x: Value, coefficients: Sequence[Fraction | float]) -> Value:
     for coefficient in reversed(coefficients[:-1]):
         result = result * x + float(coefficient)
     return result
+
+
+def monic(x: Value, coefficients: Sequence[float]) -> Value:
+    """`horner` with one more coefficient, a 1, which costs no product."""
+    result = x + coefficients[-1]
+    for coefficient in reversed(coefficients[:-1]):
+        result = result * x + coefficient
+    return result
+
+
+def on_grid(x: Value, exponent: int) -> Value:
+    """The nearest multiple of 2^exponent, for an `x` that has digits to spare below that."""
+    magic = 1.5 * 2.0 ** (dtypes.FORMATS[x.dtype].fraction_bits + exponent)
+    return (x + magic) - magic
