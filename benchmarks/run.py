@@ -13,7 +13,7 @@ import sys
 
 import harness
 
-ON_ANY_DEVICE = ["adamw", "step", "rules", "softmax", "numerics"]
+ON_ANY_DEVICE = ["adamw", "step", "rules", "softmax", "functions", "numerics"]
 SUITES = [*ON_ANY_DEVICE, "jax", "schedules"]
 
 

@@ -4,6 +4,7 @@ from samebits import ops, schedules
 from samebits.autodiff.function import function
 from samebits.autodiff.vjp import vjp
 from samebits.checkpoint import digest, load, save
+from samebits.functions.activations import gelu, sigmoid, silu, tanh
 from samebits.functions.losses import cross_entropy, cross_entropy_and_grad
 from samebits.functions.norms import layer_norm, rms_norm
 from samebits.functions.reductions import mean, sum
@@ -51,6 +52,7 @@ __all__ = [
     "cross_entropy_and_grad",
     "digest",
     "function",
+    "gelu",
     "layer_norm",
     "lion",
     "load",
@@ -67,10 +69,13 @@ __all__ = [
     "save",
     "schedules",
     "sgd",
+    "sigmoid",
+    "silu",
     "softmax",
     "softmax_backward",
     "softmin",
     "softmin_backward",
     "sum",
+    "tanh",
     "vjp",
 ]

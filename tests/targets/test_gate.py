@@ -25,6 +25,7 @@ import samebits as sb
 import samebits.optax
 import samebits.torch
 from samebits.arrays.torch import TORCH
+from samebits.cli.cases import formulas
 from samebits.targets.survey import surveyor
 from samebits.targets.triton.interpreter import interpreted
 
@@ -190,6 +191,10 @@ def loss(name):
     )
 
 
+def formula(name):
+    return lambda *given: getattr(sb, name)(*given[:-1], compiled=given[-1])
+
+
 def plateau(value, compiled):
     machine = sb.plateau(compiled=compiled)
     return machine.update(machine.init(), value)
@@ -204,6 +209,8 @@ FUNCTIONS = {
         f"{x}_backward": (backward(f"{x}_backward"), "x x")
         for x in ("softmax", "log_softmax", "softmin")
     },
+    **{x: (formula(x), "x " * each.arrays) for x, each in formulas().items()},
+    "vjp": (lambda x, grad, compiled: sb.vjp(sb.softmax, x, compiled=compiled)[1](grad), "x x"),
     "logsumexp_backward": (backward("logsumexp_backward"), "x row"),
     **{x: (loss(x), "x labels number") for x in ("cross_entropy", "cross_entropy_and_grad")},
     **{name: (stepped(name, False), "x x number") for name in RULES},
@@ -217,11 +224,28 @@ FUNCTIONS = {
     "save": (saved, "x"),
 }
 """A call of each public function, and what each of its arrays is."""
+USUAL = {
+    "adamw",
+    "in place",
+    "a bias",
+    "Optimizer",
+    "schedules",
+    "plateau",
+    "Policy",
+    "Variable",
+    "save",
+    "softmax",
+    "logsumexp_backward",
+    "cross_entropy_and_grad",
+    "rms_norm",
+    "sum",
+}
+"""One of each kind. The others share their way to the gate."""
 
 
 def test_every_public_function_is_tried():
     without_arrays = {"LossScale", "Numerics", "OptimizerState", "PlateauState", "ops", "rule"}
-    by_others = {"Plateau", "autocast", "digest", "load"}
+    by_others = {"Plateau", "autocast", "digest", "function", "load"}
     assert set(sb.__all__) - FUNCTIONS.keys() == without_arrays | by_others
 
 
@@ -265,7 +289,7 @@ def try_kind(name, library, kind, shape, seed, compiled):
             assert_same_bits([actual], [expected], f"{kind} argument {i}:")
 
 
-@pytest.mark.parametrize("name", some(FUNCTIONS, FUNCTIONS.keys() - RULES.keys() | {"adamw"}))
+@pytest.mark.parametrize("name", some(FUNCTIONS, USUAL))
 @settings(max_examples=max(2, settings().max_examples // 10))
 @given(st.sampled_from([(5,), (3, 33), (1, 2), (2, 3, 7)]), st.integers(0, 99), st.booleans())
 def test_every_kind_of_array(name, shape, seed, compiled):
@@ -275,7 +299,7 @@ def test_every_kind_of_array(name, shape, seed, compiled):
                 try_kind(name, library, kind, shape, seed, each)
 
 
-@pytest.mark.parametrize("name", [x for x in FUNCTIONS if x not in RULES or x == "adamw"])
+@pytest.mark.parametrize("name", some(FUNCTIONS, USUAL))
 def test_every_kind_of_jax_array(name):
     for kind in ACCEPTED["jax"] | REFUSED["jax"]:
         try_kind(name, "jax", kind, (3, 33), 0, True)
@@ -403,7 +427,7 @@ class Halving(TorchFunctionMode):
         )
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("name", some(FUNCTIONS, USUAL | {"vjp", "cross_entropy"}))
 def test_every_mode(name):
     function, roles = FUNCTIONS[name]
 

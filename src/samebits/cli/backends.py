@@ -101,11 +101,15 @@ def _jax(accelerators: bool) -> Iterator[Backend]:
     from samebits.targets.xla import ffi
 
     def without_native_call(function: Callable[[Tree], Tree]) -> Callable[[Tree], Tree]:
-        """Under `vmap` the CPU runs the operations that an accelerator would."""
-        mapped = jax.vmap(function)
-        return jax.jit(
-            lambda x: jax.tree.map(lambda y: y[0], mapped(jax.tree.map(lambda y: y[None], x)))
-        )
+        """A program for export holds, on the CPU too, the operations that an accelerator runs."""
+        programs: dict[Any, Callable[[Tree], Tree]] = {}
+
+        def run(x: Tree) -> Tree:
+            if (structure := jax.tree.structure(x)) not in programs:
+                programs[structure] = jax.export.export(jax.jit(function))(x).call
+            return programs[structure](x)
+
+        return run
 
     def on(device: Any, target: str, transform: Any) -> Backend:
         name, hardware = f"{device.platform}:{device.id}", device.device_kind

@@ -17,6 +17,7 @@ import numpy as np
 import samebits as sb
 from samebits.arrays import dtypes
 from samebits.arrays.trees import Tree
+from samebits.autodiff.function import Function
 
 _SHAPE = (4, 45)
 _LARGE = (32, 1000)
@@ -116,6 +117,48 @@ def _casts(x: dict[str, Tree], compiled: bool) -> dict[str, Tree]:
     return {half: sb.Policy.parse(half).cast_to_compute(x["x"]) for half in dtypes.HALVES}
 
 
+class Inputs(NamedTuple):
+    """What a built-in function takes."""
+
+    arrays: int
+    flags: list[dict[str, bool]]
+    """Its defaults, then each of its flags changed."""
+
+
+def formulas() -> dict[str, Inputs]:
+    """The built-in functions that need no more than floats. They get their cases by themselves."""
+    found = {"sum": Inputs(1, [{}]), "mean": Inputs(1, [{}])}
+    for name in sb.__all__:
+        if isinstance(function := getattr(sb, name), Function):
+            changed = [{k: not x} for k, x in function.options.items() if isinstance(x, bool)]
+            found[name] = Inputs(len(function.arrays), [{}, *changed])
+    return found
+
+
+def _formula(name: str, formula: Inputs) -> Case:
+    def both_ways(x: dict[str, Tree], compiled: bool) -> dict[str, Tree]:
+        results = {}
+        for flags in formula.flags:
+            y, pullback = sb.vjp(getattr(sb, name), *x["arrays"], compiled=compiled, **flags)
+            results[" ".join(["y", *flags])] = y, *pullback(x["grad"] if y.ndim == 2 else y)
+        return results
+
+    weights = [
+        _numbers(f"array {i}", "bfloat16", shape=_SHAPE[1:]) for i in range(1, formula.arrays)
+    ]
+    arrays = [_numbers("inputs", "float32", -6, 5), *weights]
+    return Case(both_ways, {"arrays": arrays, "grad": _numbers("gradients", "float32")})
+
+
+@sb.function
+def _more_operations(x: Any, angle: Any) -> Any:
+    return sb.ops.erf(x), sb.ops.expm1(x), sb.ops.log1p(abs(x)), sb.ops.sin(angle), sb.ops.max(x)
+
+
+def _more(x: dict[str, Tree], compiled: bool) -> dict[str, Tree]:
+    return {"results": _more_operations(x["x"], x["angles"], compiled=compiled)}
+
+
 @functools.cache
 def cases() -> dict[str, Case]:
     """Every case by its name."""
@@ -148,4 +191,9 @@ def cases() -> dict[str, Case]:
         "lion, nearest": _steps(sb.lion, "bfloat16", lr=0.01, weights="nearest"),
         "exp, large": _steps(_exponential, "float32", _LARGE),
         "softmax, large": _rows("softmax", "float32", shape=_LARGE),
+        "more ops": Case(
+            _more,
+            {"x": _numbers("inputs", "float32"), "angles": _numbers("angles", "float32", 0, 99)},
+        ),
+        **{name: _formula(name, formula) for name, formula in formulas().items()},
     }

@@ -7,7 +7,16 @@ from typing import Any
 from samebits import ops
 from samebits.arrays.arguments import NOT_NEGATIVE
 from samebits.autodiff.function import function
+from samebits.graph import pairs
 from samebits.graph.value import Value
+
+
+def _inverse_root(x: Value) -> Value:
+    """1 / sqrt(x), with a step of Newton's method that undoes all roundings but the last."""
+    rough = 1 / ops.sqrt(x)
+    nearly_one = pairs.two_product(x, rough) * rough
+    step = rough * ((1 - nearly_one.hi) - nearly_one.lo) * 0.5
+    return rough + ops.stop_gradient(ops.where(ops.is_finite(step), step, 0))  # type: ignore[no-any-return]
 
 
 @function(limits={"eps": NOT_NEGATIVE})
@@ -21,7 +30,7 @@ def rms_norm(x: Value, weight: Value | None = None, *, eps: Any = 1e-5) -> Value
         >>> sb.rms_norm(np.float16([2, -2]), np.float32([1, 3]))
         array([ 1., -3.], dtype=float16)
     """
-    y = x * (1 / ops.sqrt(ops.mean(x * x) + eps))
+    y = x * _inverse_root(ops.mean(x * x) + eps)
     return y if weight is None else y * weight
 
 

@@ -2,7 +2,7 @@
 
 The nodes are listed depth first from the results, operands from left to right, each where it is
 first finished. Equal expressions are one node. The pass goes through that list backwards, and each
-node hands a term to its operands, from left to right. A node adds its terms as they came, those of
+node hands a term to its operands, from left to right; a square hands on one. A node adds its terms as they came, those of
 the results first. The value of a row first adds, element by element, the terms that come from
 elements, then sums that along the row, and then adds the terms that come from values of the row.
 
@@ -27,7 +27,7 @@ from samebits.graph.value import Value, apply, const, convert, sign, where
 _TERMS: dict[str, Callable[..., Sequence[Value | None]]] = {
     "add": lambda g, y, a, b: [g, g],
     "sub": lambda g, y, a, b: [g, -g],
-    "mul": lambda g, y, a, b: [g * b, g * a],
+    "mul": lambda g, y, a, b: [(g + g) * a, None] if a.node is b.node else [g * b, g * a],
     "div": lambda g, y, a, b: [g / b, -(g / b * y)],
     "neg": lambda g, y, x: [-g],
     "abs": lambda g, y, x: [g * sign(x)],
