@@ -16,7 +16,7 @@ _clock = itertools.count()
 
 
 @dataclasses.dataclass(eq=False)
-class Entry:
+class Use:
     """One use of tracked arrays."""
 
     sources: list[Tracked]
@@ -35,8 +35,8 @@ class Tracked:
 
     __array_ufunc__ = None
 
-    def __init__(self, entry: Entry, position: int) -> None:
-        self.entry, self.position, self.array = entry, position, entry.results[position]
+    def __init__(self, use: Use, position: int) -> None:
+        self.use, self.position, self.array = use, position, use.results[position]
         self.shape, self.dtype, self.ndim = (
             tuple(self.array.shape),
             self.array.dtype,
@@ -59,8 +59,8 @@ def reshape(x: Any, shape: Shape) -> Any:
         return (
             x.reshape(shape) if hasattr(x, "reshape") else library_of(x, "x").xp.reshape(x, shape)
         )
-    entry = Entry([x], [reshape(x.array, shape)], lambda grads: [reshape(grads[0], x.shape)])
-    return entry.tracked()[0]
+    use = Use([x], [reshape(x.array, shape)], lambda grads: [reshape(grads[0], x.shape)])
+    return use.tracked()[0]
 
 
 def record(call: Call, given: Sequence[Any], operands: Sequence[Any]) -> list[Tracked]:
@@ -74,4 +74,4 @@ def record(call: Call, given: Sequence[Any], operands: Sequence[Any]) -> list[Tr
     def pull_back(grads: list[Array]) -> Sequence[Array]:
         return run(pullback, [*grads, *kept])[: len(wanted)]
 
-    return Entry([given[i] for i in wanted], results[: len(call.results)], pull_back).tracked()
+    return Use([given[i] for i in wanted], results[: len(call.results)], pull_back).tracked()

@@ -12,7 +12,7 @@ from samebits.arrays import dtypes
 from samebits.arrays.finding import find_library, library_of
 from samebits.arrays.library import Array
 from samebits.autodiff.function import function
-from samebits.autodiff.tape import Entry, Tracked
+from samebits.autodiff.tape import Tracked, Use
 from samebits.graph.value import Value
 
 
@@ -38,7 +38,7 @@ def vjp(
         (array([0.25, 0.25], dtype=float32),)
     """
     floats = [i for i, x in enumerate(arrays) if _is_float(x)]
-    start = Entry([], [arrays[i] for i in floats], lambda grads: [])
+    start = Use([], [arrays[i] for i in floats], lambda grads: [])
     given = dict(enumerate(arrays)) | dict(zip(floats, start.tracked(), strict=True))
     returned = f(*given.values(), **options)
     is_tuple = isinstance(returned, tuple)
@@ -74,18 +74,18 @@ def _checked(grad: Any, result: Array) -> Array:
     return grad
 
 
-def _pull_back(start: Entry, ends: list[Tracked], grads: list[Array]) -> list[Array]:
-    waiting: dict[Entry, dict[int, Array]] = {start: {}}
+def _pull_back(start: Use, ends: list[Tracked], grads: list[Array]) -> list[Array]:
+    waiting: dict[Use, dict[int, Array]] = {start: {}}
     while True:
         for x, grad in zip(ends, grads, strict=True):
-            known = waiting.setdefault(x.entry, {})
+            known = waiting.setdefault(x.use, {})
             known[x.position] = add(known[x.position], grad) if x.position in known else grad
-        entry = max(waiting, key=lambda entry: entry.time)
-        known = waiting.pop(entry)
+        use = max(waiting, key=lambda use: use.time)
+        known = waiting.pop(use)
         grads = [
             known[i] if i in known else library_of(x, "").xp.zeros_like(x)
-            for i, x in enumerate(entry.results)
+            for i, x in enumerate(use.results)
         ]
-        if entry is start:
+        if use is start:
             return grads
-        ends, grads = entry.sources, list(entry.pull_back(grads))
+        ends, grads = use.sources, list(use.pull_back(grads))

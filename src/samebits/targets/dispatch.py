@@ -15,7 +15,7 @@ from samebits.targets import gate
 from samebits.targets.eager import Eager
 from samebits.targets.target import Arguments, Executable, Target, Task, describe
 
-Call: TypeAlias = Callable[[Sequence[Any]], Sequence[Array]]
+Ready: TypeAlias = Callable[[Sequence[Any]], Sequence[Array]]
 """Takes a call's numbers, and returns the results that are new arrays."""
 
 
@@ -44,7 +44,9 @@ def run(
     return tags, call(numbers)
 
 
-def bind(task: Task, arrays: list[Array], compiled: bool, in_place: bool) -> tuple[list[Any], Call]:
+def bind(
+    task: Task, arrays: list[Array], compiled: bool, in_place: bool
+) -> tuple[list[Any], Ready]:
     """The half of `run` that makes all the checks and writes nothing: the tags, and the rest."""
     library = find_library(arrays[0]) or library_of(arrays[0], task.label(0))
     target = _target_for(library, arrays[0], compiled)

@@ -14,7 +14,7 @@ from samebits.graph import rows
 from samebits.graph.kernel import Kernel
 from samebits.graph.node import Level, Node
 from samebits.graph.rows import LANE_STEPS, TILE, Pass
-from samebits.targets.llvm.ir import Operand, literal
+from samebits.targets.llvm.ir import Local, literal
 from samebits.targets.llvm.rowwise import LANES, Buffer, RowWriter, Tile, Variant, dtype_of
 from samebits.targets.llvm.stages import Stage
 from samebits.targets.llvm.tiles import Halves
@@ -67,21 +67,21 @@ class Across(RowWriter):
         return f
 
     @contextlib.contextmanager
-    def _each_tile(self) -> Iterator[Operand]:
+    def _each_tile(self) -> Iterator[Local]:
         f = self.f
         with f.loop(literal(0), f.op("udiv", f.op("add", self._width, TILE - 1), TILE)) as tile:
             yield tile
 
-    def _place(self, buffer: Buffer, tile: Operand) -> Operand:
+    def _place(self, buffer: Buffer, tile: Local) -> Local:
         """Where the values of a tile's rows lie."""
         return self.at_tile(
             buffer, self.moved(buffer, self.pointers[buffer], self._first_row), tile
         )
 
-    def _spot(self, node: Node, tile: Operand) -> Operand:
+    def _spot(self, node: Node, tile: Local) -> Local:
         return self.f.at(self._stored[node], tile, TILE * dtypes.itemsize(node.dtype))
 
-    def _value(self, node: Node, tile: Operand) -> Halves:
+    def _value(self, node: Node, tile: Local) -> Halves:
         if node.level is Level.GROUP and node.op != "row_length":
             return self.recall(self._spot(node, tile), node.dtype)
         return (self.shared(node),) * 2
@@ -105,7 +105,7 @@ class Across(RowWriter):
                 value, place = (self._value(output.node, tile), self._place(output, tile))
                 self.tiling.store(f, value, place, output.node.dtype, rest)
 
-    def _partial(self, step: Pass, node: Node, level: int, lane: Operand, tile: Operand) -> Operand:
+    def _partial(self, step: Pass, node: Node, level: int, lane: Local, tile: Local) -> Local:
         """The address of a partial result. A maximum, whose order is free, needs only one lane."""
         f, size = self.f, TILE * dtypes.itemsize(node.dtype)
         earlier = sum(
@@ -115,7 +115,7 @@ class Across(RowWriter):
         lane = f.op("mul", lane, STRIP * (node.op == "row_sum"))
         return f.at(f.at(self._partials, start), f.op("add", lane, tile), size)
 
-    def _add(self, node: Node, pointer: Operand, terms: Halves) -> None:
+    def _add(self, node: Node, pointer: Local, terms: Halves) -> None:
         old = self.recall(pointer, node.dtype)
         new = self.combine(node, old[0], terms[0]), self.combine(node, old[1], terms[1])
         self.keep(new, pointer, node.dtype)
@@ -139,7 +139,7 @@ class Across(RowWriter):
                     )
                     self._add(node, high, self.recall(low, node.dtype))
 
-        def add_tiles(first: Operand, end: Operand) -> None:
+        def add_tiles(first: Local, end: Local) -> None:
             end = f.intrinsic("smin", f.op("mul", end, TILE), self.length)
             with f.loop(f.op("mul", first, TILE), end) as position:
                 starts, strides = {}, {}
@@ -172,9 +172,7 @@ class Across(RowWriter):
                 total = self.recall(self._partial(step, node, top, zero, tile), node.dtype)
                 self.keep(total, self._spot(node, tile), node.dtype)
 
-    def _visit(
-        self, step: Pass, position: Operand, tile: Operand, places: dict[Buffer, Operand]
-    ) -> None:
+    def _visit(self, step: Pass, position: Local, tile: Local, places: dict[Buffer, Local]) -> None:
         """Handle the elements at one position of a tile's rows."""
         f, nodes = self.f, self.nodes_of(step)[0]
         lane = f.op("urem", position, TILE)
@@ -183,7 +181,7 @@ class Across(RowWriter):
         given |= {node: (index, index) for node in nodes if node.op == "index"}
         number = f.op("add", f.op("mul", position, self.batch), tile)
 
-        def body(count: Operand | None) -> None:
+        def body(count: Local | None) -> None:
             (terms,) = self.work(step, [Tile(dict(given), places, number)], count)
             for node, halves in zip(step.reductions, terms, strict=True):
                 self._add(node, self._partial(step, node, 0, lane, tile), halves)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from samebits.arrays import dtypes
 from samebits.graph.node import Level, Node
 from samebits.graph.rows import LANE_STEPS, TILE, Pass
-from samebits.targets.llvm.ir import Operand, Variable, element_of, literal, vector
+from samebits.targets.llvm.ir import Cell, Local, element_of, literal, vector
 from samebits.targets.llvm.rowwise import LANES, Buffer, RowWriter, Tile, dtype_of
 from samebits.targets.llvm.stages import Stage
 from samebits.targets.llvm.tiles import Halves
@@ -26,13 +26,13 @@ class Along(RowWriter):
     def write(self) -> Stage:
         f = self.f
         self._starts = {buffer: f.stack(8 * LANES) for buffer in self.tensors}
-        self._values: dict[Node, Operand] = {}
+        self._values: dict[Node, Local] = {}
         with f.loop(f.begin, f.end, self.batch) as first:
             count = f.intrinsic("smin", self.batch, f.op("sub", f.end, first))
             for buffer, starts in self._starts.items():
                 self._locate(buffer, first, count, starts)
 
-            def place(buffer: Buffer) -> Operand:
+            def place(buffer: Buffer) -> Local:
                 return self.moved(buffer, self.pointers[buffer], first)
 
             for step in self.passes:
@@ -49,11 +49,11 @@ class Along(RowWriter):
                     f.store_array(self._value(output.node), place(output), count)
         return f
 
-    def _value(self, node: Node) -> Operand:
+    def _value(self, node: Node) -> Local:
         """A value of each row of the batch."""
         return self._values[node] if node in self._values else self.shared(node)
 
-    def _locate(self, buffer: Buffer, first: Operand, count: Operand, starts: Operand) -> None:
+    def _locate(self, buffer: Buffer, first: Local, count: Local, starts: Local) -> None:
         """Note the offset of each row of a batch."""
         f, axes = self.f, self.axes(buffer, positions=False)
         with f.either(f.op("icmp eq", f.word(axes, 0), 1)) as otherwise:
@@ -63,7 +63,7 @@ class Along(RowWriter):
             with f.loop(literal(0), count) as row:
                 f.store(self.offset(axes, f.op("add", first, row)), f.at(starts, row, 8))
 
-    def _pass(self, step: Pass, count: Operand) -> None:
+    def _pass(self, step: Pass, count: Local) -> None:
         f = self.f
         wanted = {n: f.stack(8 * LANES) for n in self.nodes_of(step)[0] if n.level is Level.GROUP}
         for node, pointer in wanted.items():
@@ -86,14 +86,14 @@ class Along(RowWriter):
         for node, pointer in found.items():
             self._values[node] = self._fold(node, pointer)
 
-    def _row(self, step: Pass, row: Operand, given: dict[Node, Halves]) -> list[Halves]:
+    def _row(self, step: Pass, row: Local, given: dict[Node, Halves]) -> list[Halves]:
         """Walk along a row, and return each reduction's last tile."""
         f = self.f
         starts = {
             b: self.moved(b, self.pointers[b], f.word(table, row))
             for b, table in self._starts.items()
         }
-        partials: dict[int, list[list[Variable]]] = {}
+        partials: dict[int, list[list[Cell]]] = {}
 
         def begin(level: int) -> None:
             partials[level] = [
@@ -110,7 +110,7 @@ class Along(RowWriter):
                 for variable, half in zip(variables, halves, strict=True):
                     variable.set(self.combine(node, variable.get(), half))
 
-        def add_together(tiles: list[Operand], count: Operand | None = None) -> None:
+        def add_together(tiles: list[Local], count: Local | None = None) -> None:
             work = [self._tile(step, row, tile, starts, given) for tile in tiles]
             for terms in self.work(step, work, count):
                 if count is not None:
@@ -119,7 +119,7 @@ class Along(RowWriter):
                     ]
                 add(0, terms)
 
-        def add_tiles(first: Operand, end: Operand) -> None:
+        def add_tiles(first: Local, end: Local) -> None:
             whole = f.intrinsic("smin", end, f.op("udiv", self.length, TILE))
             for together in (
                 _TOGETHER[self.machine.lanes] if len(self.nodes_of(step)[0]) > 24 else [1]
@@ -137,9 +137,9 @@ class Along(RowWriter):
     def _tile(
         self,
         step: Pass,
-        row: Operand,
-        tile: Operand,
-        starts: dict[Buffer, Operand],
+        row: Local,
+        tile: Local,
+        starts: dict[Buffer, Local],
         given: dict[Node, Halves],
     ) -> Tile:
         f = self.f
@@ -149,13 +149,13 @@ class Along(RowWriter):
         known = given | {node: index for node in self.kernel.element_nodes if node.op == "index"}
         return Tile(known, places, f.op("add", f.op("mul", row, self.tiles), tile))
 
-    def _real(self, reduction: Node, halves: Halves, count: Operand) -> Halves:
+    def _real(self, reduction: Node, halves: Halves, count: Local) -> Halves:
         """A partial tile, padded with what leaves the reduction as it is."""
         f, padding = self.f, self.identity(reduction)
         a, b = (f.select(self.tiling.below(f, count, h), halves[h], padding) for h in (0, 1))
         return a, b
 
-    def _prefetch(self, step: Pass, places: dict[Buffer, Operand]) -> None:
+    def _prefetch(self, step: Pass, places: dict[Buffer, Local]) -> None:
         """While the longest pass computes, memory brings what the others would wait for.
 
         Of only two, the first brings the outputs and the second the next inputs, so that reads and
@@ -178,7 +178,7 @@ class Along(RowWriter):
                 later = f.at(place, batch, dtypes.itemsize(dtype))
                 self.tiling.prefetch(f, later, dtype, ahead=0, cache=1 if are_two else 2)
 
-    def _fold(self, reduction: Node, vectors: Operand) -> Operand:
+    def _fold(self, reduction: Node, vectors: Local) -> Local:
         """Reduce a vector of each row to a lane of each. Every round halves the lanes of a row."""
         f, size = self.f, LANES * dtypes.itemsize(reduction.dtype)
         loaded = (

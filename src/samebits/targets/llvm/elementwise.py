@@ -10,7 +10,7 @@ from typing import NamedTuple
 from samebits.arrays import dtypes
 from samebits.graph.kernel import Kernel, Output
 from samebits.graph.node import BLOCK, CALL_REDUCTIONS, Level, Node
-from samebits.targets.llvm.ir import Function, Operand, Variable, element_of, literal
+from samebits.targets.llvm.ir import Cell, Local, Routine, element_of, literal
 from samebits.targets.llvm.stages import Columns, Stage, load_carried
 from samebits.targets.llvm.tiles import Halves, Tiling
 from samebits.targets.machine import Machine
@@ -24,14 +24,14 @@ class _Buffer(NamedTuple):
     dtype: str
     written: bool
 
-    def size(self, f: Function, elements: Operand) -> Operand:
+    def size(self, f: Routine, elements: Local) -> Local:
         """The bytes that it holds for the first `elements` elements of the leaf."""
         if self.level is Level.GROUP:
             elements = f.op("udiv", f.op("add", elements, BLOCK - 1), BLOCK)
         return f.op("mul", elements, dtypes.itemsize(self.dtype))
 
 
-def element_stage(kernel: Kernel, machine: Machine) -> list[Function]:
+def element_stage(kernel: Kernel, machine: Machine) -> list[Routine]:
     """A stage named "elements" that handles a range of one leaf, and the loop that it calls."""
     blocked = any(node.level is Level.GROUP for node in kernel.element_nodes)
     gains = any(node.op == "index" or node.dtype == "bfloat16" for node in kernel.element_nodes)
@@ -44,7 +44,7 @@ def element_stage(kernel: Kernel, machine: Machine) -> list[Function]:
     return [_driver(kernel, tiling, buffers), _tile_loop(kernel, tiling, buffers)]
 
 
-def _driver(kernel: Kernel, tiling: Tiling, buffers: list[_Buffer]) -> Function:
+def _driver(kernel: Kernel, tiling: Tiling, buffers: list[_Buffer]) -> Routine:
     f = Stage("elements", kernel)
     scratch, table = f.scratch(), f.stack(8 * len(buffers))
     pointers = [f.pointer(buffer.column) for buffer in buffers]
@@ -83,21 +83,21 @@ def _driver(kernel: Kernel, tiling: Tiling, buffers: list[_Buffer]) -> Function:
     return f
 
 
-def _keep(f: Stage, buffer: _Buffer, new: Operand) -> None:
+def _keep(f: Stage, buffer: _Buffer, new: Local) -> None:
     """Give an output what its slot held, or zeros if it held nothing."""
     old, offset = f.pointer(buffer.column - 1), buffer.size(f, f.begin)
     size = f.op("sub", buffer.size(f, f.end), offset)
-    fresh = f.op("icmp eq", old, Operand("ptr", 0, "null"))
+    fresh = f.op("icmp eq", old, Local("ptr", 0, "null"))
     with f.when(fresh):
         f.clear(f.at(new, offset), size)
     with f.when(f.op("and", f.op("xor", fresh, 1), f.op("icmp ne", old, new))):
         f.copy(f.at(new, offset), f.at(old, offset), size)
 
 
-def _tile_loop(kernel: Kernel, tiling: Tiling, buffers: list[_Buffer]) -> Function:
+def _tile_loop(kernel: Kernel, tiling: Tiling, buffers: list[_Buffer]) -> Routine:
     """Handles tiles `first` to `last`. Only the first `valid` elements of each are real."""
     types = {"table": "ptr", "scratch": "ptr", "first": "i64", "last": "i64", "valid": "i64"}
-    f, lanes = Function("tiles", types, internal=True), tiling.lanes
+    f, lanes = Routine("tiles", types, internal=True), tiling.lanes
     table, scratch, first, last, valid = f.parameters
     pointers = [f.word(table, i, "ptr") for i in range(len(buffers))]
     sources = dict(zip(kernel.streams, pointers, strict=False))
@@ -107,7 +107,7 @@ def _tile_loop(kernel: Kernel, tiling: Tiling, buffers: list[_Buffer]) -> Functi
     sums = {o: f.variable(literal(0, "i32", lanes)) for o in targets if o.accumulates}
     totals = {o: f.variable(literal(0, "i64", lanes)) for o in sums if o.node.op == "total"}
 
-    def scalar(node: Node) -> Operand:
+    def scalar(node: Node) -> Local:
         return f.constant(node, 0) if node.op == "const" else scalars[node]
 
     def halves(node: Node) -> Halves:
@@ -116,13 +116,13 @@ def _tile_loop(kernel: Kernel, tiling: Tiling, buffers: list[_Buffer]) -> Functi
             vectors[node] = x, x
         return vectors[node]
 
-    def real_halves(node: Node) -> list[Operand]:
+    def real_halves(node: Node) -> list[Local]:
         zero = literal(0, "i32", lanes)
         return [f.select(tiling.below(f, valid, h), halves(node)[h], zero) for h in (0, 1)]
 
     with _each_tile(f, first, last, [(sums[o], totals[o]) for o in totals]) as tile:
 
-        def place(pointer: Operand, level: Level, dtype: str) -> Operand:
+        def place(pointer: Local, level: Level, dtype: str) -> Local:
             count = tiling.size if level is Level.ELEMENT else 1
             return f.at(pointer, tile, count * dtypes.itemsize(dtype))
 
@@ -168,8 +168,8 @@ def _tile_loop(kernel: Kernel, tiling: Tiling, buffers: list[_Buffer]) -> Functi
 
 @contextlib.contextmanager
 def _each_tile(
-    f: Function, first: Operand, last: Operand, sums: list[tuple[Variable, Variable]]
-) -> Iterator[Operand]:
+    f: Routine, first: Local, last: Local, sums: list[tuple[Cell, Cell]]
+) -> Iterator[Local]:
     """A loop over tiles. It empties each narrow sum into its wide one before it can wrap."""
     run = 2**32 // (2 * 2**24) if sums else 2**62
     with f.loop(first, last, run) as start:
@@ -180,7 +180,7 @@ def _each_tile(
             narrow.set(narrow.like)
 
 
-def _publish(f: Function, output: Output, partial: Variable, target: Operand) -> None:
+def _publish(f: Routine, output: Output, partial: Cell, target: Local) -> None:
     """Combine this thread's share of a reduction with the slot. Integers commute, so any order."""
     if output.node.op == "peak":
         peak = f.intrinsic("vector.reduce.smax", partial.get(), lanes=0)

@@ -23,7 +23,7 @@ _FLOAT |= {"lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq", "ne": "fcmp une
 _INTRINSICS = {"sqrt": "sqrt", "abs": "fabs", "copysign": "copysign"}
 
 
-class Operand(NamedTuple):
+class Local(NamedTuple):
     """A value in the function being written. It prints as LLVM writes an operand."""
 
     element: str
@@ -56,71 +56,71 @@ def type_of(element: str, lanes: int) -> str:
     return f"<{lanes} x {element}>" if lanes else element
 
 
-def literal(value: int, element: str = "i64", lanes: int = 0) -> Operand:
+def literal(value: int, element: str = "i64", lanes: int = 0) -> Local:
     """An integer constant, in every lane."""
-    return vector([value] * lanes, element) if lanes else Operand(element, 0, str(value))
+    return vector([value] * lanes, element) if lanes else Local(element, 0, str(value))
 
 
-def vector(values: Iterable[int], element: str = "i32") -> Operand:
+def vector(values: Iterable[int], element: str = "i32") -> Local:
     """A constant vector of integers."""
     items = [f"{element} {value}" for value in values]
-    return Operand(element, len(items), f"<{', '.join(items)}>")
+    return Local(element, len(items), f"<{', '.join(items)}>")
 
 
-class Function:
+class Routine:
     """One function under construction."""
 
     def __init__(self, name: str, parameters: dict[str, str], *, internal: bool = False) -> None:
         self.name = name
-        self.parameters = [Operand(element, 0, f"%{p}") for p, element in parameters.items()]
+        self.parameters = [Local(element, 0, f"%{p}") for p, element in parameters.items()]
         self._internal = internal
         self._counter = itertools.count()
         self._entry: list[str] = []
         self._lines: list[str] = []
         self._globals: dict[str, None] = {}
-        self._constants: dict[tuple[Node, int], Operand] = {}
+        self._constants: dict[tuple[Node, int], Local] = {}
 
     def do(self, instruction: str) -> None:
         """Append an instruction that has no result."""
         self._lines.append(f"  {instruction}")
 
-    def let(self, element: str, lanes: int, instruction: str) -> Operand:
+    def let(self, element: str, lanes: int, instruction: str) -> Local:
         """Append an instruction, and return its result."""
-        result = Operand(element, lanes, f"%v{next(self._counter)}")
+        result = Local(element, lanes, f"%v{next(self._counter)}")
         self.do(f"{result.name} = {instruction}")
         return result
 
-    def op(self, instruction: str, a: Operand, b: Operand | int) -> Operand:
+    def op(self, instruction: str, a: Local, b: Local | int) -> Local:
         """A binary instruction or a comparison."""
         right = literal(b, a.element, a.lanes) if isinstance(b, int) else b
         element = "i1" if "cmp" in instruction else a.element
         return self.let(element, a.lanes, f"{instruction} {a}, {right.name}")
 
-    def cast(self, instruction: str, x: Operand, element: str) -> Operand:
+    def cast(self, instruction: str, x: Local, element: str) -> Local:
         """A conversion of each lane."""
         return self.let(element, x.lanes, f"{instruction} {x} to {type_of(element, x.lanes)}")
 
-    def reshape(self, x: Operand, element: str, lanes: int) -> Operand:
+    def reshape(self, x: Local, element: str, lanes: int) -> Local:
         """The same bits as another number of lanes."""
         return self.let(element, lanes, f"bitcast {x} to {type_of(element, lanes)}")
 
-    def select(self, condition: Operand, a: Operand, b: Operand) -> Operand:
+    def select(self, condition: Local, a: Local, b: Local) -> Local:
         """`a` where the condition holds, else `b`."""
         return self.let(a.element, a.lanes, f"select {condition}, {a}, {b}")
 
-    def shuffle(self, a: Operand, b: Operand, picks: Iterable[int]) -> Operand:
+    def shuffle(self, a: Local, b: Local, picks: Iterable[int]) -> Local:
         """Lanes picked from two vectors."""
         mask = vector(picks)
         return self.let(a.element, mask.lanes, f"shufflevector {a}, {b}, {mask}")
 
-    def splat(self, x: Operand, lanes: int) -> Operand:
+    def splat(self, x: Local, lanes: int) -> Local:
         """A scalar in every lane. A vector is returned as it is."""
         if x.lanes == lanes:
             return x
         one = self.let(x.element, 1, f"insertelement <1 x {x.element}> poison, {x}, i32 0")
         return self.shuffle(one, one, [0] * lanes)
 
-    def intrinsic(self, name: str, *args: Operand, lanes: int | None = None) -> Operand:
+    def intrinsic(self, name: str, *args: Local, lanes: int | None = None) -> Local:
         """A call of `llvm.<name>`, overloaded on the first argument."""
         first = args[0]
         lanes = first.lanes if lanes is None else lanes
@@ -129,52 +129,52 @@ class Function:
             first.element, lanes, self._call(type_of(first.element, lanes), symbol, args)
         )
 
-    def _call(self, returned: str, symbol: str, args: Sequence[Operand]) -> str:
+    def _call(self, returned: str, symbol: str, args: Sequence[Local]) -> str:
         self._globals[f"declare {returned} {symbol}({', '.join(a.type for a in args)})"] = None
         return f"call {returned} {symbol}({', '.join(map(str, args))})"
 
-    def copy(self, target: Operand, source: Operand, size: Operand) -> None:
+    def copy(self, target: Local, source: Local, size: Local) -> None:
         """Copy bytes between places that do not overlap."""
         args = (target, source, size, literal(0, "i1"))
         self.do(self._call("void", "@llvm.memcpy.p0.p0.i64", args))
 
-    def clear(self, target: Operand, size: Operand) -> None:
+    def clear(self, target: Local, size: Local) -> None:
         """Set bytes to zero."""
         args = (target, literal(0, "i8"), size, literal(0, "i1"))
         self.do(self._call("void", "@llvm.memset.p0.i64", args))
 
-    def prefetch(self, pointer: Operand, cache: int) -> None:
+    def prefetch(self, pointer: Local, cache: int) -> None:
         """Ask for a line in the first or second cache. No address can make this hint fault."""
         flags = (literal(x, "i32") for x in (0, 4 - cache, 1))  # To read, how near, data.
         self.do(self._call("void", "@llvm.prefetch.p0", (pointer, *flags)))
 
-    def at(self, pointer: Operand, index: Operand | int, stride: int = 1) -> Operand:
+    def at(self, pointer: Local, index: Local | int, stride: int = 1) -> Local:
         """The address `index * stride` bytes past `pointer`."""
         offset = literal(index) if isinstance(index, int) else index
         return self.let("ptr", 0, f"getelementptr [{stride} x i8], {pointer}, {offset}")
 
-    def load(self, pointer: Operand, element: str, lanes: int = 0) -> Operand:
+    def load(self, pointer: Local, element: str, lanes: int = 0) -> Local:
         """Read memory of any alignment."""
         return self.let(element, lanes, f"load {type_of(element, lanes)}, {pointer}, align 1")
 
-    def store(self, value: Operand, pointer: Operand) -> None:
+    def store(self, value: Local, pointer: Local) -> None:
         """Write memory of any alignment."""
         self.do(f"store {value}, {pointer}, align 1")
 
     def load_array(
-        self, pointer: Operand, element: str, lanes: int, count: Operand | None = None
-    ) -> Operand:
+        self, pointer: Local, element: str, lanes: int, count: Local | None = None
+    ) -> Local:
         """Read an array's elements, where a bool is a byte. Past `count`, none is touched."""
         if element == "i1":
             return self.op("icmp ne", self.load_array(pointer, "i8", lanes, count), 0)
         if count is None:
             return self.load(pointer, element, lanes)
-        zeros = Operand(element, lanes, "zeroinitializer")
+        zeros = Local(element, lanes, "zeroinitializer")
         args = (pointer, literal(1, "i32"), self._first(count, lanes), zeros)
         symbol = f"@llvm.masked.load.{zeros.suffix}.p0"
         return self.let(element, lanes, self._call(zeros.type, symbol, args))
 
-    def store_array(self, value: Operand, pointer: Operand, count: Operand | None = None) -> None:
+    def store_array(self, value: Local, pointer: Local, count: Local | None = None) -> None:
         """The inverse of `load_array`."""
         if value.element == "i1":
             value = self.cast("zext", value, "i8")
@@ -184,23 +184,23 @@ class Function:
             args = (value, pointer, literal(1, "i32"), self._first(count, value.lanes))
             self.do(self._call("void", f"@llvm.masked.store.{value.suffix}.p0", args))
 
-    def _first(self, count: Operand, lanes: int) -> Operand:
+    def _first(self, count: Local, lanes: int) -> Local:
         bound = self.splat(self.cast("trunc", count, "i32"), lanes)
         return self.op("icmp slt", vector(range(lanes)), bound)
 
-    def word(self, table: Operand, index: Operand | int, element: str = "i64") -> Operand:
+    def word(self, table: Local, index: Local | int, element: str = "i64") -> Local:
         """An entry of a table of 64-bit words."""
         return self.load(self.at(table, index, 8), element)
 
-    def stack(self, size: int) -> Operand:
+    def stack(self, size: int) -> Local:
         """Uninitialised bytes that last until the function returns."""
         with self._in_entry():
             return self.let("ptr", 0, f"alloca [{size} x i8], align 64")
 
-    def variable(self, initial: Operand) -> Variable:
+    def variable(self, initial: Local) -> Cell:
         """A value that changes from one pass of a loop to the next."""
         with self._in_entry():
-            variable = Variable(self, self.let("ptr", 0, f"alloca {initial.type}"), initial)
+            variable = Cell(self, self.let("ptr", 0, f"alloca {initial.type}"), initial)
         variable.set(initial)
         return variable
 
@@ -211,7 +211,7 @@ class Function:
         self._lines = lines
 
     @contextlib.contextmanager
-    def when(self, condition: Operand) -> Iterator[None]:
+    def when(self, condition: Local) -> Iterator[None]:
         """Code that runs only if the condition holds."""
         label = f"when{next(self._counter)}"
         self.do(f"br {condition}, label %{label}, label %{label}.end\n{label}:")
@@ -219,7 +219,7 @@ class Function:
         self.do(f"br label %{label}.end\n{label}.end:")
 
     @contextlib.contextmanager
-    def either(self, condition: Operand) -> Iterator[Callable[[], None]]:
+    def either(self, condition: Local) -> Iterator[Callable[[], None]]:
         """Code for when the condition holds, then, after a call of the result, for when not."""
         label = f"either{next(self._counter)}"
         self.do(f"br {condition}, label %{label}, label %{label}.else\n{label}:")
@@ -227,7 +227,7 @@ class Function:
         self.do(f"br label %{label}.end\n{label}.end:")
 
     @contextlib.contextmanager
-    def loop(self, begin: Operand, end: Operand, step: Operand | int = 1) -> Iterator[Operand]:
+    def loop(self, begin: Local, end: Local, step: Local | int = 1) -> Iterator[Local]:
         """Code that runs for each counter value from `begin` up to `end`."""
         label, counter = f"loop{next(self._counter)}", self.variable(begin)
         self.do(f"br label %{label}\n{label}:")
@@ -238,7 +238,7 @@ class Function:
         counter.set(self.op("add nsw", current, step))
         self.do(f"br label %{label}\n{label}.end:")
 
-    def constant(self, node: Node, lanes: int) -> Operand:
+    def constant(self, node: Node, lanes: int) -> Local:
         """A `const` node. Floats are hidden from LLVM, whose folding knows of no flush mode."""
         element = element_of(node.dtype)
         if node.dtype not in dtypes.WIDE:
@@ -253,7 +253,7 @@ class Function:
                 self._constants[node, lanes] = self.splat(value, lanes)
         return self._constants[node, lanes]
 
-    def compute(self, node: Node, args: Sequence[Operand]) -> Operand:
+    def compute(self, node: Node, args: Sequence[Local]) -> Local:
         """The instruction for a node that works lane by lane."""
         x, element = args[0], element_of(node.dtype)
         is_float = node.args[0].dtype in dtypes.WIDE
@@ -274,7 +274,7 @@ class Function:
         instruction = (_FLOAT if is_float else _INTEGER)[node.op]
         return self.op(instruction + (" contract" if node.attr == LOOSE else ""), *args)
 
-    def _convert(self, x: Operand, source: str, target: str) -> Operand:
+    def _convert(self, x: Local, source: str, target: str) -> Local:
         element, grows = element_of(target), dtypes.itemsize(target) > dtypes.itemsize(source)
         if source in dtypes.WIDE and target in dtypes.WIDE:
             return self.cast("fpext" if grows else "fptrunc", x, element)
@@ -293,22 +293,22 @@ class Function:
         return [*self._globals, f"define {head} {{\n{body}\n  ret void\n}}"]
 
 
-class Variable(NamedTuple):
+class Cell(NamedTuple):
     """A place on the stack, which LLVM turns into a register."""
 
-    function: Function
-    pointer: Operand
-    like: Operand
+    function: Routine
+    pointer: Local
+    like: Local
 
-    def get(self) -> Operand:
+    def get(self) -> Local:
         """The current value."""
         return self.function.load(self.pointer, self.like.element, self.like.lanes)
 
-    def set(self, value: Operand) -> None:
+    def set(self, value: Local) -> None:
         """Replace the value."""
         self.function.store(value, self.pointer)
 
 
-def module(*functions: Function) -> str:
+def module(*functions: Routine) -> str:
     """The text of a module with these functions."""
     return "\n".join(dict.fromkeys(part for function in functions for part in function.parts()))

@@ -43,7 +43,7 @@ def lowered(kernel: Kernel, machine: Machine) -> Kernel:
 
 def kernel_source(kernel: Kernel, machine: Machine, variant: Variant | None = None) -> str:
     """The module for a lowered kernel. One over rows needs a variant."""
-    elements: list[ir.Function] = []
+    elements: list[ir.Routine] = []
     if variant:
         writer = Across if variant.across else Segments if variant.in_segments else Along
         elements = [writer(kernel, machine, variant).write()]

@@ -14,7 +14,7 @@ from samebits.graph.kernel import Kernel, Output
 from samebits.graph.node import Level, Node
 from samebits.graph.rows import IDENTITIES, RADIX, TILE, Pass
 from samebits.graph.value import const
-from samebits.targets.llvm.ir import Operand, element_of, literal
+from samebits.targets.llvm.ir import Local, element_of, literal
 from samebits.targets.llvm.stages import WORKSPACE, Columns, Stage, load_carried
 from samebits.targets.llvm.tiles import Halves, Tiling
 from samebits.targets.machine import Machine
@@ -52,8 +52,8 @@ class Tile(NamedTuple):
 
     values: dict[Node, Halves]
     """At first the values of its rows, and the index."""
-    places: dict[Buffer, Operand]
-    number: Operand
+    places: dict[Buffer, Local]
+    number: Local
     """Which of the tiles in the workspace is its own."""
 
 
@@ -96,12 +96,12 @@ class RowWriter(abc.ABC):
     def write(self) -> Stage:
         """The function."""
 
-    def axes(self, buffer: Buffer, *, positions: bool) -> Operand:
+    def axes(self, buffer: Buffer, *, positions: bool) -> Local:
         """The table of a tensor's outer axes, or of those along a row."""
         column = len(Geometry._fields) + 2 * self.tensors.index(buffer) + positions
         return self.f.table(self.f.word(self.geometry, column))
 
-    def offset(self, axes: Operand, number: Operand) -> Operand:
+    def offset(self, axes: Local, number: Local) -> Local:
         """How many elements from the first one lies that has this number in a table's axes."""
         f = self.f
         count, rest, total = f.word(axes, 0), f.variable(number), f.variable(literal(0))
@@ -113,25 +113,25 @@ class RowWriter(abc.ABC):
             rest.set(f.op("udiv", rest.get(), length))
         return f.op("add", total.get(), f.op("mul", rest.get(), f.word(f.at(axes, count, 16), 0)))
 
-    def moved(self, buffer: Buffer, place: Operand, elements: Operand) -> Operand:
+    def moved(self, buffer: Buffer, place: Local, elements: Local) -> Local:
         """An address some elements further on."""
         return self.f.at(place, elements, dtypes.itemsize(dtype_of(buffer)))
 
-    def at_tile(self, buffer: Buffer, place: Operand, tile: Operand) -> Operand:
+    def at_tile(self, buffer: Buffer, place: Local, tile: Local) -> Local:
         """An address some tiles further on, in the direction of the lanes."""
         return self.moved(buffer, place, self.f.op("mul", tile, TILE * self.lanes.get(buffer, 1)))
 
-    def shared(self, node: Node) -> Operand:
+    def shared(self, node: Node) -> Local:
         """A value that all rows have in common, in every lane."""
         if node.op == "row_length":
             return self.f.splat(self.f.cast("trunc", self.length, "i32"), LANES)
         return self.f.constant(node, LANES) if node.op == "const" else self._carried[node]
 
-    def identity(self, reduction: Node) -> Operand:
+    def identity(self, reduction: Node) -> Local:
         """What a reduction starts from."""
         return self.shared(const(IDENTITIES[reduction.op], reduction.dtype).node)
 
-    def combine(self, reduction: Node, a: Operand, b: Operand) -> Operand:
+    def combine(self, reduction: Node, a: Local, b: Local) -> Local:
         """One step of a reduction. Only `b` may be a NaN that a maximum must pass over."""
         if reduction.op == "row_sum":
             return self.f.op("fadd", a, b)
@@ -144,7 +144,7 @@ class RowWriter(abc.ABC):
         found = tuple(node for node in self.kept if node in seen)
         return rows.walk(step.roots, found), found
 
-    def work(self, step: Pass, tiles: list[Tile], count: Operand | None) -> list[list[Halves]]:
+    def work(self, step: Pass, tiles: list[Tile], count: Local | None) -> list[list[Halves]]:
         """Do a pass's work on some tiles, and return what each adds to each reduction.
 
         `count` is how many elements of a tile are real, if not all.
@@ -182,12 +182,12 @@ class RowWriter(abc.ABC):
         a, b = (self.f.compute(node, [values[arg][h] for arg in node.args]) for h in (0, 1))
         return a, b
 
-    def keep(self, halves: Halves, pointer: Operand, dtype: str) -> None:
+    def keep(self, halves: Halves, pointer: Local, dtype: str) -> None:
         """Store two vectors as they are."""
         for i, half in enumerate(halves):
             self.f.store_array(half, self.f.at(pointer, i * LANES * dtypes.itemsize(dtype)))
 
-    def recall(self, pointer: Operand, dtype: str) -> Halves:
+    def recall(self, pointer: Local, dtype: str) -> Halves:
         """Load what `keep` stored."""
         places = (self.f.at(pointer, i * LANES * dtypes.itemsize(dtype)) for i in (0, 1))
         a, b = (self.f.load_array(place, element_of(dtype), LANES) for place in places)
@@ -197,7 +197,7 @@ class RowWriter(abc.ABC):
         self,
         step: Pass,
         begin: Callable[[int], None],
-        add_tiles: Callable[[Operand, Operand], None],
+        add_tiles: Callable[[Local, Local], None],
         merge: Callable[[int], None],
     ) -> int:
         """Visit a row's tiles in the order of its sum. Returns the level that holds the result.
@@ -209,7 +209,7 @@ class RowWriter(abc.ABC):
         ordered = any(reduction.op == "row_sum" for reduction in step.reductions)
         top = self.variant.depth - 1 if ordered else 0
 
-        def visit(level: int, first: Operand, end: Operand) -> None:
+        def visit(level: int, first: Local, end: Local) -> None:
             begin(level)
             if level == 0:
                 add_tiles(first, end)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from samebits.graph.kernel import Kernel, Output
 from samebits.graph.node import Level, Node
-from samebits.targets.llvm.ir import Function, Operand, element_of
+from samebits.targets.llvm.ir import Local, Routine, element_of
 
 FRAME, NOWHERE, WORKSPACE, PLAN = 0, 1, 4, 6
 """Entries of a call's address table: its zeroed working memory, a null pointer, the threads'
@@ -34,7 +34,7 @@ class Columns:
         return 4 + len(self.kernel.inputs) + 2 * self.kernel.outputs.index(output)
 
 
-class Stage(Function):
+class Stage(Routine):
     """A function that the runtime calls to do the part from `begin` to `end` of a stage."""
 
     def __init__(self, name: str, kernel: Kernel) -> None:
@@ -43,33 +43,33 @@ class Stage(Function):
         self.addresses, self.record, self.begin, self.end, self.thread = self.parameters
         self.columns = Columns(kernel)
 
-    def pointer(self, column: int, record: Operand | None = None) -> Operand:
+    def pointer(self, column: int, record: Local | None = None) -> Local:
         """The address that a column of a record stands for."""
         return self.word(self.addresses, self.word(record or self.record, column), "ptr")
 
-    def table(self, offset: Operand) -> Operand:
+    def table(self, offset: Local) -> Local:
         """The address of one of the plan's tables."""
         return self.at(self.word(self.addresses, PLAN, "ptr"), offset)
 
-    def scratch(self, record: Operand | None = None) -> Operand:
+    def scratch(self, record: Local | None = None) -> Local:
         """The address of a leaf's carried scalars, which take 8 bytes each."""
         frame = self.word(self.addresses, FRAME, "ptr")
         return self.at(frame, self.word(record or self.record, Columns.SCRATCH))
 
 
-def load_carried(f: Function, kernel: Kernel, scratch: Operand) -> dict[Node, Operand]:
+def load_carried(f: Routine, kernel: Kernel, scratch: Local) -> dict[Node, Local]:
     """Read what the scalar stage left for a leaf."""
     return {
         node: f.word(scratch, i, element_of(node.dtype)) for i, node in enumerate(kernel.carried)
     }
 
 
-def scalar_stage(kernel: Kernel) -> Function:
+def scalar_stage(kernel: Kernel) -> Routine:
     """Computes the scalars of a range of leaves, whose records lie side by side."""
     f = Stage("scalars", kernel)
-    values: dict[Node, Operand] = {}
+    values: dict[Node, Local] = {}
 
-    def compute(level: Level, record: Operand) -> None:
+    def compute(level: Level, record: Local) -> None:
         for node in kernel.scalar_nodes:
             if node.level is not level:
                 continue

@@ -6,9 +6,9 @@ import dataclasses
 from typing import TypeAlias
 
 from samebits.arrays import dtypes
-from samebits.targets.llvm.ir import Function, Operand, element_of, vector
+from samebits.targets.llvm.ir import Local, Routine, element_of, vector
 
-Halves: TypeAlias = tuple[Operand, Operand]
+Halves: TypeAlias = tuple[Local, Local]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,28 +34,26 @@ class Tiling:
             return range(half, self.size, 2)
         return range(half * self.lanes, (half + 1) * self.lanes)
 
-    def index(self, f: Function, tile: Operand, half: int) -> Operand:
+    def index(self, f: Routine, tile: Local, half: int) -> Local:
         """The int32 positions of a vector's elements, in tile number `tile`."""
         start = f.splat(f.op("mul", f.cast("trunc", tile, "i32"), self.lanes), self.lanes)
         if self.paired:
             return f.op("or", f.op("shl", f.op("or", start, vector(range(self.lanes))), 1), half)
         return f.op("or", f.op("shl", start, 1), vector(self.positions(half)))
 
-    def below(self, f: Function, count: Operand, half: int) -> Operand:
+    def below(self, f: Routine, count: Local, half: int) -> Local:
         """Which of a vector's elements are among the first `count` of the tile."""
         bound = f.splat(f.cast("trunc", count, "i32"), self.lanes)
         return f.op("icmp slt", vector(self.positions(half)), bound)
 
     def prefetch(
-        self, f: Function, pointer: Operand, dtype: str, *, ahead: int = 2048, cache: int = 1
+        self, f: Routine, pointer: Local, dtype: str, *, ahead: int = 2048, cache: int = 1
     ) -> None:
         """Ask for the tile that lies some bytes ahead: the CPU's prefetcher stops at each page."""
         for line in range(0, self.size * dtypes.itemsize(dtype), 64):
             f.prefetch(f.at(pointer, ahead + line), cache)
 
-    def load(
-        self, f: Function, pointer: Operand, dtype: str, count: Operand | None = None
-    ) -> Halves:
+    def load(self, f: Routine, pointer: Local, dtype: str, count: Local | None = None) -> Halves:
         """Read a tile, or only its first `count` elements."""
         if dtype == "bool":
             a, b = (f.op("icmp ne", half, 0) for half in self.load(f, pointer, "int8", count))
@@ -71,11 +69,11 @@ class Tiling:
 
     def store(
         self,
-        f: Function,
+        f: Routine,
         halves: Halves,
-        pointer: Operand,
+        pointer: Local,
         dtype: str,
-        count: Operand | None = None,
+        count: Local | None = None,
     ) -> None:
         """Write a tile, or only its first `count` elements."""
         bits = 8 * dtypes.itemsize(dtype)

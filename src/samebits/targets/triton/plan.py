@@ -35,7 +35,7 @@ _Words: TypeAlias = dict[str, Sequence[_Word]]
 """Words by name, one for each leaf."""
 
 
-class Step(NamedTuple):
+class Job(NamedTuple):
     """One launch on the device."""
 
     source: Source
@@ -63,7 +63,7 @@ class Plan:
         self._now |= {r: (_TABLE, 8 * i) for i, r in enumerate(program.numbers.values())}
         first_result = _FIRST_ARRAY + program.arity
         self._next = {r: (first_result + i, 0) for i, r in enumerate(program.returned(in_place))}
-        self.steps: list[Step] = []
+        self.jobs: list[Job] = []
         for launch in program.launches:
             self._launch(launch)
 
@@ -119,7 +119,7 @@ class Plan:
 
         if needs_scalar_stage(kernel):
             words["scratch"] = [self._reserve(8 * len(kernel.carried)) for _ in launch.ranks]
-            self._step(scalar_stage(kernel, many), 1, words)
+            self._job(scalar_stage(kernel, many), 1, words)
         if kernel.over_rows:
             self._rows(launch, kernel, words)
         elif kernel.element_outputs:
@@ -127,22 +127,22 @@ class Plan:
             chunk = min(MAX_CHUNK, TILE * max(1, sum(sizes) // (TILE * _PROGRAMS)))
             *firsts, programs = itertools.accumulate((-(-n // chunk) for n in sizes), initial=0)
             words |= _numbers(size=sizes, first=firsts, chunk=[chunk])
-            self._step(element_stage(kernel, many, moves), programs, words)
+            self._job(element_stage(kernel, many, moves), programs, words)
 
     def _rows(self, launch: Launch, kernel: Kernel, words: _Words) -> None:
         walk = walk_of(self._program, launch, kernel, self._strides)
         variant, programs, geometry = batching(kernel, walk, launch.in_segments, self._aligned)
         words |= _numbers(**{name: [number] for name, number in geometry.items()})
-        self._step(row_stage(kernel, variant), programs, words)
+        self._job(row_stage(kernel, variant), programs, words)
 
-    def _step(self, source: Source, programs: int, words: _Words) -> None:
+    def _job(self, source: Source, programs: int, words: _Words) -> None:
         if not programs:
             return
         words = words | {"table": [(_TABLE, 8 * len(self._table))]}
         self._table += [word for name in source.columns for word in words[name]]
         first = len(self._parameters)
         self._parameters += [words[name][0] for name in source.parameters]
-        self.steps.append(Step(source, programs, slice(first, len(self._parameters))))
+        self.jobs.append(Job(source, programs, slice(first, len(self._parameters))))
 
 
 def _numbers(**columns: Sequence[int]) -> _Words:

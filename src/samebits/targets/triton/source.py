@@ -53,7 +53,7 @@ def pointer(address: str, dtype: str, *, aligned: bool = False) -> str:
     return f"{address}.to({kind})"
 
 
-class Function:
+class Routine:
     """One kernel under construction. Every value gets a variable of its own."""
 
     def __init__(self, name: str, warps: int) -> None:

@@ -17,7 +17,7 @@ import functools
 
 from samebits.graph.kernel import Kernel, Output
 from samebits.graph.node import Level, Node
-from samebits.targets.triton.source import Function, Source, Values, pointer
+from samebits.targets.triton.source import Routine, Source, Values, pointer
 
 WARP = 32
 _LEAVES_AT_ONCE = 256
@@ -31,7 +31,7 @@ def needs_scalar_stage(kernel: Kernel) -> bool:
     )
 
 
-class Stage(Function):
+class Stage(Routine):
     """A kernel's code for one leaf, whose words are parameters, or for `many`, from a table."""
 
     def __init__(self, name: str, kernel: Kernel, warps: int, *, many: bool) -> None:
@@ -123,7 +123,7 @@ def scalar_stage(kernel: Kernel, many: bool) -> Source:
 
 def word_writer(count: int) -> Source:
     """A kernel that takes an address and `count` words, and writes them there."""
-    f = Function("words", warps=1)
+    f = Routine("words", warps=1)
     place = f.let(pointer(f.parameter("place"), "int64"))
     for i in range(count):
         f.store(f"{place} + {i}", f.parameter(f"word.{i}"), "int64")

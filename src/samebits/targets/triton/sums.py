@@ -11,13 +11,13 @@ from typing import NamedTuple
 from samebits.graph.kernel import Kernel, Tracer
 from samebits.graph.rows import LANE_STEPS, RADIX, TILE
 from samebits.targets.triton.lowering import lowered
-from samebits.targets.triton.source import Function
+from samebits.targets.triton.source import Routine
 
 
 class Sums(NamedTuple):
     """Writes the sums of blocks of `rows` rows by `width` elements, both powers of two."""
 
-    f: Function
+    f: Routine
     rows: int
     width: int
 

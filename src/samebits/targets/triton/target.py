@@ -76,14 +76,14 @@ class _Call(Binding):
             if memory is not None and room:
                 self._fill(memory, table, numbers)
             with interrupts.held() if self._in_place else contextlib.nullcontext():
-                for step, launch in zip(plan.steps, launchers, strict=True):
-                    launch(*parameters[step.parameters])
+                for job, launch in zip(plan.jobs, launchers, strict=True):
+                    launch(*parameters[job.parameters])
                 interrupts.together(writers)
 
     def _compile(self, aligned: bool) -> tuple[Plan, list[Callable[..., None]]]:
         """Every kernel is loaded before the first one writes."""
         plan = Plan(self._program, in_place=self._in_place, strides=self.strides, aligned=aligned)
-        launchers = [self._driver.launcher(step.source, step.programs) for step in plan.steps]
+        launchers = [self._driver.launcher(job.source, job.programs) for job in plan.jobs]
         return self._plans.setdefault(aligned, (plan, launchers))
 
     def _fill(
