@@ -11,7 +11,7 @@ import pytest
 import samebits as sb
 import samebits.optax as sbo
 
-from support import MASTER, STOCHASTIC, Backend, as_dtype, assert_same_bits, final
+from support import MASTER, STOCHASTIC, Backend, as_dtype, assert_same_bits, final, sharding
 
 
 def data(rng, dtype, steps=10):
@@ -183,3 +183,11 @@ def test_apply_if_finite_on_half_weights_with_float32_gradients():
 def test_the_functional_names_are_refused():
     with pytest.raises(TypeError, match="no argument 'lr'"):
         sbo.adamw(0.1, lr=0.5)
+
+
+@pytest.mark.parametrize("options", [{"skip_nonfinite": True}, {"moments": "int8"}])
+def test_updates_are_split_as_their_weights_on_an_explicit_mesh(options):
+    layout = sharding("x", None, explicit=True)
+    tx, w = sbo.sgd(0.1, 0.9, **options), jax.device_put(jnp.ones((4, 32)), layout)
+    with jax.set_mesh(layout.mesh):
+        assert jax.eval_shape(tx.update, w, tx.init(w), w)[0].sharding.spec == layout.spec

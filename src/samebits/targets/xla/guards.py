@@ -67,6 +67,12 @@ def _guarded(kernel: Kernel, compiled: bool) -> Kernel:
     )
 
 
+def _split_like(new: Array, streams: list[Array]) -> Array:
+    """A new array starts replicated, but on an explicit mesh must be split as its sources are."""
+    layouts = [jax.typeof(x).sharding for x in streams if x.shape == new.shape]
+    return next((jax.sharding.reshard(new, x) for x in layouts if any(x.spec)), new)
+
+
 class _JaxInterpreter(Interpreter):
     """What JAX needs of an interpreter in any case: no tracer in a cache, and no int64."""
 
@@ -139,6 +145,10 @@ class Guarded(_JaxInterpreter):
         self, kernel: Kernel, carried: list[Array], streams: list[Array], old: list[Array]
     ) -> list[Array]:
         compute = functools.partial(super().elements, kernel)
+        old = [
+            x if output.slot in (n.attr for n in kernel.streams) else _split_like(x, streams)
+            for output, x in zip(kernel.element_outputs, old, strict=True)
+        ]
         layouts = [jax.typeof(x).sharding for x in old]
         mesh = max((layout.mesh for layout in layouts), key=lambda mesh: len(mesh.explicit_axes))
         if mesh.explicit_axes and any(node.level is Level.GROUP for node in kernel.nodes):
