@@ -87,7 +87,7 @@ class Transformation(Optimizer):
             )
         deltas = batch.deltas(like_params(structure, updates, "updates"), lr_scale)
         return structure.unflatten(deltas), State(
-            self._pad(state_of(batch, structure), structure), plateau
+            self._pad(state_of(batch, structure, state.optimizer), structure), plateau
         )
 
     def _choose(

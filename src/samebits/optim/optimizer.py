@@ -11,7 +11,7 @@ from samebits.arrays import arguments, interrupts, trees
 from samebits.arrays.finding import find_library, library_of
 from samebits.arrays.library import NUMPY, Array, under_dynamo, untraced
 from samebits.arrays.trees import Structure, Tree
-from samebits.optim import settings
+from samebits.optim import partitioning, settings
 from samebits.optim.batch import Batch
 from samebits.optim.names import bare_in_tree
 from samebits.optim.rule import Rule
@@ -139,14 +139,14 @@ class Optimizer:
         library = find_library(state.step)
         if not donate or library is None or library.mutable:
             step()
-            return structure.unflatten(batch.weights), state_of(batch, structure)
+            return structure.unflatten(batch.weights), state_of(batch, structure, state)
         donated = batch.arrays()
         try:
             with interrupts.held() as signals:
                 step()
                 if signals:
                     _hand_back(donated, batch)
-            return structure.unflatten(batch.weights), state_of(batch, structure)
+            return structure.unflatten(batch.weights), state_of(batch, structure, state)
         except BaseException:
             _hand_back(donated, batch)
             raise
@@ -162,7 +162,7 @@ class Optimizer:
         """Parameters and state that hold the weights `master`: the inverse of `master_params`."""
         batch, structure = self._batch(params, state)
         batch.load_masters(like_params(structure, master, "master"), in_place=False)
-        return structure.unflatten(batch.weights), state_of(batch, structure)
+        return structure.unflatten(batch.weights), state_of(batch, structure, state)
 
     def convert(self, params: Tree, state: OptimizerState) -> tuple[Tree, OptimizerState]:
         """Parameters and state of the same rule, moved from any storage to this optimizer's.
@@ -204,11 +204,9 @@ class Optimizer:
         run_state = run_state_of(state)
         weights, structure = trees.flatten(params)
         states: list[LeafState] = [{} for _ in weights]
-        for slot, tree in {
-            "step": state.counts,
-            "identity": state.identities,
-            **state.buffers,
-        }.items():
+        for slot, tree in slot_trees(state).items():
+            if partitioning.are_possible(structure):
+                tree = partitioning.copied(params, tree)
             arrays = structure.leaves_of(tree, "The state", _FROM_INIT)
             for leaf, array in zip(states, arrays, strict=True):
                 if array is not None:
@@ -254,11 +252,23 @@ def run_state_of(state: OptimizerState) -> dict[str, Any]:
     return dict(zip(RUN_SPECS, state, strict=False))
 
 
-def state_of(batch: Batch, structure: Structure) -> OptimizerState:
-    """The state of a batch, as trees."""
+def slot_trees(state: OptimizerState) -> dict[str, Tree]:
+    """The trees of a state, by the name that each leaf has for its part."""
+    return {"step": state.counts, "identity": state.identities, **state.buffers}
+
+
+def state_of(
+    batch: Batch, structure: Structure, like: OptimizerState | None = None
+) -> OptimizerState:
+    """The state of a batch, as trees. They have Flax's annotations as those of `like` do."""
 
     def tree(slot: str) -> Tree:
-        return structure.unflatten([state.get(slot) for state in batch.states])
+        made = structure.unflatten([state.get(slot) for state in batch.states])
+        if not partitioning.are_possible(structure):
+            return made
+        if like:
+            return partitioning.copied(slot_trees(like)[slot], made)
+        return partitioning.fitted(structure.unflatten(batch.weights), made)
 
     slots = set().union(*batch.states) - {"step", "identity"}
     buffers = {slot: tree(slot) for slot in sorted(slots)}

@@ -14,7 +14,7 @@ from samebits.arrays.finding import library_of
 from samebits.arrays.torch import TORCH
 from samebits.arrays.trees import Tree
 from samebits.optim import settings
-from samebits.optim.optimizer import run_state_of, state_of
+from samebits.optim.optimizer import run_state_of, slot_trees, state_of
 from samebits.optim.state import OptimizerState, spec_of
 from samebits.torch import groups, sharding
 from samebits.torch.optimizer import Optimizer
@@ -54,8 +54,7 @@ def from_functional(optimizer: Optimizer, params: Tree, state: OptimizerState) -
                 f"The parameter {name!r} is {spec_of(theirs)} in params, but {spec_of(ours)} in "
                 "the optimizer. Cast or reshape the model to match."
             )
-    slots = {"step": state.counts, "identity": state.identities, **state.buffers}
-    named = {slot: trees.by_name(tree) for slot, tree in slots.items()}
+    named = {slot: trees.by_name(tree) for slot, tree in slot_trees(state).items()}
     saved = optimizer.state_dict()
     saved["state"] = {
         i: {slot: _copy(found[name]) for slot, found in named.items() if name in found}

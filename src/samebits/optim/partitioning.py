@@ -1,0 +1,77 @@
+"""Flax's annotations, which name a mesh axis for each axis of a parameter.
+
+They are part of a tree's structure, so a state's trees inherit them. But a count has no axes, and
+the scales of int8 moments have at most the first.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import optree
+
+from samebits.arrays.library import Array
+from samebits.arrays.trees import Structure, Tree
+
+_NNX_KEYS = ("out_sharding", "optimizer_sharding", "sharding_names")
+
+
+def are_possible(structure: Structure) -> bool:
+    """Whether a tree of this structure may have annotations. Only JAX flattens Flax's nodes."""
+    return "flax" in sys.modules and not isinstance(structure.definition, optree.PyTreeSpec)
+
+
+def copied(source: Tree, tree: Tree) -> Tree:
+    """`tree` with the annotations of `source`, which is otherwise of the same structure."""
+    return _map(_holding, source, tree)
+
+
+def fitted(params: Tree, tree: Tree) -> Tree:
+    """A tree of the state, with each parameter's annotation cut to what its array there has."""
+    return _map(_fitted, params, tree)
+
+
+def _is_box(node: object) -> bool:
+    nnx, meta = sys.modules.get("flax.nnx"), sys.modules["flax.core.meta"]
+    return isinstance(node, (meta.Partitioned, nnx.Variable) if nnx else meta.Partitioned)
+
+
+def _map(function: Callable[[Any, Any], Any], source: Tree, tree: Tree) -> Tree:
+    jax = sys.modules["jax"]
+    boxes = list(filter(_is_box, jax.tree.leaves(source, is_leaf=_is_box)))
+    nodes, definition = jax.tree.flatten(tree, is_leaf=_is_box)
+    if len(boxes) != sum(map(_is_box, nodes)):
+        return tree  # Whoever reads it will say how the structures differ.
+    supply = iter(boxes)
+    return definition.unflatten(function(next(supply), x) if _is_box(x) else x for x in nodes)
+
+
+def _holding(box: Any, other: Any) -> Any:
+    """A new box like the first, around what the other holds."""
+    flatten = sys.modules["jax"].tree.flatten
+    content = flatten(other, is_leaf=lambda node: node is not other)[0]
+    return flatten(box, is_leaf=lambda node: node is not box)[1].unflatten(content)
+
+
+def _fitted(param: Any, other: Any) -> Any:
+    box, leaves = _holding(param, other), sys.modules["jax"].tree.leaves
+    for weight, array in zip(leaves(param)[:1], leaves(box), strict=False):
+        if array.shape[: weight.ndim] == weight.shape:
+            continue
+        if not hasattr(box, "set_metadata"):
+            return box.replace(names=_cut(box.names, array))
+        for key, annotation in dict(box.get_metadata()).items():
+            if key in _NNX_KEYS and annotation:
+                box.set_metadata(key, _cut(annotation, array))
+    return box
+
+
+def _cut(annotation: Any, array: Array) -> Any:
+    """Scales in a matrix have their weight's rows. Anything else is replicated."""
+    annotation = getattr(annotation, "sharding", annotation)  # A Format's layout cannot fit.
+    if hasattr(annotation, "spec"):
+        return annotation.update(spec=sys.modules["jax"].P(*_cut(annotation.spec, array)))
+    rows: Sequence[Any] = annotation[:1] if array.ndim == 2 else ()
+    return (*rows, *[None] * (array.ndim - len(rows)))
