@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -51,6 +52,14 @@ class Jax(Library):
         if self.is_traced(array) or array.is_deleted():
             return False
         return array.is_fully_addressable and all(d.platform == "cpu" for d in array.devices())
+
+    @contextlib.contextmanager
+    def computing(self) -> Iterator[None]:
+        with jax.debug_nans(False), jax.debug_infs(False), jax.numpy_rank_promotion("allow"):
+            yield
+
+    def traps(self, number: float) -> bool:
+        return bool(jax.debug_nans.value if np.isnan(number) else jax.debug_infs.value)
 
     def from_numpy(self, host: np.ndarray[Any, Any], device: Any = None) -> Array:
         return jnp.array(host, dtype=self.dtype(dtypes.name_of(host.dtype)))

@@ -108,6 +108,10 @@ class Library:
         """A context for our own arithmetic, in which overflow is no cause for a warning."""
         return np.errstate(all="ignore")
 
+    def traps(self, number: float) -> bool:
+        """Whether the user has made it an error for any array to hold this inf or NaN."""
+        return False
+
     def from_numpy(self, host: np.ndarray[Any, Any], device: Any = None) -> Array:
         """A copy of a NumPy array in this library, bit for bit."""
         dtype = self.dtype(dtypes.name_of(host.dtype))

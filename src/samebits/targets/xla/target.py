@@ -59,10 +59,12 @@ class Xla(Target):
 
 def _vector(numbers: list[Any], dtype: str) -> Array:
     if any(isinstance(number, jax.Array) for number in numbers):
-        return jnp.stack([_INTERPRETERS[False].number(number, dtype) for number in numbers])
+        with JAX.computing():
+            return jnp.stack([_INTERPRETERS[False].number(number, dtype) for number in numbers])
     return np.array(numbers, dtypes.NUMPY[dtype])
 
 
+@JAX.computing()
 def _interpret(interpreter: Interpreter, program: Program, *operands: Array) -> list[Array]:
     if interpreter is not _SMOOTH:  # XLA must not learn what an operand was computed from.
         operands = _behind_barriers(operands)
