@@ -41,6 +41,8 @@ def reduce_on_plateau(
 
     def update(updates: Tree, state: Any, params: Tree = None, *, value: Any, **_: Any) -> Any:
         state = machine.update(jax.tree.map(jnp.asarray, state), value)
-        return jax.tree.map(lambda x: (state.scale * x).astype(jnp.result_type(x)), updates), state
+        with jax.numpy_dtype_promotion("standard"):
+            scaled = jax.tree.map(lambda x: (state.scale * x).astype(jnp.result_type(x)), updates)
+        return scaled, state
 
     return optax.GradientTransformationExtraArgs(init, update)

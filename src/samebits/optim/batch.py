@@ -135,9 +135,9 @@ class Batch(Lineup):
             self._require_closed_window()
         self._run(Convert, active=foreign)
         if rescales:
-            library, fresh = library_of(scale, "loss_scale"), initial_run_state(self.run)
-            for name in ("loss_scale", "good_steps"):
-                self.run_state[name] = library.from_numpy(fresh[name], library.device(scale))
+            library = library_of(scale, "loss_scale")
+            fresh = initial_run_state(self.run, library, library.device(scale))
+            self.run_state.update({name: fresh[name] for name in ("loss_scale", "good_steps")})
         for i in itertools.compress(range(len(foreign)), foreign):
             state = self.states[i]
             if not state.keys() >= wanted[i].keys():  # Accumulation is new.

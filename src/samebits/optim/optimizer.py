@@ -95,9 +95,7 @@ class Optimizer:
         ]
         library = library_of(weights[0], "params") if weights else NUMPY
         device = library.device(weights[0]) if weights else None
-        run_state = {
-            k: library.from_numpy(x, device) for k, x in initial_run_state(self._run).items()
-        }
+        run_state = initial_run_state(self._run, library, device)
         batch = Batch(
             self._run, chosen, structure.names, choices, weights, states, run_state, names
         )

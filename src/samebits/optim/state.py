@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from samebits.arrays import dtypes
 from samebits.arrays.finding import library_of
-from samebits.arrays.library import Array
+from samebits.arrays.library import Array, Library
 from samebits.arrays.trees import Tree
 from samebits.graph.node import BLOCK, Level
 from samebits.graph.noise import identity
@@ -29,7 +29,8 @@ class OptimizerState(NamedTuple):
     Attributes:
         step: How many steps have been applied. It drives schedules.
         skipped: How many were left out because a gradient was not finite.
-        grad_norm: The last norm, unscaled and before clipping. NaN without `max_grad_norm`.
+        grad_norm: The last norm, unscaled and before clipping. Until one is measured, which takes
+            `max_grad_norm`, it is NaN, or -1 under `jax_debug_nans`.
         loss_scale: What to multiply the next loss by. 1 without `loss_scale`.
         good_steps: Finite steps since the loss scale last changed. -1 if it cannot fall further.
         pending: Gradients accumulated since the last step.
@@ -67,14 +68,19 @@ RUN_SPECS = {
 }
 
 
-def initial_run_state(run: Run) -> dict[str, np.ndarray[tuple[int, ...], np.dtype[np.generic]]]:
-    """The scalars of a new state, in NumPy."""
-    words = np.array([run.seed & 0xFFFFFFFF, run.seed >> 32], np.uint32).view(np.int32)
-    values = {"grad_norm": math.nan, "loss_scale": run.initial_scale, "first_nonfinite": -1}
-    return {
-        name: words if name == "seed" else np.array(values.get(name, 0), spec.dtype)
-        for name, spec in RUN_SPECS.items()
+def initial_run_state(run: Run, library: Library, device: Any = None) -> dict[str, Array]:
+    """The scalars of a new state."""
+    values = {
+        "grad_norm": -1 if library.traps(math.nan) else math.nan,
+        "loss_scale": run.initial_scale,
+        "first_nonfinite": -1,
+        "seed": np.array([run.seed & 0xFFFFFFFF, run.seed >> 32], np.uint32).view(np.int32),
     }
+    with library.unwatched():
+        return {
+            name: library.from_numpy(np.array(values.get(name, 0), spec.dtype), device)
+            for name, spec in RUN_SPECS.items()
+        }
 
 
 @functools.lru_cache(maxsize=1024)

@@ -67,7 +67,10 @@ class Plateau:
         `value_dtype` is the dtype in which metrics are averaged and the best one is kept.
         """
         wide = arguments.choice("value_dtype", dtypes.name_of(value_dtype), dtypes.FLOATS)
-        worst = math.inf if self.mode == "min" else -math.inf
+        largest, layout = math.inf, dtypes.FORMATS[wide]
+        if like is not None and library_of(like, "like").traps(math.inf):
+            largest = (2 - 2.0**-layout.fraction_bits) * 2.0**layout.bias
+        worst = largest if self.mode == "min" else -largest
         fields = [(1, self.scale_dtype), (worst, wide), *[(0, "int32")] * 3, (0, wide)]
         state = PlateauState(*(np.array(x, dtypes.NUMPY[dtype]) for x, dtype in fields))
         return state if like is None else _beside(state, like)

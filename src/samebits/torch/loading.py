@@ -15,17 +15,11 @@ from samebits.graph.noise import identity
 from samebits.optim import callers
 from samebits.optim.batch import Batch
 from samebits.optim.rule import Rule
-from samebits.optim.settings import DEFAULTS, Run
+from samebits.optim.settings import DEFAULTS
 from samebits.optim.state import RUN_SPECS, LeafState, initial_run_state, spec_of
 from samebits.torch import groups as grouping
 from samebits.torch import release, sharding
 from samebits.torch.groups import FORMAT, FORMAT_KEY, RUN_STATE, Group
-
-
-def new_run_state(run: Run) -> dict[str, torch.Tensor]:
-    """The scalars of a run that has not begun."""
-    with TORCH.unwatched():
-        return {name: TORCH.from_numpy(value) for name, value in initial_run_state(run).items()}
 
 
 def restore(
@@ -64,9 +58,8 @@ def restore(
     held = [i for i, key in enumerate(keys) if saved["state"].get(key)]
     states = [saved["state"].get(key) or {} for key in keys]
     kind, bare = sharding.batch_type(weights), grouping.bare_names_of(groups)
-    batch = kind(run, settings, names, choices, weights, states, new_run_state(run), bare).only(
-        held
-    )
+    run_state = initial_run_state(run, TORCH)
+    batch = kind(run, settings, names, choices, weights, states, run_state, bare).only(held)
     if version is None:
         _adopt(batch)
     else:

@@ -12,9 +12,11 @@ import torch
 from torch.optim.optimizer import ParamsT, StateDict
 
 from samebits.arrays import arguments, interrupts
+from samebits.arrays.torch import TORCH
 from samebits.optim import rates, settings
 from samebits.optim.batch import Batch
 from samebits.optim.rule import Rule
+from samebits.optim.state import initial_run_state
 from samebits.optim.step import check_loss_scale
 from samebits.targets import dynamo
 from samebits.torch import groups, loading, release, sharding, wrappers
@@ -77,7 +79,7 @@ class Optimizer(torch.optim.Optimizer):
             groups.check_group(self.rule, whole)
             run = settings.run_settings(groups.run_arguments([*self.param_groups, whole]))
             if not self.param_groups:
-                whole[RUN_STATE] = loading.new_run_state(run)
+                whole[RUN_STATE] = initial_run_state(run, TORCH)
                 self._first_alone = frozenset(
                     k for k in settings.RUN_OPTIONS if repr(whole[k]) != repr(self.defaults[k])
                 )
