@@ -17,7 +17,7 @@ import samebits as sb
 import samebits.optax
 import samebits.torch as sbt
 
-from support import BF16, STOCHASTIC, assert_same_bits, final, sharding, wild
+from support import BF16, STOCHASTIC, assert_same_bits, final, sharding, some, wild
 
 
 def model():
@@ -255,3 +255,13 @@ def test_shard_map_reports_what_it_cannot_know():
     in_shard_map(sb.sgd(weights="stochastic"), jax.P()).trace(w, w)
     opt = sb.sgd(max_grad_norm=1.0)
     jax.eval_shape(jax.pmap(lambda w: opt.step(w, w, opt.init(w))), w)
+
+
+@pytest.mark.parametrize("wrap", some([jax.jit, lambda f: f], [jax.jit]))
+def test_shard_map_leaves_the_scalars_of_a_state_replicated(wrap):
+    opt, w = sb.sgd(0.5, momentum=0.9), np.arange(4, dtype=np.float32)
+    state = opt.init(jnp.asarray(w))
+    specs = jax.tree.map(lambda x: jax.P("x") if x.shape == w.shape else jax.P(), state)
+    ins, outs = (jax.P("x"), jax.P("x"), specs), (jax.P("x"), specs)
+    step = jax.shard_map(opt.step, mesh=sharding().mesh, in_specs=ins, out_specs=outs)
+    assert_same_bits(wrap(step)(w, w, state), final(opt, w, [w]))
