@@ -151,7 +151,8 @@ class Transformation(Optimizer):
 
 def _in_jax(tree: Tree) -> Tree:
     """optax accepts NumPy arrays and Python numbers, such as a restored checkpoint holds."""
-    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jnp.asarray(x), tree)
+    ready = jax.Array, jax.ShapeDtypeStruct
+    return jax.tree.map(lambda x: x if isinstance(x, ready) else jnp.asarray(x), tree)
 
 
 def apply_updates(params: Tree, updates: Tree) -> Tree:

@@ -46,7 +46,7 @@ class Batch(Lineup):
     ) -> None:
         # A weight without a gradient may still have accumulated ones, if it has a state.
         active = list(map(bool, self.states)) if self.run.controls.accumulate > 1 else None
-        numbers = step_numbers(self.run, self.settings, lr_scale)
+        numbers = step_numbers(self.run, self.settings, lr_scale, self.run_state["step"])
         if can_check(self.run_state) and not self._scale_fits():
             raise ValueError(
                 f"The state's loss scale is {float(self.run_state['loss_scale']):g}, which does "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import types
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -78,13 +79,14 @@ class Optimizer:
         """The state for `params`, in their library and on their device.
 
         Args:
-            params: A tree of floating or complex arrays.
+            params: A tree of floating or complex arrays, or of `jax.ShapeDtypeStruct`s.
             master: The same tree at full precision, from which `params` were rounded. The
                 remainders then keep the digits that rounding lost.
         """
         if under_dynamo():
             return untraced(_init)(self, params, master)  # type: ignore[no-any-return]
         weights, structure = trees.flatten(params)
+        weights = list(map(_concrete, weights))
         trees.require_distinct(structure.names)
         names = bare_in_tree(params, structure.names)
         settings.require_matches(self._values["overrides"], structure.names, names)
@@ -215,6 +217,12 @@ class Optimizer:
             self._run, chosen, structure.names, choices, weights, states, run_state, names
         )
         return batch, structure
+
+
+def _concrete(weight: Any) -> Any:
+    """Zeros in place of a mere shape, sharded as it says."""
+    jax = sys.modules.get("jax")
+    return jax.numpy.zeros_like(weight) if jax and type(weight) is jax.ShapeDtypeStruct else weight
 
 
 def _hand_back(donated: Sequence[Array], batch: Batch) -> None:

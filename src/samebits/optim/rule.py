@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 from samebits.arrays import arguments
 from samebits.arrays.arguments import Interval
 from samebits.graph.value import Value, lift
+from samebits.schedules._traced import TracedSchedule
 
 Formula: TypeAlias = Callable[..., tuple[Value, Mapping[str, Value]]]
 Form: TypeAlias = tuple[tuple[str, str, Any], ...]
@@ -66,7 +67,10 @@ class Rule:
                     numbers.append(arguments.hyperparameter(f"{name}[{i}]", item, interval))
             else:
                 form.append((name, "number", None))
-                numbers.append(arguments.hyperparameter(name, value, interval))
+                is_rate = name == "lr" and isinstance(value, TracedSchedule)
+                numbers.append(
+                    value if is_rate else arguments.hyperparameter(name, value, interval)
+                )
         return tuple(form), numbers
 
     def trace(

@@ -9,14 +9,16 @@ import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
-from samebits.arrays import arguments
+from samebits.arrays import arguments, dtypes
 from samebits.arrays.arguments import Interval
+from samebits.arrays.finding import find_library
 from samebits.graph.numerics import Numerics
 from samebits.optim.loss_scale import SCALES, LossScale
 from samebits.optim.moments import MOMENT_STORAGES
 from samebits.optim.rule import Form, Rule
 from samebits.optim.weights import WEIGHT_STORAGES
 from samebits.schedules import Schedule
+from samebits.schedules._traced import TracedSchedule
 
 
 class Options(TypedDict, total=False):
@@ -105,7 +107,7 @@ class Run(NamedTuple):
     controls: Controls
     max_grad_norm: Any
     initial_scale: float
-    seed: int
+    seed: Any
     compiled: bool
 
 
@@ -121,7 +123,7 @@ def with_defaults(rule: Rule, given: Mapping[str, Any]) -> dict[str, Any]:
 def leaf_settings(rule: Rule, values: Mapping[str, Any]) -> Settings:
     """Check the hyperparameters and storages among `values`."""
     schedule = None
-    if isinstance(lr := values["lr"], Schedule | Scaled):
+    if isinstance(lr := values["lr"], Schedule | Scaled) and not isinstance(lr, TracedSchedule):
         schedule, factor = lr if isinstance(lr, Scaled) else (lr, 1.0)
         values = {**values, "lr": factor}
     form, numbers = rule.split(values)
@@ -153,9 +155,19 @@ def run_settings(values: Mapping[str, Any]) -> Run:
         controls,
         arguments.hyperparameter("max_grad_norm", limit, Interval(0, math.inf, "(]")),
         arguments.number("loss_scale", scale, SCALES),
-        arguments.integer("seed", values["seed"], 0, 2**64 - 1),
+        _seed(values["seed"]),
         arguments.flag("compiled", values["compiled"]),
     )
+
+
+def _seed(seed: Any) -> Any:
+    """An integer, or an array that holds one. It stays an array only if it is traced."""
+    library = None if isinstance(seed, int) else find_library(seed)
+    if library and not seed.shape and dtypes.name_of(seed.dtype) in dtypes.INTEGERS:
+        if library.is_traced(seed):
+            return seed
+        seed = int(seed)
+    return arguments.integer("seed", seed, 0, 2**64 - 1)
 
 
 def check_overrides(rule: Rule, values: Mapping[str, Any]) -> None:

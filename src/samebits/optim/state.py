@@ -74,13 +74,25 @@ def initial_run_state(run: Run, library: Library, device: Any = None) -> dict[st
         "grad_norm": -1 if library.traps(math.nan) else math.nan,
         "loss_scale": run.initial_scale,
         "first_nonfinite": -1,
-        "seed": np.array([run.seed & 0xFFFFFFFF, run.seed >> 32], np.uint32).view(np.int32),
     }
     with library.unwatched():
         return {
-            name: library.from_numpy(np.array(values.get(name, 0), spec.dtype), device)
+            name: _words(run.seed, library, device)
+            if name == "seed"
+            else library.from_numpy(np.array(values.get(name, 0), spec.dtype), device)
             for name, spec in RUN_SPECS.items()
         }
+
+
+def _words(seed: Any, library: Library, device: Any) -> Array:
+    """The lower and the upper half of a seed's 64 bits."""
+    if isinstance(seed, int):
+        words = np.array([seed & 0xFFFFFFFF, seed >> 32], np.uint32).view(np.int32)
+        return library.from_numpy(words, device)
+    if library_of(seed, "seed") is not library:
+        raise TypeError(f"seed is traced, but params are arrays of {library.name}. Convert them.")
+    upper = seed >> 32 if seed.dtype.itemsize == 8 else seed * 0
+    return library.xp.stack([library.convert(x, "int32") for x in (seed, upper)])
 
 
 @functools.lru_cache(maxsize=1024)

@@ -19,17 +19,19 @@ from samebits.optim.settings import Controls, Run, Settings
 from samebits.optim.state import RUN_SPECS, buffer_spec, leaf_specs
 from samebits.optim.update import update_kernel
 from samebits.schedules._schedule import Schedule, rate_kernel
+from samebits.schedules._traced import TracedSchedule
 from samebits.targets.program import Program, Spec
 
 _LR_SCALE, _MAX_GRAD_NORM, _FIRST_NUMBER = range(3)
 
 
-def step_numbers(run: Run, settings: Sequence[Settings], lr_scale: Any = 1.0) -> list[Any]:
+def step_numbers(run: Run, settings: Sequence[Settings], lr_scale: Any, step: Array) -> list[Any]:
     """The numbers of a call, in the order in which `Step` takes them.
 
     With blanks, one more follows for each leaf: whether it has a true gradient.
     """
-    return [lr_scale, run.max_grad_norm, *(x for item in settings for x in item.numbers)]
+    own = (x(step) if type(x) is TracedSchedule else x for item in settings for x in item.numbers)
+    return [lr_scale, run.max_grad_norm, *own]
 
 
 def measures(controls: Controls) -> dict[str, Callable[..., Kernel]]:

@@ -11,6 +11,7 @@ from samebits.arrays import arguments
 from samebits.arrays.arguments import NOT_NEGATIVE, POSITIVE, Interval
 from samebits.schedules import _formulas
 from samebits.schedules._schedule import Schedule
+from samebits.schedules._traced import TracedSchedule, joined, traceable
 
 _UP_TO_ONE = Interval(0, 1, "(]")
 _FACTORS = Interval(0, 1, "[]")
@@ -56,6 +57,7 @@ def _decay(
     return start_lr, num_steps, stop_lr, warmup, factor
 
 
+@traceable
 def cosine(
     start_lr: float, num_steps: int, stop_lr: float | None = None, **phases: Unpack[Phases]
 ) -> Schedule:
@@ -75,6 +77,7 @@ def cosine(
     return _formulas.Cosine(*_decay(start_lr, num_steps, stop_lr, phases))
 
 
+@traceable
 def linear(
     start_lr: float, num_steps: int, stop_lr: float | None = None, **phases: Unpack[Phases]
 ) -> Schedule:
@@ -82,6 +85,7 @@ def linear(
     return _formulas.Linear(*_decay(start_lr, num_steps, stop_lr, phases))
 
 
+@traceable
 def exponential(
     start_lr: float,
     num_steps: int,
@@ -116,12 +120,13 @@ def exponential(
         warnings.warn(
             f"decay_steps={decay_steps} is not below the {length} steps of the decay, so "
             f"decay_steps={fitting} is used, as in DeePMD-kit. Pass a smaller one to choose.",
-            stacklevel=2,
+            stacklevel=3,
         )
         decay_steps = fitting
     return _formulas.Exponential(*common, decay_steps, decay_rate, arguments.flag("smooth", smooth))
 
 
+@traceable
 def wsd(
     start_lr: float,
     num_steps: int,
@@ -152,6 +157,7 @@ def wsd(
     return _formulas.WarmupStableDecay(*common, ratio, curve)
 
 
+@traceable
 def constant(lr: float, warmup_steps: int = 0, *, warmup_start_factor: float = 0.0) -> Schedule:
     """One rate, after a linear warm-up from `warmup_start_factor` times it."""
     return _formulas.Constant(
@@ -173,4 +179,6 @@ def join(schedules: Sequence[Schedule], boundaries: Sequence[int]) -> Schedule:
     starts = tuple(arguments.integer(f"boundaries[{i}]", b) for i, b in enumerate(boundaries))
     if any(a >= b for a, b in itertools.pairwise(starts)):
         raise ValueError(f"boundaries must increase, got {list(starts)}.")
+    if any(isinstance(schedule, TracedSchedule) for schedule in schedules):
+        return joined(schedules, starts)
     return _formulas.Join(tuple(schedules), starts)
