@@ -28,8 +28,8 @@ OPTIONS = {
 def plans(monkeypatch):
     """The steps that have been planned in this test."""
     attendance.attendance.cache_clear()
-    built, build = [], step.Step.build
-    monkeypatch.setattr(step.Step, "build", lambda *a: built.append(a[0]) or build(*a))
+    built, build = [], step.StepTask.build
+    monkeypatch.setattr(step.StepTask, "build", lambda *a: built.append(a[0]) or build(*a))
     return built
 
 
@@ -67,7 +67,7 @@ def test_the_bits_are_those_of_a_plan_for_each_pattern(rng, monkeypatch, plans, 
     expected = with_own_plans(monkeypatch, make(), params, gradients)
     plans.clear()
     assert_same_bits(final(make(compiled=backend.compiled), params, gradients, backend), expected)
-    assert any(plan.controls.has_blanks for plan in plans)
+    assert any(plan.flags.has_blanks for plan in plans)
 
 
 @pytest.mark.parametrize("backend", some(["triton", "xla"], ["triton"]))

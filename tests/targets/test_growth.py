@@ -55,7 +55,7 @@ def test_a_cache_is_bounded_by_the_arrays_of_its_calls():
 
 
 def test_kernels_for_ever_new_options_are_dropped():
-    controls = sb.adam()._run.controls
+    controls = sb.adam()._run.flags
     for accumulate in range(1, 400):
         control.decision_kernel(dataclasses.replace(controls, accumulate=accumulate))
     assert control.decision_kernel.cache_info().currsize < 300

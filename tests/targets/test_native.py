@@ -229,7 +229,7 @@ def test_code_for_other_systems_has_vectors_and_no_fused_multiply_add(triple, dt
     arm = triple.startswith("aarch64")
     other = machine.Machine(triple, "generic" if arm else "haswell", hardware_flush=not arm)
     opt = sb.adamw(weights="stochastic", moments="bfloat16")
-    kernel = update_kernel(opt._settings[()].recipe, opt._run.controls, dtype, dtype, False)
+    kernel = update_kernel(opt._settings[()].recipe, opt._run.flags, dtype, dtype, False)
     code = other.assembly(plan.kernel_source(plan.lowered(kernel, other), other))
     assert ("fsqrt\tv" if arm else "vsqrtps") in code
     assert not any(fused in code for fused in ("fmla", "fmls", "fmadd", "fmsub"))

@@ -40,7 +40,7 @@ class Leaf:
         raise NotImplementedError
 
 
-class _Number(Leaf):
+class _NumberLeaf(Leaf):
     def __init__(self, number: complex) -> None:
         self._number, self.form = number, Form(_NUMBERS[type(number)], ())
 
@@ -64,7 +64,7 @@ def _python_type(dtype: str) -> type:
     return type(np.zeros((), dtypes.NUMPY[dtype]).item())
 
 
-class _Array(Leaf):
+class _ArrayLeaf(Leaf):
     def __init__(self, array: Any, library: Library) -> None:
         self._array, self._library = array, library
         self.form = Form(dtypes.name_of(array.dtype), tuple(array.shape))
@@ -105,7 +105,7 @@ def _leaf(value: Any, label: str) -> Leaf:
     jax, distributed = sys.modules.get("jax"), sys.modules.get("torch.distributed.tensor")
     leaf: Leaf
     if type(value) in _NUMBERS:
-        leaf = _Number(value)
+        leaf = _NumberLeaf(value)
     elif jax and isinstance(value, jax.Array | jax.ShapeDtypeStruct):
         from samebits.checkpoint.jax import JaxLeaf
 
@@ -117,7 +117,7 @@ def _leaf(value: Any, label: str) -> Leaf:
         )
     elif library := find_library(value):
         library.require(value, label)
-        leaf = _Array(value, library)
+        leaf = _ArrayLeaf(value, library)
     else:
         raise TypeError(
             f"{label} is a {type(value).__name__}, not an array or a number. Leave it out of the "

@@ -16,7 +16,7 @@ from samebits.optim.optimizer import like_params, run_state_of, state_of
 from samebits.optim.rules.adam import ADAM
 from samebits.optim.state import OptimizerState, spec_of
 
-_Node = TypeVar("_Node")
+_Kind = TypeVar("_Kind")
 _SCHEDULED = (  # By name, since optax does not export them all.
     "ScaleByScheduleState",
     "WeightDecaySchedule",
@@ -117,7 +117,7 @@ def _adam(tx: Any) -> Transformation:
     return optimizer
 
 
-def _only(tree: Tree, kind: type[_Node]) -> _Node:
+def _only(tree: Tree, kind: type[_Kind]) -> _Kind:
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
     found = [node for node in nodes if isinstance(node, kind)]
     if len(found) != 1:

@@ -15,7 +15,7 @@ from samebits.optax import wrappers
 from samebits.optim import rates, settings
 from samebits.optim.optimizer import Optimizer, like_params, state_of
 from samebits.optim.rule import Rule, is_zero
-from samebits.optim.settings import Settings
+from samebits.optim.settings import BoundRecipe
 from samebits.optim.state import OptimizerState, leaf_slots
 from samebits.schedules import Schedule
 from samebits.schedules._plateau import Plateau, PlateauState
@@ -92,7 +92,7 @@ class Transformation(Optimizer):
 
     def _choose(
         self, params: Tree, structure: Structure, step: Any
-    ) -> tuple[list[Settings], Sequence[int]]:
+    ) -> tuple[list[BoundRecipe], Sequence[int]]:
         values = self._values
         if step is not None:
             values = values | {name: schedule(step) for name, schedule in self._schedules.items()}
@@ -138,9 +138,7 @@ class Transformation(Optimizer):
         """
         every = [(), *((pattern,) for pattern in self._values["overrides"])]
         recipes = [settings.overridden(self._rule, self._values, p).recipe for p in every]
-        slots = {
-            s for recipe in recipes for s in leaf_slots(recipe, self._run.controls, "bfloat16")
-        }
+        slots = {s for recipe in recipes for s in leaf_slots(recipe, self._run.flags, "bfloat16")}
         absent = structure.unflatten([None] * len(structure.names))
         buffers = dict.fromkeys(sorted(slots - {"step", "identity"}), absent) | state.buffers
         if not structure.names:

@@ -12,7 +12,7 @@ from samebits.optim.batch import Batch
 
 def check(batch: Batch) -> None:
     """Look at the calls that led to this update. One that a `jit` has traced before is not seen."""
-    if batch.run.controls.skips and any(map(_keeps_nan, _multi_steps())):
+    if batch.run.flags.skips and any(map(_keeps_nan, _multi_steps())):
         callers.warn(
             "optax.MultiSteps keeps an inf or NaN gradient in its sum for ever, so after one "
             "samebits would skip every step. Use accumulate= in place of MultiSteps."

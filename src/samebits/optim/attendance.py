@@ -17,7 +17,7 @@ from typing import TypeAlias
 
 from samebits.arrays.library import Array, Library, Shape
 
-Pattern: TypeAlias = tuple[bool, ...]
+Presence: TypeAlias = tuple[bool, ...]
 """For each leaf, whether it has a gradient."""
 
 _OWN_PLANS = 4
@@ -25,14 +25,14 @@ _RECENT = 32
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Layout:
+class _GradLayout:
     """That of a gradient. Leaves with one and the same share a blank."""
 
     shape: Shape
     rest: Hashable
 
 
-_layout = functools.lru_cache(maxsize=1024)(_Layout)
+_layout = functools.lru_cache(maxsize=1024)(_GradLayout)
 
 
 class Attendance:
@@ -43,9 +43,9 @@ class Attendance:
 
     def forget(self) -> None:
         """Start again."""
-        self._first: set[Pattern] = set()
-        self._recent: collections.deque[Pattern] = collections.deque(maxlen=_RECENT)
-        self._layouts: dict[int, _Layout] = {}
+        self._first: set[Presence] = set()
+        self._recent: collections.deque[Presence] = collections.deque(maxlen=_RECENT)
+        self._layouts: dict[int, _GradLayout] = {}
         self._plan: object = None
         self._covered: Sequence[bool] = ()
         self._spent = 0
@@ -54,7 +54,7 @@ class Attendance:
     def blanks(
         self,
         library: Library,
-        pattern: Pattern,
+        pattern: Presence,
         weights: Sequence[Array],
         states: Sequence[object],
         in_place: bool,
@@ -76,7 +76,7 @@ class Attendance:
         }
         return {i: made[layout] for i, layout in layouts.items() if layout in made}
 
-    def _covers(self, pattern: Pattern) -> bool:
+    def _covers(self, pattern: Presence) -> bool:
         """The cover takes in newcomers only once small plans have cost as much as a large one."""
         if self._covered and not any(map(operator.gt, pattern, self._covered)):
             return True
@@ -87,7 +87,7 @@ class Attendance:
         return False
 
     def note(
-        self, library: Library, pattern: Pattern, grads: Sequence[Array], plan: object
+        self, library: Library, pattern: Presence, grads: Sequence[Array], plan: object
     ) -> None:
         """Learn from gradients that have been checked. Under the same `plan` they lie as before."""
         if plan is not self._plan:

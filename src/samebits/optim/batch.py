@@ -10,7 +10,7 @@ from samebits.arrays.finding import library_of
 from samebits.arrays.library import Array
 from samebits.optim import shards
 from samebits.optim.lineup import Lineup
-from samebits.optim.settings import Settings
+from samebits.optim.settings import BoundRecipe
 from samebits.optim.state import (
     LeafState,
     initial_leaf_state,
@@ -20,13 +20,13 @@ from samebits.optim.state import (
     spec_of,
 )
 from samebits.optim.step import (
-    Step,
+    StepTask,
     can_check,
     check_loss_scale,
     scale_fits,
     step_numbers,
 )
-from samebits.optim.transfer import Convert, Masters
+from samebits.optim.transfer import ConvertTask, MastersTask
 
 
 class Batch(Lineup):
@@ -45,7 +45,7 @@ class Batch(Lineup):
         self, grads: Sequence[Array | None], lr_scale: Any, delta: bool, in_place: bool
     ) -> None:
         # A weight without a gradient may still have accumulated ones, if it has a state.
-        active = list(map(bool, self.states)) if self.run.controls.accumulate > 1 else None
+        active = list(map(bool, self.states)) if self.run.flags.accumulate > 1 else None
         numbers = step_numbers(self.run, self.settings, lr_scale, self.run_state["step"])
         if can_check(self.run_state) and not self._scale_fits():
             raise ValueError(
@@ -55,9 +55,9 @@ class Batch(Lineup):
             )
         library = library_of(self.run_state["step"], "The state's step")
         if library.is_mapped():
-            self.run = self.run._replace(controls=shards.controls_for(library, self, grads))
+            self.run = self.run._replace(flags=shards.flags_for(library, self, grads))
         self._run_step(delta, active, grads, numbers, in_place)
-        is_dynamic = self.run.controls.dynamic_scale and can_check(self.run_state)
+        is_dynamic = self.run.flags.dynamic_scale and can_check(self.run_state)
         if is_dynamic and not int(self.run_state["pending"]):
             check_loss_scale(self.run, self.run_state, self.names)
 
@@ -74,20 +74,20 @@ class Batch(Lineup):
         numbers: Sequence[Any],
         in_place: bool,
     ) -> None:
-        self._run(Step, delta, active=active, inputs=grads, numbers=numbers, in_place=in_place)
+        self._run(StepTask, delta, active=active, inputs=grads, numbers=numbers, in_place=in_place)
 
     def masters(self) -> list[Array]:
         """The weights at full precision."""
-        self._run(Masters, "read", active=[True] * len(self.weights))
+        self._run(MastersTask, "read", active=[True] * len(self.weights))
         return [state.pop("master") for state in self.states]
 
     def load_masters(self, masters: Sequence[Array | None], *, in_place: bool) -> None:
         """Set weights and remainders from weights at full precision. None leaves one as it is."""
-        self._run(Masters, "load", inputs=masters, in_place=in_place)
+        self._run(MastersTask, "load", inputs=masters, in_place=in_place)
 
     def seed_remainders(self, masters: Sequence[Array | None]) -> None:
         """Set the remainders so that they lead from the weights to their masters."""
-        self._run(Masters, "seed", inputs=masters)
+        self._run(MastersTask, "seed", inputs=masters)
         mismatch = self.run_state.pop("mismatch")
         # This happens once in a run, so it may wait for an accelerator.
         if not library_of(mismatch, "mismatch").is_traced(mismatch) and int(mismatch):
@@ -100,9 +100,9 @@ class Batch(Lineup):
         """Each weight's moments in the compute dtype, and its "step". The batch does not change."""
         self._require_closed_window()
         plain = self.only(range(len(self.weights)))
-        plain.settings = [Settings(recipe.plain(), numbers) for recipe, numbers in self.settings]
+        plain.settings = [BoundRecipe(recipe.plain(), numbers) for recipe, numbers in self.settings]
         plain.convert()
-        names = [moment_names(recipe, self.run.controls) for recipe, _ in self.settings]
+        names = [moment_names(recipe, self.run.flags) for recipe, _ in self.settings]
         return [
             {slot: state[slot] for slot in ("step", *names[choice])}
             for state, choice in zip(plain.states, self.choices, strict=True)
@@ -115,14 +115,14 @@ class Batch(Lineup):
     def initial_state(self, i: int) -> LeafState:
         """The state of a weight that has taken no step."""
         recipe = self.settings[self.choices[i]].recipe
-        return initial_leaf_state(recipe, self.run.controls, self.weights[i], self.bare_names[i])
+        return initial_leaf_state(recipe, self.run.flags, self.weights[i], self.bare_names[i])
 
     def convert(self) -> None:
         """Bring weights and states from whatever storage they are in to that of their settings."""
-        controls = self.run.controls
+        flags = self.run.flags
         recipes = [self.settings[choice].recipe for choice in self.choices]
         wanted = [
-            leaf_specs(recipe, controls, spec_of(weight), f"The parameter {name!r}")
+            leaf_specs(recipe, flags, spec_of(weight), f"The parameter {name!r}")
             for recipe, weight, name in zip(recipes, self.weights, self.names, strict=True)
         ]
         foreign = [
@@ -133,7 +133,7 @@ class Batch(Lineup):
         rescales = not self._scale_fits()
         if rescales or any(foreign):
             self._require_closed_window()
-        self._run(Convert, active=foreign)
+        self._run(ConvertTask, active=foreign)
         if rescales:
             library = library_of(scale, "loss_scale")
             fresh = initial_run_state(self.run, library, library.device(scale))

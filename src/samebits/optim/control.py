@@ -18,7 +18,7 @@ from samebits.graph.node import Level
 from samebits.graph.rounding import cast
 from samebits.graph.value import Value, apply, clip, const, convert, is_finite, minimum, where
 from samebits.optim import loss_scale
-from samebits.optim.settings import Controls
+from samebits.optim.settings import StepFlags
 from samebits.targets.program import Spec
 
 SHARED, LEAF = Level.SHARED, Level.LEAF
@@ -43,9 +43,9 @@ def increment(count: Value) -> Value:
     return minimum(count, _INT_MAX - 1) + 1
 
 
-def _is_present(t: Tracer, controls: Controls, grad_dtype: str | None) -> Value:
+def _is_present(t: Tracer, flags: StepFlags, grad_dtype: str | None) -> Value:
     """Whether the leaf has a gradient in this call."""
-    if grad_dtype and controls.has_blanks:
+    if grad_dtype and flags.has_blanks:
         return t.read("now.present", "float32", LEAF) != 0
     return const(bool(grad_dtype), "bool")
 
@@ -54,32 +54,32 @@ def _has_sum(t: Tracer) -> Value:
     return t.read("grad_count", "int32", LEAF) > 0
 
 
-def has_gradient(t: Tracer, controls: Controls, grad_dtype: str | None) -> Value:
+def has_gradient(t: Tracer, flags: StepFlags, grad_dtype: str | None) -> Value:
     """Whether the leaf has had any gradient in this window."""
-    present = _is_present(t, controls, grad_dtype)
-    may_wait = controls.accumulate > 1 and (controls.has_blanks or not grad_dtype)
+    present = _is_present(t, flags, grad_dtype)
+    may_wait = flags.accumulate > 1 and (flags.has_blanks or not grad_dtype)
     return present | _has_sum(t) if may_wait else present
 
 
-def window_sum(t: Tracer, controls: Controls, dtype: str, grad_dtype: str | None) -> Value:
+def window_sum(t: Tracer, flags: StepFlags, dtype: str, grad_dtype: str | None) -> Value:
     """The sum of the leaf's gradients in this window, still scaled."""
     parts = []
-    if controls.accumulate > 1:  # A closed window's sum is ignored, which saves a pass to clear it.
+    if flags.accumulate > 1:  # A closed window's sum is ignored, which saves a pass to clear it.
         parts.append(where(_has_sum(t), t.read("grad_sum", dtype), -0.0))
     if grad_dtype:
         grad = cast(t.read("grad", grad_dtype), dtype)
-        is_mixed = parts and controls.has_blanks  # Otherwise a guard keeps blanks from being read.
-        parts.append(where(_is_present(t, controls, grad_dtype), grad, -0.0) if is_mixed else grad)
+        is_mixed = parts and flags.has_blanks  # Otherwise a guard keeps blanks from being read.
+        parts.append(where(_is_present(t, flags, grad_dtype), grad, -0.0) if is_mixed else grad)
     return sum(parts[1:], parts[0])
 
 
-def prepared_gradient(t: Tracer, controls: Controls, dtype: str, grad_dtype: str | None) -> Value:
+def prepared_gradient(t: Tracer, flags: StepFlags, dtype: str, grad_dtype: str | None) -> Value:
     """The gradient as the rule sees it: unscaled, averaged and clipped."""
-    grad = window_sum(t, controls, dtype, grad_dtype)
-    if not (controls.clips or controls.unscales or controls.accumulate > 1):
+    grad = window_sum(t, flags, dtype, grad_dtype)
+    if not (flags.clips or flags.unscales or flags.accumulate > 1):
         return grad
-    divisor = _divisor(controls, convert(t.read("now.scale", "float32", SHARED), dtype))
-    if not controls.clips:
+    divisor = _divisor(flags, convert(t.read("now.scale", "float32", SHARED), dtype))
+    if not flags.clips:
         return grad * (1 / divisor)
     root = convert(t.read("now.root", "float32", SHARED), dtype)
     shift = t.read("now.shift", "int32", SHARED)
@@ -92,61 +92,61 @@ def prepared_gradient(t: Tracer, controls: Controls, dtype: str, grad_dtype: str
     return grad * where(clips, power_of_two(first, dtype), 1) * where(clips, second, 1 / divisor)
 
 
-def _divisor(controls: Controls, scale: Value) -> Value:
-    return (scale if controls.unscales else const(1, scale.dtype)) * controls.accumulate
+def _divisor(flags: StepFlags, scale: Value) -> Value:
+    return (scale if flags.unscales else const(1, scale.dtype)) * flags.accumulate
 
 
-def _closes(t: Tracer, controls: Controls) -> Value:
+def _closes(t: Tracer, flags: StepFlags) -> Value:
     """Whether this call brings the last gradient of a window."""
-    return t.read("run.pending", "int32", SHARED) >= controls.accumulate - 1
+    return t.read("run.pending", "int32", SHARED) >= flags.accumulate - 1
 
 
-def _guess(t: Tracer, controls: Controls) -> Value:
-    return norm.guess(_divisor(controls, t.read("run.loss_scale", "float32", SHARED)))
+def _guess(t: Tracer, flags: StepFlags) -> Value:
+    return norm.guess(_divisor(flags, t.read("run.loss_scale", "float32", SHARED)))
 
 
 def _read_all(t: Tracer, slots: Iterable[str]) -> list[Value]:
     return [t.read(slot, "int32", SHARED) for slot in slots]
 
 
-def _guessed_well(t: Tracer, controls: Controls) -> Value:
+def _guessed_well(t: Tracer, flags: StepFlags) -> Value:
     peak = t.read("now.peak", "int32", SHARED)
-    return norm.suits(_guess(t, controls), peak, _read_all(t, FIRST_TOTALS))
+    return norm.suits(_guess(t, flags), peak, _read_all(t, FIRST_TOTALS))
 
 
-def _pass(t: Tracer, controls: Controls, grad_dtype: str | None, is_needed: Value) -> Kernel:
-    kernel = t.kernel(is_needed & has_gradient(t, controls, grad_dtype))
-    return dataclasses.replace(kernel, split_axes=controls.split_axes)
+def _pass(t: Tracer, flags: StepFlags, grad_dtype: str | None, is_needed: Value) -> Kernel:
+    kernel = t.kernel(is_needed & has_gradient(t, flags, grad_dtype))
+    return dataclasses.replace(kernel, split_axes=flags.split_axes)
 
 
 @functools.lru_cache(maxsize=256)
-def first_pass(controls: Controls, dtype: str, grad_dtype: str | None) -> Kernel:
+def first_pass(flags: StepFlags, dtype: str, grad_dtype: str | None) -> Kernel:
     """Finds the largest gradient and the first leaf that is not finite, and sums the squares."""
     t = Tracer()
-    grad = window_sum(t, controls, dtype, grad_dtype)
+    grad = window_sum(t, flags, dtype, grad_dtype)
     t.write("now.peak", norm.peak(grad), SHARED)
     t.write("now.culprit", apply("peak", where(is_finite(grad), 0, _INT_MAX - t.rank())), SHARED)
-    if controls.clips:
+    if flags.clips:
         for slot, total in zip(
-            FIRST_TOTALS, norm.square_totals(grad, _guess(t, controls)), strict=True
+            FIRST_TOTALS, norm.square_totals(grad, _guess(t, flags)), strict=True
         ):
             t.write(slot, total, SHARED)
-    return _pass(t, controls, grad_dtype, _closes(t, controls))
+    return _pass(t, flags, grad_dtype, _closes(t, flags))
 
 
 @functools.lru_cache(maxsize=256)
-def second_pass(controls: Controls, dtype: str, grad_dtype: str | None) -> Kernel:
+def second_pass(flags: StepFlags, dtype: str, grad_dtype: str | None) -> Kernel:
     """Sums the squares again, if the gradients were unusually large or small."""
     t = Tracer()
-    grad, peak = window_sum(t, controls, dtype, grad_dtype), t.read("now.peak", "int32", SHARED)
+    grad, peak = window_sum(t, flags, dtype, grad_dtype), t.read("now.peak", "int32", SHARED)
     for slot, total in zip(SECOND_TOTALS, norm.square_totals(grad, peak), strict=True):
         t.write(slot, total, SHARED)
-    is_needed = _closes(t, controls) & norm.all_finite(peak) & ~_guessed_well(t, controls)
-    return _pass(t, controls, grad_dtype, is_needed)
+    is_needed = _closes(t, flags) & norm.all_finite(peak) & ~_guessed_well(t, flags)
+    return _pass(t, flags, grad_dtype, is_needed)
 
 
 @functools.lru_cache(maxsize=256)
-def decision_kernel(controls: Controls) -> Kernel:
+def decision_kernel(flags: StepFlags) -> Kernel:
     """Decides whether the step applies, and advances the scalars of the state."""
     t = Tracer()
 
@@ -156,29 +156,29 @@ def decision_kernel(controls: Controls) -> Kernel:
     def update(slot: str, condition: Value, value: Value) -> None:
         t.write(slot, where(condition, value, read(slot, value.dtype)), SHARED)
 
-    closes = applies = _closes(t, controls)
+    closes = applies = _closes(t, flags)
     peak, scale = read("now.peak"), read("run.loss_scale", "float32")
     finite = norm.all_finite(peak)
-    if controls.skips:
+    if flags.skips:
         applies = closes & finite
         update("run.skipped", closes & ~finite, increment(read("run.skipped")))
-    if controls.skips or controls.clips:
+    if flags.skips or flags.clips:
         update("run.first_nonfinite", closes, where(finite, -1, _INT_MAX - read("now.culprit")))
-    if controls.clips:
-        suits = _guessed_well(t, controls)
+    if flags.clips:
+        suits = _guessed_well(t, flags)
         first, second = (
             norm.scaled_norm(_read_all(t, x), peak) for x in (FIRST_TOTALS, SECOND_TOTALS)
         )
         root, shift = (
             where(suits, first, second),
-            norm.shift(where(suits, _guess(t, controls), peak)),
+            norm.shift(where(suits, _guess(t, flags), peak)),
         )
         t.write("now.root", root, SHARED)
         t.write("now.shift", shift, SHARED)
-        size = where(finite, ldexp(root / _divisor(controls, scale), -shift), root)
+        size = where(finite, ldexp(root / _divisor(flags, scale), -shift), root)
         update("run.grad_norm", closes, size)
-    if controls.dynamic_scale:
-        new, good = loss_scale.adjust(controls.dynamic_scale, scale, read("run.good_steps"), finite)
+    if flags.dynamic_scale:
+        new, good = loss_scale.adjust(flags.dynamic_scale, scale, read("run.good_steps"), finite)
         update("run.loss_scale", closes, new)
         update("run.good_steps", closes, good)
     update("run.step", applies, increment(read("run.step")))
@@ -189,12 +189,12 @@ def decision_kernel(controls: Controls) -> Kernel:
 
 
 @functools.lru_cache(maxsize=256)
-def accumulate_kernel(controls: Controls, dtype: str, grad_dtype: str) -> Kernel:
+def accumulate_kernel(flags: StepFlags, dtype: str, grad_dtype: str) -> Kernel:
     """Adds a gradient to an open window."""
     t = Tracer()
-    t.write("grad_sum", window_sum(t, controls, dtype, grad_dtype))
+    t.write("grad_sum", window_sum(t, flags, dtype, grad_dtype))
     t.write("grad_count", t.read("grad_count", "int32", LEAF) + 1, LEAF)
-    return t.kernel(~t.read("now.closes", "bool", SHARED) & _is_present(t, controls, grad_dtype))
+    return t.kernel(~t.read("now.closes", "bool", SHARED) & _is_present(t, flags, grad_dtype))
 
 
 @functools.lru_cache(maxsize=256)

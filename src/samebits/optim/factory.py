@@ -80,5 +80,5 @@ def rule(
         >>> signum(lr=0.5, weights="stochastic")
         signum(lr=0.5, beta=0.9, weights='stochastic')
     """
-    make = functools.partial(Factory, squares=squares, limits=limits or {})
-    return make if formula is None else make(formula)
+    decorate = functools.partial(Factory, squares=squares, limits=limits or {})
+    return decorate if formula is None else decorate(formula)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from samebits.arrays.caches import cached_property
-from samebits.optim.settings import Controls, Recipe
+from samebits.optim.settings import Recipe, StepFlags
 from samebits.optim.state import RUN_SPECS
 from samebits.targets.program import Spec
 from samebits.targets.target import Task
@@ -69,7 +69,7 @@ class LeafTask(Task):
 
     leaves: tuple[Leaf, ...]
     recipes: tuple[Recipe, ...]
-    controls: Controls
+    flags: StepFlags
 
     input_slot = "grad"
     input_label = "The gradient of"

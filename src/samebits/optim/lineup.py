@@ -13,11 +13,11 @@ from samebits.arrays import dtypes
 from samebits.arrays.caches import ByArrays
 from samebits.arrays.finding import find_library, library_of
 from samebits.arrays.library import Array, Library, untraced, within_compile
-from samebits.optim.attendance import Attendance, Pattern, attendance
+from samebits.optim.attendance import Attendance, Presence, attendance
 from samebits.optim.leaves import LeafTask, Roster
-from samebits.optim.settings import Controls, Run, Settings
+from samebits.optim.settings import BoundRecipe, RunOptions, StepFlags
 from samebits.optim.state import LeafState
-from samebits.optim.step import Step
+from samebits.optim.step import StepTask
 from samebits.optim.update import update_kernel
 from samebits.targets import dispatch
 
@@ -26,8 +26,8 @@ from samebits.targets import dispatch
 class Lineup:
     """Weights with their names, settings and states. Its methods update its own lists and dicts."""
 
-    run: Run
-    settings: Sequence[Settings]
+    run: RunOptions
+    settings: Sequence[BoundRecipe]
     names: Sequence[str]
     choices: Sequence[int]
     """For each weight, which of the settings it follows."""
@@ -60,7 +60,7 @@ class Lineup:
             for choice, weight in zip(self.choices, self.weights, strict=True)
         }
         kernels = [
-            update_kernel(recipe, self.run.controls, dtype, dtype)
+            update_kernel(recipe, self.run.flags, dtype, dtype)
             for recipe, dtype in kinds
             if dtype in dtypes.FLOATS
         ]
@@ -88,7 +88,7 @@ class Lineup:
         active = has_input if active is None else tuple(active)
         bind = functools.partial(self._bind, kind, details, in_place)
         library, bound = library_of(self.run_state["step"], "The state's step"), None
-        record = self._attendance(library, inputs, details, in_place) if kind is Step else None
+        record = self._attendance(library, inputs, details, in_place) if kind is StepTask else None
         blanks = None
         if record:
             blanks = record.blanks(library, has_input, self.weights, self.states, in_place)
@@ -96,13 +96,13 @@ class Lineup:
             filled, takes_part = list(inputs), list(active)
             for i, blank in blanks.items():
                 filled[i], takes_part[i] = blank, True
-            controls = dataclasses.replace(self.run.controls, has_blanks=True)
+            flags = dataclasses.replace(self.run.flags, has_blanks=True)
             try:
-                bound = bind(controls, tuple(takes_part), filled)
+                bound = bind(flags, tuple(takes_part), filled)
                 numbers = [*numbers, *map(float, itertools.compress(has_input, takes_part))]
             except (TypeError, ValueError):  # A leaf without a gradient must be no cause for one.
                 record.forget()
-        task, tags, call = bound or bind(self.run.controls, active, inputs)
+        task, tags, call = bound or bind(self.run.flags, active, inputs)
         if record:
             record.note(library, has_input, inputs, plan=tags)
         if in_place:
@@ -128,15 +128,15 @@ class Lineup:
         if any(find_library(x) is not library or library.is_traced(x) for x in probes):
             return None
         recipes = tuple(settings.recipe for settings in self.settings)
-        return attendance(library, tuple(self.names), recipes, self.run.controls, *key)
+        return attendance(library, tuple(self.names), recipes, self.run.flags, *key)
 
     def _bind(
         self,
         kind: Callable[..., LeafTask],
         details: tuple[object, ...],
         in_place: bool,
-        controls: Controls,
-        active: Pattern,
+        flags: StepFlags,
+        active: Presence,
         inputs: Sequence[Array | None],
     ) -> tuple[LeafTask, list[Any], dispatch.Call]:
         has_input = tuple(map(operator.is_not, inputs, itertools.repeat(None)))
@@ -144,9 +144,9 @@ class Lineup:
         slots = tuple(map(len, states)), tuple(itertools.chain.from_iterable(states))
         roster = Roster(tuple(self.names), tuple(self.choices), active, has_input, *slots)
         recipes = tuple(settings.recipe for settings in self.settings)
-        key = kind, roster, recipes, controls, details
+        key = kind, roster, recipes, flags, details
         task = _tasks.get(key) or _tasks.keep(
-            key, kind(roster.leaves(), recipes, controls, *details), len(active) + len(slots[1])
+            key, kind(roster.leaves(), recipes, flags, *details), len(active) + len(slots[1])
         )
         arrays = [
             *itertools.compress(self.weights, active),

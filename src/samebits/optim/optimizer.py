@@ -16,7 +16,7 @@ from samebits.optim import partitioning, settings
 from samebits.optim.batch import Batch
 from samebits.optim.names import bare_in_tree
 from samebits.optim.rule import Rule
-from samebits.optim.settings import Settings
+from samebits.optim.settings import BoundRecipe
 from samebits.optim.state import (
     RUN_SPECS,
     LeafState,
@@ -46,7 +46,7 @@ class Optimizer:
         accumulate: Step on every so-manyth call, with the mean of the gradients since.
         overrides: Hyperparameters or storages for the leaves whose names match a pattern, as in
             `{"*.bias": {"weight_decay": 0.0}}`. A later pattern wins.
-        compiled: Run fused kernels. False runs one operation at a time, to the same bits.
+        compiled: RunOptions fused kernels. False runs one operation at a time, to the same bits.
         numerics: Shortcuts that compiled kernels may take, at the cost of those same bits.
     """
 
@@ -55,8 +55,10 @@ class Optimizer:
             self._rule, self._values = rule, dict(given)
             return
         values = settings.with_defaults(rule, given)
-        self._rule, self._run = rule, settings.run_settings(values)
-        self._settings: dict[tuple[str, ...], Settings] = {(): settings.leaf_settings(rule, values)}
+        self._rule, self._run = rule, settings.run_options(values)
+        self._settings: dict[tuple[str, ...], BoundRecipe] = {
+            (): settings.bind_recipe(rule, values)
+        }
         settings.check_overrides(rule, values)
         values["overrides"] = {key: dict(x) for key, x in (values["overrides"] or {}).items()}
         self._values = values
@@ -92,7 +94,7 @@ class Optimizer:
         settings.require_matches(self._values["overrides"], structure.names, names)
         chosen, choices = self._choose(params, structure, None)
         states = [
-            initial_leaf_state(chosen[choice].recipe, self._run.controls, weight, name)
+            initial_leaf_state(chosen[choice].recipe, self._run.flags, weight, name)
             for choice, weight, name in zip(choices, weights, names, strict=True)
         ]
         library = library_of(weights[0], "params") if weights else NUMPY
@@ -183,7 +185,7 @@ class Optimizer:
 
     def _choose(
         self, params: Tree, structure: Structure, step: Any
-    ) -> tuple[list[Settings], Sequence[int]]:
+    ) -> tuple[list[BoundRecipe], Sequence[int]]:
         """The settings that the leaves follow, and which of them each leaf does.
 
         `step` is the count at which to evaluate schedules, or None if no number will be used.

@@ -14,7 +14,7 @@ from samebits.graph.value import Value, lift
 from samebits.schedules._traced import TracedSchedule
 
 Formula: TypeAlias = Callable[..., tuple[Value, Mapping[str, Value]]]
-Form: TypeAlias = tuple[tuple[str, str, Any], ...]
+RuleForm: TypeAlias = tuple[tuple[str, str, Any], ...]
 """What tracing must know of the hyperparameters: (name, "fixed", value) for one that reaches the
 function as it is, (name, "number", None), or (name, "tuple", length)."""
 
@@ -45,7 +45,7 @@ class Rule:
     def check_storage(self, hyperparameters: Mapping[str, Any], moments: str) -> None:
         """Raise if the rule cannot work with moments kept so."""
 
-    def split(self, hyperparameters: Mapping[str, Any]) -> tuple[Form, list[Any]]:
+    def split(self, hyperparameters: Mapping[str, Any]) -> tuple[RuleForm, list[Any]]:
         """Check hyperparameters, and part what shapes the graph from the numbers that feed it."""
         form: list[tuple[str, str, Any]] = []
         numbers = []
@@ -121,7 +121,7 @@ class _Moments(dict[str, Value]):
         return self.setdefault(name, self._read(name))
 
 
-def bind(form: Form, number: Callable[[int], Value]) -> dict[str, Any]:
+def bind(form: RuleForm, number: Callable[[int], Value]) -> dict[str, Any]:
     """The arguments for tracing: the inverse of `Rule.split`, given the value of each number."""
     hyper, position = {}, 0
     for name, kind, detail in form:

@@ -15,7 +15,7 @@ from samebits.arrays.finding import find_library
 from samebits.graph.numerics import Numerics
 from samebits.optim.loss_scale import SCALES, LossScale
 from samebits.optim.moments import MOMENT_STORAGES
-from samebits.optim.rule import Form, Rule
+from samebits.optim.rule import Rule, RuleForm
 from samebits.optim.weights import WEIGHT_STORAGES
 from samebits.schedules import Schedule
 from samebits.schedules._traced import TracedSchedule
@@ -58,7 +58,7 @@ class Recipe:
     """All that shapes the kernel of a leaf, but for its dtypes."""
 
     rule: Rule
-    form: Form
+    form: RuleForm
     weights: str
     moments: str
     size: int
@@ -78,16 +78,16 @@ class Scaled(NamedTuple):
     factor: Any
 
 
-class Settings(NamedTuple):
-    """How some leaves are stepped."""
+class BoundRecipe(NamedTuple):
+    """A recipe with the numbers that feed it: all that says how some leaves are stepped."""
 
     recipe: Recipe
     numbers: list[Any]
 
 
 @dataclasses.dataclass(frozen=True)
-class Controls:
-    """What a step does around the rule."""
+class StepFlags:
+    """All that shapes the kernels around the rule. It is to a run what a recipe is to a leaf."""
 
     clips: bool
     unscales: bool
@@ -101,14 +101,17 @@ class Controls:
     """Within `shard_map`, the axes along which some leaves are split."""
 
 
-class Run(NamedTuple):
-    """The options that hold for all leaves alike."""
+class RunOptions(NamedTuple):
+    """The `RUN_OPTIONS`, checked."""
 
-    controls: Controls
+    flags: StepFlags
     max_grad_norm: Any
     initial_scale: float
     seed: Any
     compiled: bool
+
+
+Controls, Run, Settings = StepFlags, RunOptions, BoundRecipe  # As pickles of 0.1 name them.
 
 
 def with_defaults(rule: Rule, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -120,7 +123,7 @@ def with_defaults(rule: Rule, given: Mapping[str, Any]) -> dict[str, Any]:
     return {**defaults, **given}
 
 
-def leaf_settings(rule: Rule, values: Mapping[str, Any]) -> Settings:
+def bind_recipe(rule: Rule, values: Mapping[str, Any]) -> BoundRecipe:
     """Check the hyperparameters and storages among `values`."""
     schedule = None
     if isinstance(lr := values["lr"], Schedule | Scaled) and not isinstance(lr, TracedSchedule):
@@ -130,10 +133,10 @@ def leaf_settings(rule: Rule, values: Mapping[str, Any]) -> Settings:
     weights = arguments.choice("weights", values["weights"], WEIGHT_STORAGES)
     moments = arguments.choice("moments", values["moments"], MOMENT_STORAGES)
     rule.check_storage(values, moments)
-    return Settings(Recipe(rule, form, weights, moments, len(numbers), schedule), numbers)
+    return BoundRecipe(Recipe(rule, form, weights, moments, len(numbers), schedule), numbers)
 
 
-def run_settings(values: Mapping[str, Any]) -> Run:
+def run_options(values: Mapping[str, Any]) -> RunOptions:
     """Check the `RUN_OPTIONS` among `values`."""
     limit, scale, skip = values["max_grad_norm"], values["loss_scale"], values["skip_nonfinite"]
     dynamic = scale if isinstance(scale, LossScale) else None
@@ -146,13 +149,13 @@ def run_settings(values: Mapping[str, Any]) -> Run:
     if not isinstance(values["numerics"], Numerics):
         raise TypeError(f"numerics must be a samebits.Numerics, got {values['numerics']!r}.")
     accumulate = arguments.integer("accumulate", values["accumulate"], 1, 2**24)
-    controls = Controls(
+    flags = StepFlags(
         limit is not None, scale is not None, dynamic, skips, accumulate, values["numerics"]
     )
     limit = math.inf if limit is None else limit
     scale = dynamic.initial if dynamic else 1.0 if scale is None else scale
-    return Run(
-        controls,
+    return RunOptions(
+        flags,
         arguments.hyperparameter("max_grad_norm", limit, Interval(0, math.inf, "(]")),
         arguments.number("loss_scale", scale, SCALES),
         _seed(values["seed"]),
@@ -185,7 +188,7 @@ def check_overrides(rule: Rule, values: Mapping[str, Any]) -> None:
         for name in changes.keys() - set(allowed):
             hint = arguments.suggestion(name, allowed)
             raise ValueError(f"overrides[{pattern!r}] cannot set {name!r}. {hint}")
-        leaf_settings(rule, {**values, **changes})
+        bind_recipe(rule, {**values, **changes})
 
 
 @functools.lru_cache(maxsize=256)
@@ -216,8 +219,8 @@ def require_matches(
 
 def overridden(
     rule: Rule, values: Mapping[str, Any], patterns: Sequence[str], **last: Any
-) -> Settings:
+) -> BoundRecipe:
     """The settings of the leaves that match exactly these patterns of `values["overrides"]`."""
     for pattern in patterns:
         values = {**values, **values["overrides"][pattern]}
-    return leaf_settings(rule, {**values, **last})
+    return bind_recipe(rule, {**values, **last})

@@ -9,18 +9,18 @@ from samebits.arrays.finding import find_library
 from samebits.arrays.library import Array, Library
 from samebits.optim import callers
 from samebits.optim.lineup import Lineup
-from samebits.optim.settings import Controls
+from samebits.optim.settings import StepFlags
 from samebits.optim.step import measures
 
 _PMAP = "jax._src.pmap"  # It is built on shard_map, but each of its devices has a whole model.
 
 
-def controls_for(library: Library, lineup: Lineup, grads: Sequence[Array | None]) -> Controls:
-    """The controls, with the axes along which leaves are split. Warns of what cannot be told.
+def flags_for(library: Library, lineup: Lineup, grads: Sequence[Array | None]) -> StepFlags:
+    """The flags, with the axes along which leaves are split. Warns of what cannot be told.
 
     A leaf counts as split where both its weight and its gradient vary from device to device.
     """
-    controls = lineup.run.controls
+    flags = lineup.run.flags
     pairs = [
         (library.varying_axes(weight), library.varying_axes(grad))
         for weight, grad in zip(lineup.weights, grads, strict=True)
@@ -33,8 +33,8 @@ def controls_for(library: Library, lineup: Lineup, grads: Sequence[Array | None]
             "In shard_map a weight's part does not know its place, so its rounding noise is not "
             "that of one device. For the same bits, step outside shard_map, under jit."
         )
-    if not measures(controls):
-        return controls
+    if not measures(flags):
+        return flags
     if len(known) < len(pairs) and not any(callers.within(_PMAP)):
         callers.warn(
             "With check_vma=False a step cannot tell which gradients are split, so each device "
@@ -46,4 +46,4 @@ def controls_for(library: Library, lineup: Lineup, grads: Sequence[Array | None]
             "In shard_map a gradient varies from device to device while its weight does not, so "
             "the norm and the overflow flag may be wrong. Average it with jax.lax.pmean first."
         )
-    return dataclasses.replace(controls, split_axes=axes)
+    return dataclasses.replace(flags, split_axes=axes)

@@ -29,7 +29,7 @@ def check(
     # Some moments may be optional. Those that hang on a string cannot be looked for.
     has_words = any(isinstance(default, str) for default in rule.defaults.values())
     unknown = set() if has_words else set(rule.squares) - moments.keys()
-    for switches in itertools.islice(_settings(rule, hyper), _TRIALS):
+    for switches in itertools.islice(_switches(rule, hyper), _TRIALS):
         if unknown:
             with contextlib.suppress(Exception):  # A rule need not take every combination.
                 unknown -= trace(**switches)[1].keys()
@@ -46,7 +46,7 @@ def check(
             )
 
 
-def _settings(rule: Rule, hyper: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def _switches(rule: Rule, hyper: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """The hyperparameters with each setting of those on which the formula may branch."""
 
     def choices(name: str, default: Any) -> list[Any]:

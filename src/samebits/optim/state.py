@@ -15,7 +15,7 @@ from samebits.arrays.library import Array, Library
 from samebits.arrays.trees import Tree
 from samebits.graph.node import BLOCK, Level
 from samebits.graph.noise import identity
-from samebits.optim.settings import Controls, Recipe, Run
+from samebits.optim.settings import Recipe, RunOptions, StepFlags
 from samebits.optim.update import update_kernel
 from samebits.targets.program import Spec
 
@@ -68,7 +68,7 @@ RUN_SPECS = {
 }
 
 
-def initial_run_state(run: Run, library: Library, device: Any = None) -> dict[str, Array]:
+def initial_run_state(run: RunOptions, library: Library, device: Any = None) -> dict[str, Array]:
     """The scalars of a new state."""
     values = {
         "grad_norm": -1 if library.traps(math.nan) else math.nan,
@@ -96,21 +96,21 @@ def _words(seed: Any, library: Library, device: Any) -> Array:
 
 
 @functools.lru_cache(maxsize=1024)
-def leaf_slots(recipe: Recipe, controls: Controls, dtype: str) -> Mapping[str, tuple[str, Level]]:
+def leaf_slots(recipe: Recipe, flags: StepFlags, dtype: str) -> Mapping[str, tuple[str, Level]]:
     """The dtype and level of all that a leaf keeps, read off the kernel that steps it."""
     slots = {"step": ("int32", Level.LEAF), "identity": ("int32", Level.LEAF)}
-    for output in update_kernel(recipe, controls, dtype, dtype).outputs:
+    for output in update_kernel(recipe, flags, dtype, dtype).outputs:
         if output.slot != "weight":
             slots[output.slot] = output.node.dtype, output.level
-    if controls.accumulate > 1:
+    if flags.accumulate > 1:
         slots["grad_sum"] = dtypes.compute_dtype(dtype), Level.ELEMENT
         slots["grad_count"] = "int32", Level.LEAF
     return slots
 
 
-def moment_names(recipe: Recipe, controls: Controls) -> list[str]:
+def moment_names(recipe: Recipe, flags: StepFlags) -> list[str]:
     """The moments that a recipe's rule keeps."""
-    slots = leaf_slots(recipe.plain(), controls, "float32")
+    slots = leaf_slots(recipe.plain(), flags, "float32")
     return [slot for slot in slots if slot not in ("step", "identity", "grad_sum", "grad_count")]
 
 
@@ -128,14 +128,14 @@ def buffer_spec(weight: Spec, dtype: str, level: Level = Level.ELEMENT) -> Spec:
     return weight if dtype == dtypes.real(weight.dtype) else Spec(dtype, (*weight.shape, 2))
 
 
-def leaf_specs(recipe: Recipe, controls: Controls, weight: Spec, label: str) -> dict[str, Spec]:
+def leaf_specs(recipe: Recipe, flags: StepFlags, weight: Spec, label: str) -> dict[str, Spec]:
     """The arrays in the state of a weight."""
     if dtypes.real(weight.dtype) not in dtypes.FLOATS:
         raise TypeError(
             f"{label} has dtype {weight.dtype}, which cannot be trained. Convert it to "
             f"{', '.join(dtypes.FLOATS)} or complex, or leave it out of the parameters."
         )
-    slots = leaf_slots(recipe, controls, dtypes.real(weight.dtype))
+    slots = leaf_slots(recipe, flags, dtypes.real(weight.dtype))
     return {slot: buffer_spec(weight, *kind) for slot, kind in slots.items()}
 
 
@@ -144,13 +144,13 @@ def spec_of(array: Array) -> Spec:
     return Spec(dtypes.name_of(array.dtype), tuple(array.shape))
 
 
-def initial_leaf_state(recipe: Recipe, controls: Controls, weight: Array, name: str) -> LeafState:
+def initial_leaf_state(recipe: Recipe, flags: StepFlags, weight: Array, name: str) -> LeafState:
     """The state of a weight that has taken no step. Its bare name keys its rounding noise."""
     label = f"The parameter {name!r}"
     library = library_of(weight, label)
     library.require(weight, label)
     weight = library.plain(weight)
-    specs = leaf_specs(recipe, controls, spec_of(weight), label)
+    specs = leaf_specs(recipe, flags, spec_of(weight), label)
     with library.unwatched():  # A graph that made the state would reset it whenever it ran.
         state = {slot: library.zeros(x.shape, x.dtype, weight) for slot, x in specs.items()}
         name_hash = np.array(identity(name), np.int32)

@@ -15,7 +15,7 @@ from samebits.graph.kernel import Kernel
 from samebits.graph.node import Level
 from samebits.optim import control
 from samebits.optim.leaves import LeafTask
-from samebits.optim.settings import Controls, Run, Settings
+from samebits.optim.settings import BoundRecipe, RunOptions, StepFlags
 from samebits.optim.state import RUN_SPECS, buffer_spec, leaf_specs
 from samebits.optim.update import update_kernel
 from samebits.schedules._schedule import Schedule, rate_kernel
@@ -25,8 +25,10 @@ from samebits.targets.program import Program, Spec
 _LR_SCALE, _MAX_GRAD_NORM, _FIRST_NUMBER = range(3)
 
 
-def step_numbers(run: Run, settings: Sequence[Settings], lr_scale: Any, step: Array) -> list[Any]:
-    """The numbers of a call, in the order in which `Step` takes them.
+def step_numbers(
+    run: RunOptions, settings: Sequence[BoundRecipe], lr_scale: Any, step: Array
+) -> list[Any]:
+    """The numbers of a call, in the order in which `StepTask` takes them.
 
     With blanks, one more follows for each leaf: whether it has a true gradient.
     """
@@ -34,15 +36,15 @@ def step_numbers(run: Run, settings: Sequence[Settings], lr_scale: Any, step: Ar
     return [lr_scale, run.max_grad_norm, *own]
 
 
-def measures(controls: Controls) -> dict[str, Callable[..., Kernel]]:
+def measures(flags: StepFlags) -> dict[str, Callable[..., Kernel]]:
     """The passes over the gradients that must end before any weight is updated."""
-    if controls.clips:
+    if flags.clips:
         return {"first": control.first_pass, "second": control.second_pass}
-    return {"first": control.first_pass} if controls.skips else {}
+    return {"first": control.first_pass} if flags.skips else {}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Step(LeafTask):
+class StepTask(LeafTask):
     """One call of an optimizer. With `as_delta` the weights stay, and each leaf gets a "delta".
 
     A `stage`, "first", "second" or "update", is that part alone. It takes what the first two
@@ -57,7 +59,7 @@ class Step(LeafTask):
         return RUN_SPECS | control.MEASURES if self.stage else RUN_SPECS
 
     def build(self, specs: Sequence[Spec]) -> Program:
-        program, controls = Program(specs), self.controls
+        program, flags = Program(specs), self.flags
         run, registers = self.registers(specs)
         run = {slot: program.temporary(*spec) for slot, spec in control.HANDED_ON.items()} | run
         numbers = functools.cache(functools.partial(self._numbers, program))
@@ -71,33 +73,33 @@ class Step(LeafTask):
         leaves, first_presence = [], _FIRST_NUMBER + sum(recipe.size for recipe in self.recipes)
         for i, (leaf, slots) in enumerate(zip(self.leaves, registers, strict=True)):
             weight, recipe = specs[slots["weight"]], self.recipes[leaf.settings]
-            wanted = leaf_specs(recipe, controls, weight, self.label(slots["weight"]))
+            wanted = leaf_specs(recipe, flags, weight, self.label(slots["weight"]))
             grad = self._gradient_dtype(specs, slots["grad"], weight) if leaf.has_input else None
             self.expect_state(specs, leaf, slots, wanted)
             dtype = dtypes.compute_dtype(weight.dtype)
-            if controls.has_blanks:
+            if flags.has_blanks:
                 slots["now.present"] = program.number(first_presence + i, "float32")
             if self.as_delta:
                 delta = buffer_spec(weight, dtype)
                 slots["delta"] = program.result(delta, like=slots["weight"], tag=(i, "delta"))
-                if controls.accumulate == 1 and specs[slots["grad"]] == delta:
+                if flags.accumulate == 1 and specs[slots["grad"]] == delta:
                     program.recycled[slots["delta"]] = slots["grad"]
             update = update_kernel(
-                recipe, controls, dtypes.real(weight.dtype), grad, self.as_delta, leaf.is_shard
+                recipe, flags, dtypes.real(weight.dtype), grad, self.as_delta, leaf.is_shard
             )
             slots = run | rates[recipe.schedule] | numbers(leaf.settings, dtype) | slots
             leaves.append((update, (dtype, grad), slots, leaf.rank))
 
-        for stage, kernel_for in measures(controls).items():
+        for stage, kernel_for in measures(flags).items():
             if self.stage in (None, stage):
-                program.launch_each((kernel_for(controls, *d), s, r) for _, d, s, r in leaves)
+                program.launch_each((kernel_for(flags, *d), s, r) for _, d, s, r in leaves)
         if self.stage not in (None, "update"):
             return program
-        program.launch(control.decision_kernel(controls), run)
+        program.launch(control.decision_kernel(flags), run)
         program.launch_each((update, slots, rank) for update, _, slots, rank in leaves)
-        if controls.accumulate > 1:
+        if flags.accumulate > 1:
             program.launch_each(
-                (control.accumulate_kernel(controls, *d), s, r) for _, d, s, r in leaves if d[1]
+                (control.accumulate_kernel(flags, *d), s, r) for _, d, s, r in leaves if d[1]
             )
             program.launch_each((control.closing_kernel(), s, r) for _, _, s, r in leaves)
         return program
@@ -126,9 +128,9 @@ class Step(LeafTask):
         return dtypes.real(grad.dtype)
 
 
-def check_loss_scale(run: Run, state: Mapping[str, Array], names: Sequence[str]) -> None:
+def check_loss_scale(run: RunOptions, state: Mapping[str, Array], names: Sequence[str]) -> None:
     """Raise FloatingPointError if gradients overflow although the loss scale is at its floor."""
-    policy = run.controls.dynamic_scale
+    policy = run.flags.dynamic_scale
     if policy and int(state["good_steps"]) < 0:
         raise FloatingPointError(
             f"The gradient of {names[int(state['first_nonfinite'])]!r} is not finite, although the "
@@ -137,9 +139,9 @@ def check_loss_scale(run: Run, state: Mapping[str, Array], names: Sequence[str])
         )
 
 
-def scale_fits(run: Run, scale: float) -> bool:
+def scale_fits(run: RunOptions, scale: float) -> bool:
     """Whether a state's loss scale is one that these options can lead to."""
-    policy = run.controls.dynamic_scale
+    policy = run.flags.dynamic_scale
     low, high = (policy.minimum, policy.maximum) if policy else (run.initial_scale,) * 2
     return dtypes.rounded(low, "float32") <= scale <= dtypes.rounded(high, "float32")
 

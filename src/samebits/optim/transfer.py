@@ -21,7 +21,7 @@ from samebits.targets.program import Program, Spec
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Masters(LeafTask):
+class MastersTask(LeafTask):
     """Reads or sets the weights at full precision.
 
     "read" gives each leaf a "master". "load" sets weight and remainder from one. "seed" sets only
@@ -40,7 +40,7 @@ class Masters(LeafTask):
         run["mismatch"] = program.temporary("int32")
         for i, (leaf, slots) in enumerate(zip(self.leaves, registers, strict=True)):
             weight, recipe = specs[slots["weight"]], self.recipes[leaf.settings]
-            wanted = leaf_specs(recipe, self.controls, weight, self.label(slots["weight"]))
+            wanted = leaf_specs(recipe, self.flags, weight, self.label(slots["weight"]))
             self.expect_state(specs, leaf, slots, wanted)
             master = buffer_spec(weight, dtypes.compute_dtype(weight.dtype))
             if self.action == "read":
@@ -104,7 +104,7 @@ def _report_kernel() -> Kernel:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Convert(LeafTask):
+class ConvertTask(LeafTask):
     """Gives each leaf a new "weight" and new buffers, in its recipe's storages.
 
     The old storages are told by the names in the leaf's state. A moment under its plain name may
@@ -116,7 +116,7 @@ class Convert(LeafTask):
         run, registers = self.registers(specs)
         for i, (leaf, slots) in enumerate(zip(self.leaves, registers, strict=True)):
             weight, recipe = specs[slots["weight"]], self.recipes[leaf.settings]
-            wanted = leaf_specs(recipe, self.controls, weight, self.label(slots["weight"]))
+            wanted = leaf_specs(recipe, self.flags, weight, self.label(slots["weight"]))
             held = {slot: dtypes.real(specs[slots[slot]].dtype) for slot in ("weight", *leaf.slots)}
             kernel = _convert_kernel(
                 recipe, self._sources(leaf, held), held["weight"], leaf.is_shard
@@ -144,7 +144,7 @@ class Convert(LeafTask):
     def _sources(self, leaf: Leaf, held: Mapping[str, str]) -> _Sources:
         recipe = self.recipes[leaf.settings]
         moments = []
-        for name in moment_names(recipe, self.controls):
+        for name in moment_names(recipe, self.flags):
             found = [key for key, s in MOMENT_STORAGES.items() if name + s.suffix in held]
             if not found or held.get(name, "float32") not in dtypes.FLOATS:
                 raise ValueError(

@@ -13,7 +13,7 @@ from samebits.graph.value import Value, convert, where
 from samebits.optim import control, squares
 from samebits.optim.moments import MOMENT_STORAGES
 from samebits.optim.rule import bind
-from samebits.optim.settings import Controls, Recipe
+from samebits.optim.settings import Recipe, StepFlags
 from samebits.optim.weights import Noise, weight_storage
 
 _RESERVED = (
@@ -42,7 +42,7 @@ def noise_of(t: Tracer, count: Value, is_shard: bool, purpose: str = "") -> Nois
 @functools.lru_cache(maxsize=1024)
 def update_kernel(
     recipe: Recipe,
-    controls: Controls,
+    flags: StepFlags,
     weight_dtype: str,
     grad_dtype: str | None,
     as_delta: bool = False,
@@ -52,7 +52,7 @@ def update_kernel(
 
     Args:
         recipe: The rule and the storages.
-        controls: What happens to the gradient first, and whether the step may be left out.
+        flags: What happens to the gradient first, and whether the step may be left out.
         weight_dtype: The real dtype of the visible weight.
         grad_dtype: That of the gradient; None if only accumulated ones are left to apply.
         as_delta: Write what to add to the visible weight, as optax wants, instead of the weight.
@@ -71,7 +71,7 @@ def update_kernel(
         return moments.read(t, name, dtype, name in rule.squares)
 
     weight = weights.read(t, weight_dtype)
-    grad = control.prepared_gradient(t, controls, dtype, grad_dtype)
+    grad = control.prepared_gradient(t, flags, dtype, grad_dtype)
     trace = functools.partial(rule.trace, weight, grad, read, convert(count, dtype))
     if recipe.moments == "int8":
         squares.check(rule, hyper, trace, read)
@@ -92,10 +92,10 @@ def update_kernel(
         t.write(weights.slot, remainder)
 
     guard = None
-    if controls.skips or controls.accumulate > 1 or controls.has_blanks:
+    if flags.skips or flags.accumulate > 1 or flags.has_blanks:
         applies = t.read("now.applies", "bool", Level.SHARED)
-        guard = applies & control.has_gradient(t, controls, grad_dtype)
-    return t.kernel(guard, controls.numerics)
+        guard = applies & control.has_gradient(t, flags, grad_dtype)
+    return t.kernel(guard, flags.numerics)
 
 
 def _delta(old: Value, new: Value) -> Value:

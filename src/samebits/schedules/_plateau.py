@@ -178,12 +178,14 @@ def _update(state: PlateauState, call: tuple[Plateau, Any]) -> PlateauState:
         *(getattr(machine, name) for name in _NUMBERS),
         arguments.scalar("value", _widened(value)),
     ]
-    _, fields = dispatch.run(_Update(machine.mode), list(state), numbers, compiled=machine.compiled)
+    _, fields = dispatch.run(
+        _PlateauTask(machine.mode), list(state), numbers, compiled=machine.compiled
+    )
     return type(state)(*fields)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Update(Task):
+class _PlateauTask(Task):
     mode: str
 
     def label(self, argument: int) -> str:

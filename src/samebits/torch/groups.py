@@ -25,7 +25,7 @@ from samebits.optim import rates, settings
 from samebits.optim.loss_scale import LossScale
 from samebits.optim.names import bare_in_groups
 from samebits.optim.rule import Rule
-from samebits.optim.settings import Run, Settings
+from samebits.optim.settings import BoundRecipe, RunOptions
 from samebits.schedules import Schedule
 
 Group: TypeAlias = dict[str, Any]
@@ -163,7 +163,7 @@ def check_group(rule: Rule, group: Group) -> None:
             "differentiable=True is not supported, since autograd cannot see into a fused step. "
             "Use torch.optim for that, or samebits.optax under jax.grad."
         )
-    settings.leaf_settings(rule, leaf_arguments(group))
+    settings.bind_recipe(rule, leaf_arguments(group))
     settings.check_overrides(rule, leaf_arguments(group))
 
 
@@ -208,18 +208,18 @@ def _positions(count: int) -> tuple[str, ...]:
 
 def read(
     rule: Rule, groups: Sequence[Group]
-) -> tuple[Run, list[Settings], tuple[str, ...], list[int]]:
+) -> tuple[RunOptions, list[BoundRecipe], tuple[str, ...], list[int]]:
     """The run's options, the settings in use, and each parameter's name and choice of them."""
-    names, found, choices = names_of(groups), list[Settings](), list[int]()
+    names, found, choices = names_of(groups), list[BoundRecipe](), list[int]()
     for group in map(leaf_arguments, groups):
         count = len(group["params"])
         if not group["overrides"]:
             choices += [len(found)] * count
-            found.append(settings.leaf_settings(rule, group))
+            found.append(settings.bind_recipe(rule, group))
             continue
         own = slice(len(choices), len(choices) + count)
         patterns = tuple(group["overrides"])
         kinds, picks = settings.classify(patterns, names[own], bare_names_of(groups)[own])
         choices += [len(found) + pick for pick in picks]
         found += [settings.overridden(rule, group, patterns) for patterns in kinds]
-    return settings.run_settings(run_arguments(groups)), found, names, choices
+    return settings.run_options(run_arguments(groups)), found, names, choices

@@ -57,7 +57,7 @@ class Optimizer(torch.optim.Optimizer):
             raise TypeError(f"{self.rule.name} takes {name!r}, a key of every group. Rename it.")
         switches = {name: given.pop(name, value) for name, value in groups.SWITCHES.items()}
         values = settings.with_defaults(self.rule, given)
-        settings.run_settings(values)
+        settings.run_options(values)
         defaults = groups.to_plain(values) | switches | {groups.FORMAT_KEY: groups.FORMAT}
         groups.check_group(self.rule, defaults)
         self._is_built = False
@@ -77,7 +77,7 @@ class Optimizer(torch.optim.Optimizer):
                 whole |= {k: first[k] for k in (*shared, RUN_STATE)}
             whole.setdefault(groups.FIRST_LR, float(arguments.scalar("lr", whole["lr"])))
             groups.check_group(self.rule, whole)
-            run = settings.run_settings(groups.run_arguments([*self.param_groups, whole]))
+            run = settings.run_options(groups.run_arguments([*self.param_groups, whole]))
             if not self.param_groups:
                 whole[RUN_STATE] = initial_run_state(run, TORCH)
                 self._first_alone = frozenset(
@@ -103,7 +103,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _step_early(self, group: Group, weight: torch.Tensor, name: str, bare_name: str) -> None:
         """Step one parameter. The scalars of the run advance only in `step`."""
-        release.check(group, settings.run_settings(groups.run_arguments([group])))
+        release.check(group, settings.run_options(groups.run_arguments([group])))
         run_state = {key: x.to(weight.device, copy=True) for key, x in group[RUN_STATE].items()}
         own = {"params": [weight], "param_names": [name], "bare_names": (bare_name,)}
         self._step([group | own | {RUN_STATE: run_state}], may_probe=False)
@@ -160,9 +160,7 @@ class Optimizer(torch.optim.Optimizer):
         grads = list(map(_GRAD, batch.weights))
         if self._overflows is not None:
             grads, self._overflows = wrappers.spoiled(grads, self._overflows), None
-            batch.run = batch.run._replace(
-                controls=dataclasses.replace(batch.run.controls, skips=True)
-            )
+            batch.run = batch.run._replace(flags=dataclasses.replace(batch.run.flags, skips=True))
         if all(batch.states):
             batch.step(grads, 1.0, in_place=True)
             return

@@ -13,21 +13,21 @@ from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from samebits.arrays import arguments
-from samebits.optim.settings import Run
+from samebits.optim.settings import RunOptions
 from samebits.torch import groups, sharding
 from samebits.torch.groups import Group
 
 _hooks = WeakIdKeyDictionary()
 
 
-def check(group: Group, run: Run) -> None:
+def check(group: Group, run: RunOptions) -> None:
     """Raise if the group releases gradients that an option needs all at once."""
     if not arguments.flag("release_gradients", group["release_gradients"]):
         return
     for wanted, option, remedy in (
-        (run.controls.clips, "max_grad_norm", "Leave it out"),
-        (run.controls.dynamic_scale, "a dynamic loss_scale", "Pass a number"),
-        (run.controls.skips, "skipping a step that is not finite", "Pass skip_nonfinite=False"),
+        (run.flags.clips, "max_grad_norm", "Leave it out"),
+        (run.flags.dynamic_scale, "a dynamic loss_scale", "Pass a number"),
+        (run.flags.skips, "skipping a step that is not finite", "Pass skip_nonfinite=False"),
     ):
         if wanted:
             raise ValueError(

@@ -22,7 +22,7 @@ from samebits.optim import control
 from samebits.optim.batch import Batch
 from samebits.optim.leaves import LeafTask
 from samebits.optim.state import LeafState, buffer_spec, initial_leaf_state, leaf_slots, spec_of
-from samebits.optim.step import Step, measures
+from samebits.optim.step import StepTask, measures
 from samebits.targets.program import Spec
 
 _MODULE = "torch.distributed.tensor"
@@ -60,7 +60,7 @@ def refuse_flattened(weight: torch.Tensor, name: str) -> None:
 
 def assign(target: Any, source: Any, label: str) -> None:
     """Copy into a plain or distributed tensor, from one laid out alike or from a plain one."""
-    layout = _Layout.of(target, label)
+    layout = _RowSplit.of(target, label)
     parts = layout.local(target, label), layout.local(source.detach(), label)
     for part in parts:
         TORCH.require(part, label)
@@ -68,7 +68,7 @@ def assign(target: Any, source: Any, label: str) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Layout:
+class _RowSplit:
     """How the rows of a tensor are dealt out. A plain tensor has no mesh."""
 
     mesh: Any = None
@@ -77,9 +77,9 @@ class _Layout:
     part: int = 0
 
     @staticmethod
-    def of(x: Any, label: str) -> _Layout:
+    def of(x: Any, label: str) -> _RowSplit:
         if not is_distributed(x):
-            return _Layout()
+            return _RowSplit()
         mesh, placements = x.device_mesh, tuple(x.placements)
         axes = [i for i, placement in enumerate(placements) if not placement.is_replicate()]
         rows = sys.modules[_MODULE].Shard
@@ -89,8 +89,8 @@ class _Layout:
                 "Shard(0) on at most one axis of the mesh, as FSDP2 and HSDP do."
             )
         if not axes:
-            return _Layout(mesh, placements)
-        return _Layout(mesh, placements, mesh.size(axes[0]), mesh.get_local_rank(axes[0]))
+            return _RowSplit(mesh, placements)
+        return _RowSplit(mesh, placements, mesh.size(axes[0]), mesh.get_local_rank(axes[0]))
 
     def rows(self, count: int, part: int | None = None) -> slice:
         """The rows of a part, by default this one, as torch.chunk deals them."""
@@ -133,20 +133,20 @@ class _Layout:
 class ShardedBatch(Batch):
     """A batch in which some weights are DTensors, as are the arrays of their states but scalars."""
 
-    def _layout(self, i: int) -> _Layout:
-        return _Layout.of(self.weights[i], f"The parameter {self.names[i]!r}")
+    def _layout(self, i: int) -> _RowSplit:
+        return _RowSplit.of(self.weights[i], f"The parameter {self.names[i]!r}")
 
     def initial_state(self, i: int) -> LeafState:
         recipe, name = self.settings[self.choices[i]].recipe, self.bare_names[i]
         part = self._layout(i).local(self.weights[i], f"The parameter {name!r}")
-        state = initial_leaf_state(recipe, self.run.controls, part, name)
+        state = initial_leaf_state(recipe, self.run.flags, part, name)
         return {slot: self._spread(i, slot, array) for slot, array in state.items()}
 
     def _spread(self, i: int, slot: str, part: torch.Tensor) -> Any:
         """An array of a weight's state, or another one of its shape, laid out as the weight is."""
         weight, layout = spec_of(self.weights[i]), self._layout(i)
         recipe = self.settings[self.choices[i]].recipe
-        slots = leaf_slots(recipe, self.run.controls, dtypes.real(weight.dtype))
+        slots = leaf_slots(recipe, self.run.flags, dtypes.real(weight.dtype))
         level = slots[slot][1] if slot in slots else Level.ELEMENT
         if level is Level.LEAF:
             return part
@@ -170,10 +170,12 @@ class ShardedBatch(Batch):
         in_place: bool,
     ) -> None:
         batch, stage = dataclasses.replace(self, run_state=dict(self.run_state)), None
-        if stages := measures(self.run.controls):
+        if stages := measures(self.run.flags):
             batch._measure(list(stages), active, grads, numbers)
             stage = "update"
-        batch._run(Step, delta, stage, active=active, inputs=grads, numbers=numbers, in_place=True)
+        batch._run(
+            StepTask, delta, stage, active=active, inputs=grads, numbers=numbers, in_place=True
+        )
 
     def _measure(
         self, stages: list[str], active: Sequence[bool] | None, grads: Sequence[Any], numbers: Any
@@ -197,12 +199,12 @@ class ShardedBatch(Batch):
         grads = [grad if c else None for grad, c in zip(grads, counts, strict=True)]
         for stage, sums in zip(stages, totals, strict=False):
             self._run(
-                Step, False, stage, active=active, inputs=grads, numbers=numbers, in_place=True
+                StepTask, False, stage, active=active, inputs=grads, numbers=numbers, in_place=True
             )
             for group in mesh.get_all_groups():
                 if stage == "first":
                     dist.all_reduce(peaks, dist.ReduceOp.MAX, group)
-                if self.run.controls.clips:
+                if self.run.flags.clips:
                     dist.all_reduce(sums, dist.ReduceOp.SUM, group)
 
     def _run(

@@ -23,10 +23,10 @@ def is_within_zero() -> bool:
 
 def require_no_overview(batch: Batch, param_groups: Sequence[Group]) -> None:
     """Raise ValueError if a share of the parameters would not be stepped as in the whole."""
-    controls = batch.run.controls
+    flags = batch.run.flags
     for needs, option in (
-        (controls.clips, "max_grad_norm"),
-        (controls.skips, "skip_nonfinite or loss_scale"),
+        (flags.clips, "max_grad_norm"),
+        (flags.skips, "skip_nonfinite or loss_scale"),
         (any(not set(p) <= {"*"} for x in param_groups for p in x["overrides"] or ()), "overrides"),
         (batch.draws_noise(), "weights or moments that are rounded at random"),
     ):
