@@ -13,7 +13,7 @@ from samebits import ops
 from samebits.arrays import dtypes
 from samebits.graph.rounding import cast
 from samebits.graph.value import convert
-from samebits.optim.batch import Batch
+from samebits.optim.flat import FlatState
 from samebits.targets.triton import plan
 from samebits.targets.triton.elementwise import MAX_CHUNK, TILE
 
@@ -151,7 +151,7 @@ def test_a_skipped_step_gives_a_new_array_zeros(gpu):
 
     deltas = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Batch, "step", lambda b, g, x, in_place: deltas.extend(b.deltas(g, x)))
+        patch.setattr(FlatState, "step", lambda b, g, x, in_place: deltas.extend(b.deltas(g, x)))
         opt, params = sb.sgd(skip_nonfinite=True), gpu.put({"w": np.ones(600, np.float32)})
         opt.step(params, {"w": params["w"] * np.inf}, opt.init(params))
     assert_same_bits(deltas, [np.zeros(600, np.float32)])

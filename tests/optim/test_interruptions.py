@@ -124,7 +124,7 @@ def test_an_exception_at_any_line(name):
 
     for place, numbers in moments(RUNS[name]).items():
         # Only these can be running once something has been written.
-        if Path(place[0]).stem in ("binding", "eager", "target", "lineup", "optimizer", "batch"):
+        if Path(place[0]).stem in ("binding", "eager", "target", "flat", "nested", "optimizer"):
             for moment in numbers:
                 run = RUNS[name]()
                 with contextlib.suppress(ValueError), torch.enable_grad():
@@ -139,7 +139,10 @@ def test_a_handler_that_saves_and_exits(name):
             seen.append(run.is_whole())
         sys.exit()
 
-    seen, files = [], ("target",) if name == "triton" else ("binding", "lineup", "optimizer")
+    seen, files = (
+        [],
+        ("target",) if name == "triton" else ("binding", "flat", "nested", "optimizer"),
+    )
     with interpreted() if name == "triton" else contextlib.nullcontext(), handling(handler):
         for place, numbers in moments(RUNS[name]).items():
             if Path(place[0]).stem in files and (name != "triton" or len(numbers) > 1):

@@ -120,7 +120,7 @@ def test_a_steady_pattern_copies_no_frozen_leaf(rng, monkeypatch):
     state = opt.init(params)
     for grads in [*gradients, *[dict.fromkeys(params) | {"w3": params["w3"]}] * 2]:
         params, state = opt.step(params, grads, state)
-    assert [len(task.leaves) for task in tasks[-2:]] == [6, 1]
+    assert [len(task.held) for task in tasks[-2:]] == [6, 1]
 
 
 def test_a_leaf_without_a_gradient_survives_donation_on_any_device(rng):
@@ -141,7 +141,7 @@ def test_rare_experts_do_not_each_cost_a_plan_for_all(rng, plans):
         opt.zero_grad()
         weights[i].grad = torch.ones(2)
         opt.step()
-    assert sum(len(plan.leaves) for plan in plans) < 4 * 60
+    assert sum(len(plan.held) for plan in plans) < 4 * 60
 
 
 def test_optax_updates_stay_none(rng, monkeypatch):

@@ -12,7 +12,7 @@ from samebits.arrays import trees
 from samebits.arrays.finding import library_of
 from samebits.arrays.trees import Tree
 from samebits.optax.transform import State, Transformation
-from samebits.optim.optimizer import like_params, run_state_of, state_of
+from samebits.optim.nested import run_state_of
 from samebits.optim.rules.adam import ADAM
 from samebits.optim.state import OptimizerState, spec_of
 
@@ -62,16 +62,16 @@ def from_stock(tx: optax.GradientTransformation, stock_state: Tree, params: Tree
     """The state of `tx`, our `adam` or `adamw`, that goes on from that of optax's."""
     stock, fresh = _only(stock_state, optax.ScaleByAdamState), tx.init(params)
     optimizer = _adam(tx)
-    batch, structure = optimizer._batch(params, fresh.optimizer)
-    mu, nu = (like_params(structure, tree, "stock_state") for tree in (stock.mu, stock.nu))
-    batch.states = [
+    flat = optimizer.flatten(params, fresh.optimizer)
+    mu, nu = (flat.leaves_of(tree, "stock_state") for tree in (stock.mu, stock.nu))
+    flat.states = [
         {"step": jnp.array(stock.count), "identity": state["identity"]}
         | {"exp_avg": jnp.array(m), "exp_avg_sq": jnp.array(v)}
-        for state, m, v in zip(batch.states, mu, nu, strict=True)
+        for state, m, v in zip(flat.states, mu, nu, strict=True)
     ]
-    batch.run_state["step"] = jnp.array(stock.count)
-    batch.convert()
-    return State(optimizer._pad(state_of(batch, structure), structure), fresh.plateau)
+    flat.run_state["step"] = jnp.array(stock.count)
+    flat.convert()
+    return State(optimizer.pad(flat.state(), flat.structure), fresh.plateau)
 
 
 def to_stock(tx: optax.GradientTransformation, state: Tree, params: Tree, *, like: Tree) -> Tree:
@@ -80,9 +80,9 @@ def to_stock(tx: optax.GradientTransformation, state: Tree, params: Tree, *, lik
     Its schedules get our count of steps. Remainders are left behind.
     """
     stock, ours = _only(like, optax.ScaleByAdamState), to_functional(state)
-    batch, structure = _adam(tx)._batch(params, ours)
-    moments = batch.moments()
-    for name, leaf, weight in zip(structure.names, moments, batch.weights, strict=True):
+    flat = _adam(tx).flatten(params, ours)
+    moments = flat.moments()
+    for name, leaf, weight in zip(flat.names, moments, flat.weights, strict=True):
         if int(leaf["step"]) != int(ours.step) or jnp.iscomplexobj(weight):
             raise ValueError(
                 f"optax cannot go on from the state of {name!r}, {spec_of(weight)} at step "
@@ -91,8 +91,8 @@ def to_stock(tx: optax.GradientTransformation, state: Tree, params: Tree, *, lik
             )
 
     def like_stock(slot: str, tree: Tree) -> Tree:
-        pairs = zip(moments, like_params(structure, tree, "like"), strict=True)
-        return structure.unflatten(jnp.array(leaf[slot], old.dtype) for leaf, old in pairs)
+        pairs = zip(moments, flat.leaves_of(tree, "like"), strict=True)
+        return flat.structure.unflatten(jnp.array(leaf[slot], old.dtype) for leaf, old in pairs)
 
     mu, nu = like_stock("exp_avg", stock.mu), like_stock("exp_avg_sq", stock.nu)
     like = _replaced(
@@ -112,7 +112,7 @@ def _at_count(node: Tree, count: Any) -> Tree:
 
 def _adam(tx: Any) -> Transformation:
     optimizer = getattr(getattr(tx, "init", None), "__self__", None)
-    if not isinstance(optimizer, Transformation) or optimizer._rule is not ADAM:
+    if not isinstance(optimizer, Transformation) or not optimizer.follows(ADAM):
         raise TypeError("tx must be what samebits.optax.adam or adamw returned, not a chain of it.")
     return optimizer
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,9 +13,9 @@ from samebits.arrays import arguments, dtypes, trees
 from samebits.arrays.trees import Structure, Tree
 from samebits.optax import wrappers
 from samebits.optim import rates, settings
-from samebits.optim.optimizer import Optimizer, like_params, state_of
+from samebits.optim.nested import NestedState
+from samebits.optim.optimizer import Optimizer
 from samebits.optim.rule import Rule, is_zero
-from samebits.optim.settings import BoundRecipe
 from samebits.optim.state import OptimizerState, leaf_slots
 from samebits.schedules import Schedule
 from samebits.schedules._plateau import Plateau, PlateauState
@@ -36,8 +36,8 @@ def transformation(
     return optax.GradientTransformationExtraArgs(optimizer.initial_state, optimizer.update)
 
 
-class Transformation(Optimizer):
-    """The functional optimizer, with the methods that a gradient transformation is made of."""
+class Transformation:
+    """The methods that a gradient transformation is made of."""
 
     def __init__(self, rule: Rule, given: Mapping[str, Any], mask: Any) -> None:
         given = dict(given)
@@ -49,13 +49,17 @@ class Transformation(Optimizer):
             for name, x in given.items()
             if callable(x) and not (name == "lr" and isinstance(x, Schedule))
         }
-        super().__init__(rule, {**given, **dict.fromkeys(self._schedules, 0.0)})
-        self._mask = mask
+        self._values = dict(Optimizer(rule, given | dict.fromkeys(self._schedules, 0.0)).arguments)
+        self._rule, self._run, self._mask = rule, settings.run_options(self._values), mask
+
+    def __repr__(self) -> str:
+        return repr(Optimizer(self._rule, self._values))
 
     def initial_state(self, params: Tree) -> State:
         params = _in_jax(params)
+        state = Optimizer(self._rule, self._values).init(params)
         plateau = self._plateau and self._plateau.init(jnp.zeros(()))
-        return State(self._pad(self.init(params), trees.flatten(params)[1]), plateau)
+        return State(self.pad(state, trees.flatten(params)[1]), plateau)
 
     def update(
         self,
@@ -73,8 +77,8 @@ class Transformation(Optimizer):
         params = self._stand_in(updates, state) if params is None else _in_jax(params)
         if not jax.tree.leaves(params):
             return updates, state
-        batch, structure = self._batch(params, state.optimizer)
-        wrappers.check(batch)
+        flat = self.flatten(params, state.optimizer)
+        wrappers.check(flat)
         lr_scale = arguments.hyperparameter("lr_scale", lr_scale, arguments.NOT_NEGATIVE)
         plateau = state.plateau
         if self._plateau and plateau:
@@ -85,30 +89,28 @@ class Transformation(Optimizer):
             lr_scale = rates.in_proportion(
                 lr_scale, plateau.scale, dtype=wide, compiled=self._run.compiled
             )
-        deltas = batch.deltas(like_params(structure, updates, "updates"), lr_scale)
-        return structure.unflatten(deltas), State(
-            self._pad(state_of(batch, structure, state.optimizer), structure), plateau
-        )
+        deltas = flat.deltas(flat.leaves_of(updates, "updates"), lr_scale)
+        new = self.pad(flat.state(like=state.optimizer), flat.structure)
+        return flat.structure.unflatten(deltas), State(new, plateau)
 
-    def _choose(
-        self, params: Tree, structure: Structure, step: Any
-    ) -> tuple[list[BoundRecipe], Sequence[int]]:
-        values = self._values
-        if step is not None:
-            values = values | {name: schedule(step) for name, schedule in self._schedules.items()}
-        kinds, choices = self._classify(params, structure)
-        found = [settings.overridden(self._rule, values, patterns) for patterns in kinds]
-        if self._mask is None or step is None:
-            return found, choices
-        mask = self._mask(params) if callable(self._mask) else self._mask
-        decays = jax.tree.leaves(jax.tree.broadcast(mask, params))
-        flags = structure.leaves_of(
-            jax.tree.unflatten(jax.tree.structure(params), decays), "mask", ""
-        )
-        found += [settings.overridden(self._rule, values, p, weight_decay=0.0) for p in kinds]
-        return found, [
-            c if flag else c + len(kinds) for c, flag in zip(choices, flags, strict=True)
-        ]
+    def follows(self, rule: Rule) -> bool:
+        """Whether this is a transformation of that rule."""
+        return self._rule is rule
+
+    def flatten(self, params: Tree, state: OptimizerState) -> NestedState:
+        """The flat state, with optax's schedules at its step and with the mask applied."""
+        values = self._values | {name: at(state.step) for name, at in self._schedules.items()}
+        flat = NestedState.of(self._rule, values, self._run, params, state)
+        if self._mask is not None:
+            mask = self._mask(params) if callable(self._mask) else self._mask
+            whole = jax.tree.leaves(jax.tree.broadcast(mask, params))
+            decays = flat.leaves_of(jax.tree.unflatten(jax.tree.structure(params), whole), "mask")
+            names = flat.names, flat.bare_names
+            spared = settings.choose(self._rule, values, *names, weight_decay=0.0)[0]
+            pairs = zip(flat.choices, decays, strict=True)
+            flat.choices = [choice if decay else choice + len(spared) for choice, decay in pairs]
+            flat.recipes = [*flat.recipes, *spared]
+        return flat
 
     def _stand_in(self, updates: Tree, state: State) -> Tree:
         """Arrays in place of the parameters, where their values cannot matter."""
@@ -130,7 +132,7 @@ class Transformation(Optimizer):
             updates,
         )
 
-    def _pad(self, state: OptimizerState, structure: Structure) -> OptimizerState:
+    def pad(self, state: OptimizerState, structure: Structure) -> OptimizerState:
         """The state with a structure that does not depend on the leaves.
 
         `optax.tree_map_params` finds the trees that are like the parameters by calling `init` on

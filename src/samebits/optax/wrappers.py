@@ -7,19 +7,19 @@ from typing import Any
 
 from samebits.arrays import dtypes
 from samebits.optim import callers
-from samebits.optim.batch import Batch
+from samebits.optim.flat import FlatState
 
 
-def check(batch: Batch) -> None:
+def check(flat: FlatState) -> None:
     """Look at the calls that led to this update. One that a `jit` has traced before is not seen."""
-    if batch.run.flags.skips and any(map(_keeps_nan, _multi_steps())):
+    if flat.run.flags.skips and any(map(_keeps_nan, _multi_steps())):
         callers.warn(
             "optax.MultiSteps keeps an inf or NaN gradient in its sum for ever, so after one "
             "samebits would skip every step. Use accumulate= in place of MultiSteps."
         )
     is_masked = any("mask_tree" in local for local in callers.within("optax"))
     if any(not (is_masked and _is_masked(update)) for update in _later_in_chains()) and any(
-        dtypes.name_of(weight.dtype) in dtypes.HALVES for weight in batch.weights
+        dtypes.name_of(weight.dtype) in dtypes.HALVES for weight in flat.weights
     ):
         callers.warn(
             "A transformation follows samebits in optax.chain. Our update leads exactly to the "

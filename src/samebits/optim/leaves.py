@@ -9,28 +9,9 @@ from typing import NamedTuple
 
 from samebits.arrays.caches import cached_property
 from samebits.optim.settings import Recipe, StepFlags
-from samebits.optim.state import RUN_SPECS
+from samebits.optim.state import RUN_SPECS, leaf_specs
 from samebits.targets.program import Spec
 from samebits.targets.target import Task
-
-
-class Leaf(NamedTuple):
-    """A parameter that takes part in a call."""
-
-    name: str
-    rank: int
-    """Its position among all parameters."""
-    settings: int
-    """Which of the call's recipes it follows."""
-    has_input: bool
-    """Whether a gradient, or whatever else the call takes for each weight, comes with it."""
-    slots: tuple[str, ...]
-    """The names in its state."""
-
-    @property
-    def is_shard(self) -> bool:
-        """Whether it is a part of a larger tensor. Its state then has its "offset" in that."""
-        return "offset" in self.slots
 
 
 class Roster(NamedTuple):
@@ -38,6 +19,7 @@ class Roster(NamedTuple):
 
     names: tuple[str, ...]
     choices: tuple[int, ...]
+    """For each, which of the call's recipes it follows."""
     takes_part: tuple[bool, ...]
     has_input: tuple[bool, ...]
     slot_counts: tuple[int, ...]
@@ -47,27 +29,16 @@ class Roster(NamedTuple):
     def __hash__(self) -> int:
         return hash((self.names[:1], self.has_input))  # Enough to tell them apart, and far quicker.
 
-    def leaves(self) -> tuple[Leaf, ...]:
-        """Those that take part."""
-        ranks = itertools.compress(range(len(self.names)), self.takes_part)
-        slots = iter(self.slots)
-        return tuple(
-            Leaf(
-                self.names[i],
-                i,
-                self.choices[i],
-                self.has_input[i],
-                tuple(itertools.islice(slots, n)),
-            )
-            for i, n in zip(ranks, self.slot_counts, strict=True)
-        )
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class LeafTask(Task):
-    """A task on the weights, their inputs, each leaf's state and the run's, in that order."""
+    """A task on the weights, their inputs, each leaf's state and the run's, in that order.
 
-    leaves: tuple[Leaf, ...]
+    A leaf is known by its rank, its position among all parameters. An input is a gradient, or
+    whatever else the task takes for each weight.
+    """
+
+    roster: Roster
     recipes: tuple[Recipe, ...]
     flags: StepFlags
 
@@ -80,34 +51,50 @@ class LeafTask(Task):
         return RUN_SPECS
 
     @cached_property
+    def held(self) -> dict[int, tuple[str, ...]]:
+        """For each leaf that takes part, the names in its state."""
+        ranks = itertools.compress(itertools.count(), self.roster.takes_part)
+        slots = iter(self.roster.slots)
+        counts = zip(ranks, self.roster.slot_counts, strict=True)
+        return {rank: tuple(itertools.islice(slots, count)) for rank, count in counts}
+
+    @cached_property
     def places(self) -> list[tuple[int | None, str]]:
-        """For each array, the position of its leaf (None for the run) and its slot."""
-        leaves = list(enumerate(self.leaves))
+        """For each array, the rank of its leaf (None for the run) and its slot."""
         return [
-            *((i, "weight") for i, _ in leaves),
-            *((i, self.input_slot) for i, leaf in leaves if leaf.has_input),
-            *((i, slot) for i, leaf in leaves for slot in leaf.slots),
+            *((rank, "weight") for rank in self.held),
+            *((rank, self.input_slot) for rank in self.held if self.roster.has_input[rank]),
+            *((rank, slot) for rank, slots in self.held.items() for slot in slots),
             *((None, field) for field in self.run_specs),
         ]
 
     def label(self, argument: int) -> str:
-        i, slot = self.places[argument]
-        if i is None:
+        rank, slot = self.places[argument]
+        if rank is None:
             return f"The state's {slot}"
         prefixes = {"weight": "The parameter", self.input_slot: self.input_label}
-        return f"{prefixes.get(slot, f'The state {slot!r} of')} {self.leaves[i].name!r}"
+        return f"{prefixes.get(slot, f'The state {slot!r} of')} {self.roster.names[rank]!r}"
 
-    def registers(self, specs: Sequence[Spec]) -> tuple[dict[str, int], list[dict[str, int]]]:
-        """The registers of the run's slots, checked, and those of each leaf's."""
+    def recipe(self, rank: int) -> Recipe:
+        """The recipe that a leaf follows."""
+        return self.recipes[self.roster.choices[rank]]
+
+    def registers(self, specs: Sequence[Spec]) -> tuple[dict[str, int], dict[int, dict[str, int]]]:
+        """The registers of the run's slots, checked, and those of each leaf's, by rank."""
         run: dict[str, int] = {}
-        leaves: list[dict[str, int]] = [{} for _ in self.leaves]
-        for register, (i, slot) in enumerate(self.places):
-            if i is None:
+        leaves: dict[int, dict[str, int]] = {rank: {} for rank in self.held}
+        for register, (rank, slot) in enumerate(self.places):
+            if rank is None:
                 self.expect(specs, register, self.run_specs[slot])
                 run[f"run.{slot}" if slot in RUN_SPECS else slot] = register
             else:
-                leaves[i][slot] = register
+                leaves[rank][slot] = register
         return run, leaves
+
+    def wanted(self, specs: Sequence[Spec], rank: int, slots: Mapping[str, int]) -> dict[str, Spec]:
+        """The arrays that a leaf's recipe keeps for its weight."""
+        weight = slots["weight"]
+        return leaf_specs(self.recipe(rank), self.flags, specs[weight], self.label(weight))
 
     def expect(self, specs: Sequence[Spec], register: int, wanted: Spec) -> None:
         """Raise unless an array of the state is as wanted."""
@@ -119,16 +106,13 @@ class LeafTask(Task):
             )
 
     def expect_state(
-        self,
-        specs: Sequence[Spec],
-        leaf: Leaf,
-        slots: Mapping[str, int],
-        wanted: Mapping[str, Spec],
+        self, specs: Sequence[Spec], rank: int, slots: Mapping[str, int], wanted: Mapping[str, Spec]
     ) -> None:
-        """Raise unless a leaf's state holds just the wanted arrays."""
-        if set(leaf.slots) - {"offset"} != wanted.keys():
+        """Raise unless a leaf's state holds just the wanted arrays, and a shard's "offset"."""
+        name, held = self.roster.names[rank], self.held[rank]
+        if set(held) - {"offset"} != wanted.keys():
             raise ValueError(
-                f"The state of {leaf.name!r} holds {', '.join(leaf.slots) or 'nothing'}, but for a "
+                f"The state of {name!r} holds {', '.join(held) or 'nothing'}, but for a "
                 f"{specs[slots['weight']].dtype} weight this optimizer keeps {', '.join(wanted)}. "
                 "Use the options and dtypes that made the state, or convert it."
             )

@@ -11,22 +11,14 @@ from typing import Any
 from samebits.arrays import arguments, interrupts, trees
 from samebits.arrays.finding import find_library, library_of
 from samebits.arrays.library import NUMPY, Array, under_dynamo, untraced
-from samebits.arrays.trees import Structure, Tree
-from samebits.optim import partitioning, settings
-from samebits.optim.batch import Batch
+from samebits.arrays.trees import Tree
+from samebits.optim import settings
+from samebits.optim.flat import FlatState
 from samebits.optim.names import bare_in_tree
+from samebits.optim.nested import NestedState, run_state_of
 from samebits.optim.rule import Rule
-from samebits.optim.settings import BoundRecipe
-from samebits.optim.state import (
-    RUN_SPECS,
-    LeafState,
-    OptimizerState,
-    initial_leaf_state,
-    initial_run_state,
-)
+from samebits.optim.state import OptimizerState, initial_run_state
 from samebits.optim.step import check_loss_scale
-
-_FROM_INIT = "Pass the state that init made for these parameters."
 
 
 class Optimizer:
@@ -56,7 +48,7 @@ class Optimizer:
             return
         values = settings.with_defaults(rule, given)
         self._rule, self._run = rule, settings.run_options(values)
-        self._settings: dict[tuple[str, ...], BoundRecipe] = {
+        self._settings: dict[tuple[str, ...], settings.BoundRecipe] = {
             (): settings.bind_recipe(rule, values)
         }
         settings.check_overrides(rule, values)
@@ -88,24 +80,19 @@ class Optimizer:
         if under_dynamo():
             return untraced(_init)(self, params, master)  # type: ignore[no-any-return]
         weights, structure = trees.flatten(params)
-        weights = list(map(_concrete, weights))
         trees.require_distinct(structure.names)
-        names = bare_in_tree(params, structure.names)
-        settings.require_matches(self._values["overrides"], structure.names, names)
-        chosen, choices = self._choose(params, structure, None)
-        states = [
-            initial_leaf_state(chosen[choice].recipe, self._run.flags, weight, name)
-            for choice, weight, name in zip(choices, weights, names, strict=True)
-        ]
+        names = structure.names, bare_in_tree(params, structure.names)
+        settings.require_matches(self._values["overrides"], *names)
+        chosen = settings.choose(self._rule, self._values, *names, self._settings)
+        weights = list(map(_concrete, weights))
+        flat = NestedState(self._run, *chosen, *names, weights, [], {}, structure)
+        flat.states = list(map(flat.initial_state, range(len(weights))))
         library = library_of(weights[0], "params") if weights else NUMPY
         device = library.device(weights[0]) if weights else None
-        run_state = initial_run_state(self._run, library, device)
-        batch = Batch(
-            self._run, chosen, structure.names, choices, weights, states, run_state, names
-        )
+        flat.run_state = initial_run_state(self._run, library, device)
         if master is not None:
-            batch.seed_remainders(like_params(structure, master, "master"))
-        return state_of(batch, structure)
+            flat.seed_remainders(flat.leaves_of(master, "master"))
+        return flat.state()
 
     def step(
         self,
@@ -131,49 +118,49 @@ class Optimizer:
 
             rest = self._rule, self._values, grads, donate, lr_scale
             return dynamo.call(_step, (params, state), rest, in_place=donate)  # type: ignore[no-any-return]
-        batch, structure = self._batch(params, state)
+        flat = self._flatten(params, state)
         step = functools.partial(
-            batch.step,
-            like_params(structure, grads, "grads"),
+            flat.step,
+            flat.leaves_of(grads, "grads"),
             arguments.hyperparameter("lr_scale", lr_scale, arguments.NOT_NEGATIVE),
             in_place=arguments.flag("donate", donate),
         )
         library = find_library(state.step)
         if not donate or library is None or library.mutable:
             step()
-            return structure.unflatten(batch.weights), state_of(batch, structure, state)
-        donated = batch.arrays()
+            return flat.params(), flat.state(like=state)
+        donated = flat.arrays()
         try:
             with interrupts.held() as signals:
                 step()
                 if signals:
-                    _hand_back(donated, batch)
-            return structure.unflatten(batch.weights), state_of(batch, structure, state)
+                    _hand_back(donated, flat)
+            return flat.params(), flat.state(like=state)
         except BaseException:
-            _hand_back(donated, batch)
+            _hand_back(donated, flat)
             raise
 
     def master_params(self, params: Tree, state: OptimizerState) -> Tree:
         """The weights at full precision: float32 for half weights, and a copy of the others."""
-        batch, structure = self._batch(params, state)
-        return structure.unflatten(batch.masters())
+        flat = self._flatten(params, state)
+        return flat.structure.unflatten(flat.masters())
 
     def load_master_params(
         self, params: Tree, state: OptimizerState, master: Tree
     ) -> tuple[Tree, OptimizerState]:
         """Parameters and state that hold the weights `master`: the inverse of `master_params`."""
-        batch, structure = self._batch(params, state)
-        batch.load_masters(like_params(structure, master, "master"), in_place=False)
-        return structure.unflatten(batch.weights), state_of(batch, structure, state)
+        flat = self._flatten(params, state)
+        flat.load_masters(flat.leaves_of(master, "master"), in_place=False)
+        return flat.params(), flat.state(like=state)
 
     def convert(self, params: Tree, state: OptimizerState) -> tuple[Tree, OptimizerState]:
         """Parameters and state of the same rule, moved from any storage to this optimizer's.
 
         A loss scale that does not fit this optimizer's `loss_scale` starts anew.
         """
-        batch, structure = self._batch(params, state)
-        batch.convert()
-        return structure.unflatten(batch.weights), state_of(batch, structure)
+        flat = self._flatten(params, state)
+        flat.convert()
+        return flat.params(), flat.state()
 
     def check(self, state: OptimizerState) -> None:
         """Raise FloatingPointError if gradients overflow with the loss scale at its floor.
@@ -183,42 +170,8 @@ class Optimizer:
         """
         check_loss_scale(self._run, run_state_of(state), trees.flatten(state.counts)[1].names)
 
-    def _choose(
-        self, params: Tree, structure: Structure, step: Any
-    ) -> tuple[list[BoundRecipe], Sequence[int]]:
-        """The settings that the leaves follow, and which of them each leaf does.
-
-        `step` is the count at which to evaluate schedules, or None if no number will be used.
-        """
-        kinds, choices = self._classify(params, structure)
-        for patterns in kinds:
-            if patterns not in self._settings:
-                self._settings[patterns] = settings.overridden(self._rule, self._values, patterns)
-        return [self._settings[patterns] for patterns in kinds], choices
-
-    def _classify(
-        self, params: Tree, structure: Structure
-    ) -> tuple[list[tuple[str, ...]], list[int]]:
-        patterns = tuple(self._values["overrides"])
-        return settings.classify(patterns, structure.names, bare_in_tree(params, structure.names))
-
-    def _batch(self, params: Tree, state: OptimizerState) -> tuple[Batch, Structure]:
-        run_state = run_state_of(state)
-        weights, structure = trees.flatten(params)
-        states: list[LeafState] = [{} for _ in weights]
-        for slot, tree in slot_trees(state).items():
-            if partitioning.are_possible(structure):
-                tree = partitioning.copied(params, tree)
-            arrays = structure.leaves_of(tree, "The state", _FROM_INIT)
-            for leaf, array in zip(states, arrays, strict=True):
-                if array is not None:
-                    leaf[slot] = array
-        chosen, choices = self._choose(params, structure, state.step)
-        names = bare_in_tree(params, structure.names)
-        batch = Batch(
-            self._run, chosen, structure.names, choices, weights, states, run_state, names
-        )
-        return batch, structure
+    def _flatten(self, params: Tree, state: OptimizerState) -> NestedState:
+        return NestedState.of(self._rule, self._values, self._run, params, state, self._settings)
 
 
 def _concrete(weight: Any) -> Any:
@@ -227,11 +180,11 @@ def _concrete(weight: Any) -> Any:
     return jax.numpy.zeros_like(weight) if jax and type(weight) is jax.ShapeDtypeStruct else weight
 
 
-def _hand_back(donated: Sequence[Array], batch: Batch) -> None:
+def _hand_back(donated: Sequence[Array], flat: FlatState) -> None:
     """Let the arrays that JAX has consumed stand for the results, which the caller may not get."""
     writers = [
         library.writer(old, new)
-        for old, new in zip(donated, batch.arrays(), strict=True)
+        for old, new in zip(donated, flat.arrays(), strict=True)
         if old is not new and not (library := library_of(new, "A result")).is_traced(new)
     ]
     interrupts.together(writers)
@@ -244,42 +197,3 @@ def _init(traced: Optimizer, params: Tree, master: Tree) -> OptimizerState:
 def _step(subject: Tree, rest: Tree) -> Tree:
     (params, state), (rule, values, grads, donate, lr_scale) = subject, rest
     return Optimizer(rule, values).step(params, grads, state, donate=donate, lr_scale=lr_scale)
-
-
-def like_params(structure: Structure, tree: Tree, label: str) -> list[Any]:
-    """What a tree of gradients, or the like, holds for each parameter."""
-    return structure.leaves_of(tree, label, "Give an array, or None, for each parameter.")
-
-
-def run_state_of(state: OptimizerState) -> dict[str, Any]:
-    """The scalars of a state by name."""
-    if not isinstance(state, OptimizerState):
-        raise TypeError(
-            f"state must be an OptimizerState, got a {type(state).__name__}. {_FROM_INIT}"
-        )
-    return dict(zip(RUN_SPECS, state, strict=False))
-
-
-def slot_trees(state: OptimizerState) -> dict[str, Tree]:
-    """The trees of a state, by the name that each leaf has for its part."""
-    return {"step": state.counts, "identity": state.identities, **state.buffers}
-
-
-def state_of(
-    batch: Batch, structure: Structure, like: OptimizerState | None = None
-) -> OptimizerState:
-    """The state of a batch, as trees. They have Flax's annotations as those of `like` do."""
-
-    def tree(slot: str) -> Tree:
-        made = structure.unflatten([state.get(slot) for state in batch.states])
-        if not partitioning.are_possible(structure):
-            return made
-        if like:
-            return partitioning.copied(slot_trees(like)[slot], made)
-        return partitioning.fitted(structure.unflatten(batch.weights), made)
-
-    slots = set().union(*batch.states) - {"step", "identity"}
-    buffers = {slot: tree(slot) for slot in sorted(slots)}
-    return OptimizerState(
-        **batch.run_state, counts=tree("step"), identities=tree("identity"), buffers=buffers
-    )

@@ -192,7 +192,7 @@ def check_overrides(rule: Rule, values: Mapping[str, Any]) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def classify(
+def _classify(
     patterns: tuple[str, ...], names: tuple[str, ...], bare_names: tuple[str, ...]
 ) -> tuple[list[tuple[str, ...]], list[int]]:
     """The sets of patterns that the names match, and which set each does, bare or as it is."""
@@ -220,7 +220,29 @@ def require_matches(
 def overridden(
     rule: Rule, values: Mapping[str, Any], patterns: Sequence[str], **last: Any
 ) -> BoundRecipe:
-    """The settings of the leaves that match exactly these patterns of `values["overrides"]`."""
+    """The recipe of the leaves that match exactly these patterns of `values["overrides"]`."""
     for pattern in patterns:
         values = {**values, **values["overrides"][pattern]}
-    return bind_recipe(rule, {**values, **last})
+    return bind_recipe(rule, {**values, **last} if last else values)
+
+
+def choose(
+    rule: Rule,
+    values: Mapping[str, Any],
+    names: tuple[str, ...],
+    bare_names: tuple[str, ...],
+    known: dict[tuple[str, ...], BoundRecipe] | None = None,
+    **last: Any,
+) -> tuple[list[BoundRecipe], Sequence[int]]:
+    """The recipes that some leaves follow, and which of them each does.
+
+    `known` keeps recipes for the next call with the same values. `last` wins over `overrides`.
+    """
+    known, overrides = {} if known is None else known, tuple(values["overrides"] or ())
+    kinds, choices = (
+        _classify(overrides, names, bare_names) if overrides else ([()], [0] * len(names))
+    )
+    for patterns in kinds:
+        if patterns not in known:
+            known[patterns] = overridden(rule, values, patterns, **last)
+    return [known[patterns] for patterns in kinds], choices

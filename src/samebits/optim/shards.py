@@ -3,32 +3,36 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from samebits.arrays.finding import find_library
 from samebits.arrays.library import Array, Library
 from samebits.optim import callers
-from samebits.optim.lineup import Lineup
 from samebits.optim.settings import StepFlags
 from samebits.optim.step import measures
 
 _PMAP = "jax._src.pmap"  # It is built on shard_map, but each of its devices has a whole model.
 
 
-def flags_for(library: Library, lineup: Lineup, grads: Sequence[Array | None]) -> StepFlags:
+def flags_for(
+    library: Library,
+    flags: StepFlags,
+    weights: Sequence[Array],
+    grads: Sequence[Array | None],
+    draws_noise: Callable[[], bool],
+) -> StepFlags:
     """The flags, with the axes along which leaves are split. Warns of what cannot be told.
 
     A leaf counts as split where both its weight and its gradient vary from device to device.
     """
-    flags = lineup.run.flags
     pairs = [
         (library.varying_axes(weight), library.varying_axes(grad))
-        for weight, grad in zip(lineup.weights, grads, strict=True)
+        for weight, grad in zip(weights, grads, strict=True)
         if find_library(weight) is library and find_library(grad) is library
     ]
     known = [(weight, grad) for weight, grad in pairs if weight is not None and grad is not None]
     axes = frozenset().union(*(weight & grad for weight, grad in known))
-    if axes and lineup.draws_noise():
+    if axes and draws_noise():
         callers.warn(
             "In shard_map a weight's part does not know its place, so its rounding noise is not "
             "that of one device. For the same bits, step outside shard_map, under jit."

@@ -16,7 +16,7 @@ from samebits.graph.node import Level
 from samebits.optim import control
 from samebits.optim.leaves import LeafTask
 from samebits.optim.settings import BoundRecipe, RunOptions, StepFlags
-from samebits.optim.state import RUN_SPECS, buffer_spec, leaf_specs
+from samebits.optim.state import RUN_SPECS, buffer_spec
 from samebits.optim.update import update_kernel
 from samebits.schedules._schedule import Schedule, rate_kernel
 from samebits.schedules._traced import TracedSchedule
@@ -26,13 +26,13 @@ _LR_SCALE, _MAX_GRAD_NORM, _FIRST_NUMBER = range(3)
 
 
 def step_numbers(
-    run: RunOptions, settings: Sequence[BoundRecipe], lr_scale: Any, step: Array
+    run: RunOptions, recipes: Sequence[BoundRecipe], lr_scale: Any, step: Array
 ) -> list[Any]:
     """The numbers of a call, in the order in which `StepTask` takes them.
 
     With blanks, one more follows for each leaf: whether it has a true gradient.
     """
-    own = (x(step) if type(x) is TracedSchedule else x for item in settings for x in item.numbers)
+    own = (x(step) if type(x) is TracedSchedule else x for item in recipes for x in item.numbers)
     return [lr_scale, run.max_grad_norm, *own]
 
 
@@ -71,24 +71,25 @@ class StepTask(LeafTask):
                 program.launch(kernel, rates[schedule] | {"step": run["run.step"]})
 
         leaves, first_presence = [], _FIRST_NUMBER + sum(recipe.size for recipe in self.recipes)
-        for i, (leaf, slots) in enumerate(zip(self.leaves, registers, strict=True)):
-            weight, recipe = specs[slots["weight"]], self.recipes[leaf.settings]
-            wanted = leaf_specs(recipe, flags, weight, self.label(slots["weight"]))
-            grad = self._gradient_dtype(specs, slots["grad"], weight) if leaf.has_input else None
-            self.expect_state(specs, leaf, slots, wanted)
+        for i, (rank, slots) in enumerate(registers.items()):
+            weight, recipe = specs[slots["weight"]], self.recipe(rank)
+            wanted, grad = self.wanted(specs, rank, slots), None
+            if self.roster.has_input[rank]:
+                grad = self._gradient_dtype(specs, slots["grad"], weight)
+            self.expect_state(specs, rank, slots, wanted)
             dtype = dtypes.compute_dtype(weight.dtype)
             if flags.has_blanks:
                 slots["now.present"] = program.number(first_presence + i, "float32")
             if self.as_delta:
                 delta = buffer_spec(weight, dtype)
-                slots["delta"] = program.result(delta, like=slots["weight"], tag=(i, "delta"))
+                slots["delta"] = program.result(delta, like=slots["weight"], tag=(rank, "delta"))
                 if flags.accumulate == 1 and specs[slots["grad"]] == delta:
                     program.recycled[slots["delta"]] = slots["grad"]
             update = update_kernel(
-                recipe, flags, dtypes.real(weight.dtype), grad, self.as_delta, leaf.is_shard
+                recipe, flags, dtypes.real(weight.dtype), grad, self.as_delta, "offset" in slots
             )
-            slots = run | rates[recipe.schedule] | numbers(leaf.settings, dtype) | slots
-            leaves.append((update, (dtype, grad), slots, leaf.rank))
+            slots = run | rates[recipe.schedule] | numbers(self.roster.choices[rank], dtype) | slots
+            leaves.append((update, (dtype, grad), slots, rank))
 
         for stage, kernel_for in measures(flags).items():
             if self.stage in (None, stage):
@@ -104,9 +105,9 @@ class StepTask(LeafTask):
             program.launch_each((control.closing_kernel(), s, r) for _, _, s, r in leaves)
         return program
 
-    def _numbers(self, program: Program, settings: int, dtype: str) -> dict[str, int]:
-        first = _FIRST_NUMBER + sum(recipe.size for recipe in self.recipes[:settings])
-        positions = {f"number.{i}": first + i for i in range(self.recipes[settings].size)}
+    def _numbers(self, program: Program, choice: int, dtype: str) -> dict[str, int]:
+        first = _FIRST_NUMBER + sum(recipe.size for recipe in self.recipes[:choice])
+        positions = {f"number.{i}": first + i for i in range(self.recipes[choice].size)}
         positions |= {"lr_scale": _LR_SCALE, "max_grad_norm": _MAX_GRAD_NORM}
         return {slot: program.number(position, dtype) for slot, position in positions.items()}
 

@@ -11,10 +11,10 @@ from samebits.graph.kernel import Kernel, Tracer
 from samebits.graph.node import Level
 from samebits.graph.rounding import cast
 from samebits.graph.value import Value, apply, const, convert, is_nan, where
-from samebits.optim.leaves import Leaf, LeafTask
+from samebits.optim.leaves import LeafTask
 from samebits.optim.moments import MOMENT_STORAGES
 from samebits.optim.settings import Recipe
-from samebits.optim.state import buffer_spec, leaf_specs, moment_names
+from samebits.optim.state import buffer_spec, moment_names
 from samebits.optim.update import noise_of
 from samebits.optim.weights import WEIGHT_STORAGES, Noise, WeightStorage, weight_storage
 from samebits.targets.program import Program, Spec
@@ -38,22 +38,22 @@ class MastersTask(LeafTask):
         program, launches = Program(specs), []
         run, registers = self.registers(specs)
         run["mismatch"] = program.temporary("int32")
-        for i, (leaf, slots) in enumerate(zip(self.leaves, registers, strict=True)):
-            weight, recipe = specs[slots["weight"]], self.recipes[leaf.settings]
-            wanted = leaf_specs(recipe, self.flags, weight, self.label(slots["weight"]))
-            self.expect_state(specs, leaf, slots, wanted)
+        for rank, slots in registers.items():
+            weight, recipe = specs[slots["weight"]], self.recipe(rank)
+            wanted = self.wanted(specs, rank, slots)
+            self.expect_state(specs, rank, slots, wanted)
             master = buffer_spec(weight, dtypes.compute_dtype(weight.dtype))
             if self.action == "read":
-                slots["master"] = program.result(master, like=slots["weight"], tag=(i, "master"))
+                slots["master"] = program.result(master, like=slots["weight"], tag=(rank, "master"))
             elif specs[slots["master"]] != master:
                 raise ValueError(
                     f"{self.label(slots['master'])} is {specs[slots['master']]}, but should be "
                     f"{master}. Pass the weight at full precision."
                 )
             kernel = _master_kernel(
-                self.action, recipe.weights, dtypes.real(weight.dtype), leaf.is_shard
+                self.action, recipe.weights, dtypes.real(weight.dtype), "offset" in slots
             )
-            launches.append((kernel, run | slots, leaf.rank))
+            launches.append((kernel, run | slots, rank))
         program.launch_each(launches)
         if self.action == "seed":
             report = program.result(Spec("int32", ()), like=run["run.step"], tag=(None, "mismatch"))
@@ -114,41 +114,41 @@ class ConvertTask(LeafTask):
     def build(self, specs: Sequence[Spec]) -> Program:
         program, launches = Program(specs), []
         run, registers = self.registers(specs)
-        for i, (leaf, slots) in enumerate(zip(self.leaves, registers, strict=True)):
-            weight, recipe = specs[slots["weight"]], self.recipes[leaf.settings]
-            wanted = leaf_specs(recipe, self.flags, weight, self.label(slots["weight"]))
-            held = {slot: dtypes.real(specs[slots[slot]].dtype) for slot in ("weight", *leaf.slots)}
+        for rank, slots in registers.items():
+            weight, recipe = specs[slots["weight"]], self.recipe(rank)
+            wanted = self.wanted(specs, rank, slots)
+            held = {slot: dtypes.real(specs[register].dtype) for slot, register in slots.items()}
             kernel = _convert_kernel(
-                recipe, self._sources(leaf, held), held["weight"], leaf.is_shard
+                recipe, self._sources(rank, held), held["weight"], "offset" in slots
             )
             for node in kernel.inputs:
                 if node.level is not Level.SHARED and node.attr != "weight":
                     self._expect_slot(
-                        specs, leaf, slots, node.attr, buffer_spec(weight, node.dtype, node.level)
+                        specs, rank, slots, node.attr, buffer_spec(weight, node.dtype, node.level)
                     )
             for output in kernel.outputs:
                 slot = output.slot.removeprefix("new.")
                 spec = weight if slot == "weight" else wanted[slot]
-                slots[output.slot] = program.result(spec, like=slots["weight"], tag=(i, slot))
-            launches.append((kernel, run | slots, leaf.rank))
+                slots[output.slot] = program.result(spec, like=slots["weight"], tag=(rank, slot))
+            launches.append((kernel, run | slots, rank))
         program.launch_each(launches)
         return program
 
     def _expect_slot(
-        self, specs: Sequence[Spec], leaf: Leaf, slots: Mapping[str, int], slot: str, spec: Spec
+        self, specs: Sequence[Spec], rank: int, slots: Mapping[str, int], slot: str, spec: Spec
     ) -> None:
         if slot not in slots:
-            raise ValueError(f"The state of {leaf.name!r} lacks {slot!r}. Pass a whole state.")
+            name = self.roster.names[rank]
+            raise ValueError(f"The state of {name!r} lacks {slot!r}. Pass a whole state.")
         self.expect(specs, slots[slot], spec)
 
-    def _sources(self, leaf: Leaf, held: Mapping[str, str]) -> _Sources:
-        recipe = self.recipes[leaf.settings]
-        moments = []
-        for name in moment_names(recipe, self.flags):
+    def _sources(self, rank: int, held: Mapping[str, str]) -> _Sources:
+        moments, leaf = [], self.roster.names[rank]
+        for name in moment_names(self.recipe(rank), self.flags):
             found = [key for key, s in MOMENT_STORAGES.items() if name + s.suffix in held]
             if not found or held.get(name, "float32") not in dtypes.FLOATS:
                 raise ValueError(
-                    f"The state of {leaf.name!r} holds {', '.join(leaf.slots)}, but no moment "
+                    f"The state of {leaf!r} holds {', '.join(self.held[rank])}, but no moment "
                     f"{name!r}. It was made by another rule, or with other switches."
                 )
             moments.append((name, found[0], held.get(name)))

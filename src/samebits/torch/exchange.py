@@ -14,10 +14,10 @@ from samebits.arrays.finding import library_of
 from samebits.arrays.torch import TORCH
 from samebits.arrays.trees import Tree
 from samebits.optim import settings
-from samebits.optim.optimizer import run_state_of, slot_trees, state_of
+from samebits.optim.nested import NestedState, run_state_of, slot_trees
 from samebits.optim.state import OptimizerState, spec_of
 from samebits.torch import groups, sharding
-from samebits.torch.optimizer import Optimizer
+from samebits.torch.optimizer import Optimizer, allocate, flatten
 
 
 def to_functional(optimizer: Optimizer) -> tuple[dict[str, torch.Tensor], OptimizerState]:
@@ -25,14 +25,15 @@ def to_functional(optimizer: Optimizer) -> tuple[dict[str, torch.Tensor], Optimi
 
     DTensors are gathered, so every process must call this.
     """
-    batch = _ours(optimizer)._batch()
-    optimizer._allocate(batch, itertools.repeat(True))
-    order, structure = trees.flatten({name: i for i, name in enumerate(batch.names)})
-    trees.require_distinct(batch.names)
-    ordered = batch.only(order)
+    flat = flatten(_ours(optimizer))
+    allocate(flat, itertools.repeat(True))
+    order, structure = trees.flatten({name: i for i, name in enumerate(flat.names)})
+    trees.require_distinct(flat.names)
+    ordered = flat.only(order)
     ordered.states = [{slot: _copy(x) for slot, x in state.items()} for state in ordered.states]
-    ordered.run_state = _reranked(batch.run_state, batch.names, ordered.names)
-    return structure.unflatten(map(_copy, ordered.weights)), state_of(ordered, structure)
+    ordered.run_state = _reranked(flat.run_state, flat.names, ordered.names)
+    state = NestedState(**vars(ordered), structure=structure).state()
+    return structure.unflatten(map(_copy, ordered.weights)), state
 
 
 def from_functional(optimizer: Optimizer, params: Tree, state: OptimizerState) -> None:
@@ -40,15 +41,15 @@ def from_functional(optimizer: Optimizer, params: Tree, state: OptimizerState) -
 
     Leaves are matched by name. The optimizer must have the options that made the state.
     """
-    batch, given = _ours(optimizer)._batch(), trees.by_name(params)
-    run_state = _reranked(run_state_of(state), list(given), batch.names)
-    for name in sorted(given.keys() ^ set(batch.names)):
+    flat, given = flatten(_ours(optimizer)), trees.by_name(params)
+    run_state = _reranked(run_state_of(state), list(given), flat.names)
+    for name in sorted(given.keys() ^ set(flat.names)):
         raise ValueError(
             f"Only {'params' if name in given else 'the optimizer'} has a parameter {name!r}. "
             "Build the optimizer from model.named_parameters(), and give the leaves those names."
         )
-    weights = [_copy(given[name]) for name in batch.names]
-    for name, ours, theirs in zip(batch.names, batch.weights, weights, strict=True):
+    weights = [_copy(given[name]) for name in flat.names]
+    for name, ours, theirs in zip(flat.names, flat.weights, weights, strict=True):
         if spec_of(ours) != spec_of(theirs):
             raise ValueError(
                 f"The parameter {name!r} is {spec_of(theirs)} in params, but {spec_of(ours)} in "
@@ -58,13 +59,13 @@ def from_functional(optimizer: Optimizer, params: Tree, state: OptimizerState) -
     saved = optimizer.state_dict()
     saved["state"] = {
         i: {slot: _copy(found[name]) for slot, found in named.items() if name in found}
-        for i, name in enumerate(batch.names)
+        for i, name in enumerate(flat.names)
     }
     for group in saved["param_groups"]:
         group[groups.RUN_STATE] = run_state
     with interrupts.held():
         optimizer.load_state_dict(saved)
-        for name, ours, theirs in zip(batch.names, batch.weights, weights, strict=True):
+        for name, ours, theirs in zip(flat.names, flat.weights, weights, strict=True):
             sharding.assign(ours.detach(), theirs, name)
 
 
@@ -73,7 +74,7 @@ def to_stock(optimizer: Optimizer) -> StateDict:
 
     The way back is `load_state_dict`.
     """
-    whole = _ours(optimizer)._batch()
+    whole = flatten(_ours(optimizer))
     held = [i for i, state in enumerate(whole.states) if state]
     states = [
         {slot: x.clone() for slot, x in state.items()} | {"step": state["step"].float().cpu()}

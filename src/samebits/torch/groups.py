@@ -22,11 +22,14 @@ from samebits.arrays import arguments
 from samebits.arrays.arguments import NOT_NEGATIVE
 from samebits.graph.numerics import Numerics
 from samebits.optim import rates, settings
+from samebits.optim.flat import FlatState
 from samebits.optim.loss_scale import LossScale
 from samebits.optim.names import bare_in_groups
 from samebits.optim.rule import Rule
-from samebits.optim.settings import BoundRecipe, RunOptions
+from samebits.optim.settings import BoundRecipe
+from samebits.optim.state import LeafState
 from samebits.schedules import Schedule
+from samebits.torch import sharding
 
 Group: TypeAlias = dict[str, Any]
 
@@ -144,7 +147,7 @@ def _revive(name: str, fields: tuple[tuple[str, Any], ...]) -> Any:
 def run_arguments(groups: Sequence[Group]) -> dict[str, Any]:
     """The options that all groups must share."""
     values = {name: groups[0][name] for name in settings.RUN_OPTIONS}
-    for (i, group), (name, value) in itertools.product(enumerate(groups), values.items()):
+    for (i, group), (name, value) in itertools.product(enumerate(groups[1:], 1), values.items()):
         if group[name] is not value and group[name] != value:
             raise ValueError(
                 f"{name} is {group[name]!r} in parameter group {i} but {value!r} in group 0. It "
@@ -206,20 +209,20 @@ def _positions(count: int) -> tuple[str, ...]:
     return tuple(map(str, range(count)))
 
 
-def read(
-    rule: Rule, groups: Sequence[Group]
-) -> tuple[RunOptions, list[BoundRecipe], tuple[str, ...], list[int]]:
-    """The run's options, the settings in use, and each parameter's name and choice of them."""
-    names, found, choices = names_of(groups), list[BoundRecipe](), list[int]()
+def flatten(
+    rule: Rule,
+    groups: Sequence[Group],
+    weights: list[torch.Tensor],
+    states: list[LeafState],
+    run_state: dict[str, torch.Tensor],
+) -> FlatState:
+    """The groups' weights and states, under the arguments that the groups hold at present."""
+    names, bare_names = names_of(groups), bare_names_of(groups)
+    recipes, choices = list[BoundRecipe](), list[int]()
     for group in map(leaf_arguments, groups):
-        count = len(group["params"])
-        if not group["overrides"]:
-            choices += [len(found)] * count
-            found.append(settings.bind_recipe(rule, group))
-            continue
-        own = slice(len(choices), len(choices) + count)
-        patterns = tuple(group["overrides"])
-        kinds, picks = settings.classify(patterns, names[own], bare_names_of(groups)[own])
-        choices += [len(found) + pick for pick in picks]
-        found += [settings.overridden(rule, group, patterns) for patterns in kinds]
-    return settings.run_options(run_arguments(groups)), found, names, choices
+        own = slice(len(choices), len(choices) + len(group["params"]))
+        found, picks = settings.choose(rule, group, names[own], bare_names[own])
+        choices += map(len(recipes).__add__, picks) if recipes else picks
+        recipes += found
+    run, kind = settings.run_options(run_arguments(groups)), sharding.flat_type(weights)
+    return kind(run, recipes, choices, names, bare_names, weights, states, run_state)

@@ -13,7 +13,7 @@ import torch
 from samebits.arrays.torch import TORCH
 from samebits.graph.noise import identity
 from samebits.optim import callers
-from samebits.optim.batch import Batch
+from samebits.optim.flat import FlatState
 from samebits.optim.rule import Rule
 from samebits.optim.settings import DEFAULTS
 from samebits.optim.state import RUN_SPECS, LeafState, initial_run_state, spec_of
@@ -49,25 +49,22 @@ def restore(
             group[grouping.SCHEDULE] = ours[grouping.SCHEDULE]  # What ScheduleLR has written.
         group["release_gradients"] = ours["release_gradients"]  # It changes no bit.
         grouping.check_group(rule, group)
-    run, settings, names, choices = grouping.read(rule, groups)
-    for group in groups:
-        release.check(group, run)
 
     weights = [p.detach() for group in live for p in group["params"]]
     keys = list(itertools.chain.from_iterable(group["params"] for group in groups))
     held = [i for i, key in enumerate(keys) if saved["state"].get(key)]
     states = [saved["state"].get(key) or {} for key in keys]
-    kind, bare = sharding.batch_type(weights), grouping.bare_names_of(groups)
-    run_state = initial_run_state(run, TORCH)
-    batch = kind(run, settings, names, choices, weights, states, run_state, bare).only(held)
-    if version is None:
-        _adopt(batch)
-    else:
-        _copy(batch, groups[0][RUN_STATE])
+    flat = grouping.flatten(rule, groups, weights, states, {}).only(held)
     for group in groups:
-        group[RUN_STATE] = batch.run_state
+        release.check(group, flat.run)
+    if version is None:
+        _adopt(flat)
+    else:
+        _copy(flat, groups[0][RUN_STATE])
+    for group in groups:
+        group[RUN_STATE] = flat.run_state
     _warn_of_replaced(live, groups)
-    return groups, {keys[i]: state for i, state in zip(held, batch.states, strict=True)}
+    return groups, {keys[i]: state for i, state in zip(held, flat.states, strict=True)}
 
 
 def _warn_of_replaced(live: Sequence[Group], loaded: Sequence[Group]) -> None:
@@ -96,17 +93,17 @@ def _as_data(option: Any) -> Any:
     return json.loads(json.dumps(option, default=lambda x: getattr(x, "item", x.__repr__)()))
 
 
-def _copy(batch: Batch, run_state: Mapping[str, torch.Tensor]) -> None:
+def _copy(flat: FlatState, run_state: Mapping[str, torch.Tensor]) -> None:
     """Replace our own saved states by copies on their weights' device and in their layout."""
-    for i, (name, saved) in enumerate(zip(batch.names, batch.states, strict=True)):
-        state = batch.states[i] = batch.initial_state(i)
+    for i, (name, saved) in enumerate(zip(flat.names, flat.states, strict=True)):
+        state = flat.states[i] = flat.initial_state(i)
         _expect(f"The saved state of {name!r}", saved, {k: spec_of(x) for k, x in state.items()})
         for slot, array in state.items():
             sharding.assign(array, saved[slot], f"The saved {slot} of {name!r}")
     _expect("The saved state of the run", run_state, RUN_SPECS)
     for name, scalar in run_state.items():
         TORCH.require(scalar, f"The saved {name} of the run")
-    batch.run_state = {name: run_state[name].clone() for name in RUN_SPECS}
+    flat.run_state = {name: run_state[name].clone() for name in RUN_SPECS}
 
 
 def _expect(label: str, state: Mapping[str, Any], wanted: Mapping[str, object]) -> None:
@@ -119,10 +116,11 @@ def _expect(label: str, state: Mapping[str, Any], wanted: Mapping[str, object]) 
         )
 
 
-def _adopt(batch: Batch) -> None:
+def _adopt(flat: FlatState) -> None:
     """Convert torch.optim's states: float counts, and moments in the dtype of their weight."""
-    counts, is_scheduled = [], any(settings.recipe.schedule for settings in batch.settings)
-    for name, weight, state in zip(batch.bare_names, batch.weights, batch.states, strict=True):
+    counts, is_scheduled = [], any(recipe.schedule for recipe, _ in flat.recipes)
+    flat.run_state = initial_run_state(flat.run, TORCH)
+    for name, weight, state in zip(flat.bare_names, flat.weights, flat.states, strict=True):
         if is_scheduled and "step" not in state:
             raise ValueError(
                 "The saved state has no count of steps, so the schedule given as lr would start "
@@ -148,6 +146,6 @@ def _adopt(batch: Batch) -> None:
         for slot, number in (("step", counts[-1]), ("identity", identity(name))):
             state[slot] = TORCH.from_numpy(np.array(number, np.int32), weight.device)
     if counts:
-        batch.run_state["step"].fill_(max(counts))
-        batch.run_state = {k: x.to(batch.weights[0].device) for k, x in batch.run_state.items()}
-        batch.convert()
+        flat.run_state["step"].fill_(max(counts))
+        flat.run_state = {k: x.to(flat.weights[0].device) for k, x in flat.run_state.items()}
+        flat.convert()

@@ -14,7 +14,7 @@ from torch.optim.optimizer import ParamsT, StateDict
 from samebits.arrays import arguments, interrupts
 from samebits.arrays.torch import TORCH
 from samebits.optim import rates, settings
-from samebits.optim.batch import Batch
+from samebits.optim.flat import FlatState
 from samebits.optim.rule import Rule
 from samebits.optim.state import initial_run_state
 from samebits.optim.step import check_loss_scale
@@ -65,7 +65,7 @@ class Optimizer(torch.optim.Optimizer):
         del self._is_built
         groups.require_matches(self.param_groups)
         if wrappers.is_within_zero():
-            wrappers.require_no_overview(self._batch(), self.param_groups)
+            wrappers.require_no_overview(flatten(self), self.param_groups)
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
@@ -156,59 +156,31 @@ class Optimizer(torch.optim.Optimizer):
         dynamo.call(_step_in_op, subject, (self.rule, plain, grads), in_place=True)
 
     def _step(self, param_groups: Sequence[Group], *, may_probe: bool) -> None:
-        batch = self._batch(param_groups)
-        grads = list(map(_GRAD, batch.weights))
+        flat = flatten(self, param_groups)
+        grads = list(map(_GRAD, flat.weights))
         if self._overflows is not None:
             grads, self._overflows = wrappers.spoiled(grads, self._overflows), None
-            batch.run = batch.run._replace(flags=dataclasses.replace(batch.run.flags, skips=True))
-        if all(batch.states):
-            batch.step(grads, 1.0, in_place=True)
+            flat.run = flat.run._replace(flags=dataclasses.replace(flat.run.flags, skips=True))
+        if all(flat.states):
+            flat.step(grads, 1.0, in_place=True)
             return
-        new = self._allocate(batch, [grad is not None for grad in grads])
+        new = allocate(flat, [grad is not None for grad in grads])
         is_probe = may_probe and not self.state and wrappers.is_probe(param_groups, grads)
         self.state.update(new)  # Before any weight moves: a state of zeros is a whole one too.
         try:
             if not is_probe:
-                batch.step(grads, 1.0, in_place=True)
+                flat.step(grads, 1.0, in_place=True)
         except (TypeError, ValueError):  # Bad input must leave no state of the wrong kind behind.
             for weight, state in new.items():
                 if not any(int(state[k]) for k in ("step", "grad_count") if k in state):
                     del self.state[weight]
             raise
 
-    def _batch(self, param_groups: Sequence[Group] | None = None) -> Batch:
-        """The present parameters and states. Nothing is cached: wrappers swap both at will."""
-        param_groups = param_groups or self.param_groups
-        weights = list(itertools.chain.from_iterable(group["params"] for group in param_groups))
-        if len(self.state) == len(weights) and all(map(operator.is_, self.state, weights)):
-            states = list(self.state.values())  # A tensor's hash is a call of Python.
-        else:
-            states = list(map(self.state.get, weights, itertools.repeat({})))
-        run_state = param_groups[0][RUN_STATE]
-        if weights and run_state["step"].device != weights[0].device and not weights[0].is_meta:
-            run_state.update({k: x.to(weights[0].device) for k, x in run_state.items()})
-        return sharding.batch_type(weights)(
-            *groups.read(self.rule, param_groups),
-            weights,
-            states,
-            run_state,
-            groups.bare_names_of(param_groups),
-        )
-
-    def _allocate(self, batch: Batch, wanted: Iterable[bool]) -> dict[torch.Tensor, Any]:
-        """Give the wanted parameters a state in `batch` if they have none, and return those."""
-        new = {}
-        for i in itertools.compress(range(len(batch.weights)), wanted):
-            if not batch.states[i]:
-                sharding.refuse_flattened(batch.weights[i], batch.names[i])
-                new[batch.weights[i]] = batch.states[i] = batch.initial_state(i)
-        return new
-
     def master_params(self) -> list[torch.Tensor]:
         """Copies of the parameters at full precision, in the order of the groups."""
-        batch = self._batch()
-        self._allocate(batch, itertools.repeat(True))
-        return batch.masters()
+        flat = flatten(self)
+        allocate(flat, itertools.repeat(True))
+        return flat.masters()
 
     def load_master_params(
         self, masters: Iterable[torch.Tensor] | Mapping[str, torch.Tensor]
@@ -219,36 +191,36 @@ class Optimizer(torch.optim.Optimizer):
             masters: One tensor for each parameter in the order of the groups, or a mapping that
                 has each parameter's name, such as the `state_dict` of a float32 model.
         """
-        batch = self._batch()
+        flat = flatten(self)
         if isinstance(masters, Mapping):
-            for name in itertools.filterfalse(masters.__contains__, batch.names):
+            for name in itertools.filterfalse(masters.__contains__, flat.names):
                 raise ValueError(
                     f"masters has no entry {name!r}. To match by name, build the optimizer from "
                     "model.named_parameters()."
                 )
-            masters = [masters[name] for name in batch.names]
+            masters = [masters[name] for name in flat.names]
         masters = list(masters)
-        if len(masters) != len(batch.weights):
+        if len(masters) != len(flat.weights):
             raise ValueError(
-                f"Got {len(masters)} master weights for {len(batch.weights)} parameters. Pass one "
+                f"Got {len(masters)} master weights for {len(flat.weights)} parameters. Pass one "
                 "for each, in the order of the groups."
             )
-        new = self._allocate(batch, itertools.repeat(True))
+        new = allocate(flat, itertools.repeat(True))
         with interrupts.held():
-            batch.load_masters(masters, in_place=True)
+            flat.load_masters(masters, in_place=True)
             self.state.update(new)
 
     def convert(self, *, weights: str | None = None, moments: str | None = None) -> None:
         """Move every group to other storages, in the middle of a run. `overrides` still hold."""
         changes = {k: x for k, x in (("weights", weights), ("moments", moments)) if x is not None}
-        whole = self._batch([group | changes for group in self.param_groups])
-        batch = whole.only([i for i, state in enumerate(whole.states) if state])
-        params = list(batch.weights)
-        batch.convert()
+        whole = flatten(self, [group | changes for group in self.param_groups])
+        flat = whole.only([i for i, state in enumerate(whole.states) if state])
+        params = list(flat.weights)
+        flat.convert()
         with interrupts.held(), torch.no_grad():
-            for p, weight in zip(params, batch.weights, strict=True):
+            for p, weight in zip(params, flat.weights, strict=True):
                 p.copy_(weight)
-            self.state.update(zip(params, batch.states, strict=True))
+            self.state.update(zip(params, flat.states, strict=True))
             for group in (self.defaults, *self.param_groups):
                 group.update(changes)
 
@@ -259,8 +231,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def check(self) -> None:
         """As `samebits.Optimizer.check`. A step on the CPU calls it itself."""
-        batch = self._batch()
-        check_loss_scale(batch.run, batch.run_state, batch.names)
+        flat = flatten(self)
+        check_loss_scale(flat.run, flat.run_state, flat.names)
 
     def get_lr(self) -> list[float]:
         """The rate that each group's next step will take, whether or not it has a schedule."""
@@ -310,17 +282,40 @@ class Optimizer(torch.optim.Optimizer):
         self._release.watch(self.param_groups)
 
 
+def flatten(optimizer: Optimizer, param_groups: Sequence[Group] | None = None) -> FlatState:
+    """The present parameters and states. Nothing is cached: wrappers swap both at will."""
+    param_groups, state = param_groups or optimizer.param_groups, optimizer.state
+    weights = list(itertools.chain.from_iterable(group["params"] for group in param_groups))
+    if len(state) == len(weights) and all(map(operator.is_, state, weights)):
+        states = list(state.values())  # A tensor's hash is a call of Python.
+    else:
+        states = list(map(state.get, weights, itertools.repeat({})))
+    run_state = param_groups[0][RUN_STATE]
+    if weights and run_state["step"].device != weights[0].device and not weights[0].is_meta:
+        run_state.update({k: x.to(weights[0].device) for k, x in run_state.items()})
+    return groups.flatten(optimizer.rule, param_groups, weights, states, run_state)
+
+
+def allocate(flat: FlatState, wanted: Iterable[bool]) -> dict[torch.Tensor, Any]:
+    """Give the wanted parameters a state in `flat` if they have none, and return those."""
+    new = {}
+    for i in itertools.compress(range(len(flat.weights)), wanted):
+        if not flat.states[i]:
+            sharding.refuse_flattened(flat.weights[i], flat.names[i])
+            new[flat.weights[i]] = flat.states[i] = flat.initial_state(i)
+    return new
+
+
 @torch.compiler.assume_constant_result
 def _allocate_now(optimizer: Optimizer, wanted: tuple[bool, ...]) -> bool:
     """Makes states while Dynamo traces, not in the graph, so that the first graph serves always."""
-    optimizer.state.update(optimizer._allocate(optimizer._batch(), wanted))
+    optimizer.state.update(allocate(flatten(optimizer), wanted))
     return True
 
 
 def _step_in_op(subject: Any, rest: Any) -> None:
     rule, plain, grads = rest
-    batch = Batch(*groups.read(rule, plain), *subject, groups.bare_names_of(plain))  # type: ignore[call-arg]
-    batch.step(grads, 1.0, in_place=True)
+    groups.flatten(rule, plain, *subject).step(grads, 1.0, in_place=True)
 
 
 @dataclasses.dataclass

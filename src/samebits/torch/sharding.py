@@ -19,7 +19,7 @@ from samebits.arrays import dtypes
 from samebits.arrays.torch import TORCH
 from samebits.graph.node import BLOCK, Level
 from samebits.optim import control
-from samebits.optim.batch import Batch
+from samebits.optim.flat import FlatState
 from samebits.optim.leaves import LeafTask
 from samebits.optim.state import LeafState, buffer_spec, initial_leaf_state, leaf_slots, spec_of
 from samebits.optim.step import StepTask, measures
@@ -43,10 +43,10 @@ def whole(x: Any) -> Any:
     return x.full_tensor() if is_distributed(x) else x
 
 
-def batch_type(weights: Sequence[torch.Tensor]) -> type[Batch]:
-    """The kind of batch for these weights."""
+def flat_type(weights: Sequence[torch.Tensor]) -> type[FlatState]:
+    """The kind of flat state for these weights."""
     sharded = _MODULE in sys.modules and sys.modules[_MODULE].DTensor in set(map(type, weights))
-    return ShardedBatch if sharded else Batch
+    return ShardedState if sharded else FlatState
 
 
 def refuse_flattened(weight: torch.Tensor, name: str) -> None:
@@ -130,14 +130,14 @@ class _RowSplit:
         )
 
 
-class ShardedBatch(Batch):
-    """A batch in which some weights are DTensors, as are the arrays of their states but scalars."""
+class ShardedState(FlatState):
+    """Some of its weights are DTensors, as are the arrays of their states but scalars."""
 
     def _layout(self, i: int) -> _RowSplit:
         return _RowSplit.of(self.weights[i], f"The parameter {self.names[i]!r}")
 
     def initial_state(self, i: int) -> LeafState:
-        recipe, name = self.settings[self.choices[i]].recipe, self.bare_names[i]
+        recipe, name = self.recipe(i), self.bare_names[i]
         part = self._layout(i).local(self.weights[i], f"The parameter {name!r}")
         state = initial_leaf_state(recipe, self.run.flags, part, name)
         return {slot: self._spread(i, slot, array) for slot, array in state.items()}
@@ -145,8 +145,7 @@ class ShardedBatch(Batch):
     def _spread(self, i: int, slot: str, part: torch.Tensor) -> Any:
         """An array of a weight's state, or another one of its shape, laid out as the weight is."""
         weight, layout = spec_of(self.weights[i]), self._layout(i)
-        recipe = self.settings[self.choices[i]].recipe
-        slots = leaf_slots(recipe, self.run.flags, dtypes.real(weight.dtype))
+        slots = leaf_slots(self.recipe(i), self.run.flags, dtypes.real(weight.dtype))
         level = slots[slot][1] if slot in slots else Level.ELEMENT
         if level is Level.LEAF:
             return part
@@ -161,7 +160,7 @@ class ShardedBatch(Batch):
                 )
         return layout.spread(part, shape)
 
-    def _run_step(
+    def run_step(
         self,
         delta: bool,
         active: Sequence[bool] | None,
@@ -169,11 +168,11 @@ class ShardedBatch(Batch):
         numbers: Sequence[Any],
         in_place: bool,
     ) -> None:
-        batch, stage = dataclasses.replace(self, run_state=dict(self.run_state)), None
+        flat, stage = dataclasses.replace(self, run_state=dict(self.run_state)), None
         if stages := measures(self.run.flags):
-            batch._measure(list(stages), active, grads, numbers)
+            flat._measure(list(stages), active, grads, numbers)
             stage = "update"
-        batch._run(
+        flat.run_task(
             StepTask, delta, stage, active=active, inputs=grads, numbers=numbers, in_place=True
         )
 
@@ -198,7 +197,7 @@ class ShardedBatch(Batch):
         active = active and [a and c for a, c in zip(active, counts, strict=True)]
         grads = [grad if c else None for grad, c in zip(grads, counts, strict=True)]
         for stage, sums in zip(stages, totals, strict=False):
-            self._run(
+            self.run_task(
                 StepTask, False, stage, active=active, inputs=grads, numbers=numbers, in_place=True
             )
             for group in mesh.get_all_groups():
@@ -207,7 +206,7 @@ class ShardedBatch(Batch):
                 if self.run.flags.clips:
                     dist.all_reduce(sums, dist.ReduceOp.SUM, group)
 
-    def _run(
+    def run_task(
         self,
         kind: Callable[..., LeafTask],
         *details: object,
@@ -224,17 +223,9 @@ class ShardedBatch(Batch):
                 offset = layout.rows(len(weight)).start * _row(spec_of(weight))
                 state["offset"] = _int32(offset, weight.device)
             states.append(state)
-        local = Batch(
-            self.run,
-            self.settings,
-            self.names,
-            self.choices,
-            list(weights),
-            list(map(dict, states)),
-            self.run_state,
-            self.bare_names,
-        )
-        local._run(kind, *details, inputs=parts, **options)
+        local = FlatState(**vars(self))
+        local.weights, local.states = list(weights), list(map(dict, states))
+        local.run_task(kind, *details, inputs=parts, **options)
         for i, (old, new) in enumerate(zip(states, local.states, strict=True)):
             changed = (slot for slot in new if new[slot] is not old.get(slot))
             self.states[i].update({slot: self._spread(i, slot, new[slot]) for slot in changed})

@@ -10,7 +10,7 @@ import torch
 
 from samebits.arrays.torch import TORCH
 from samebits.optim import callers
-from samebits.optim.batch import Batch
+from samebits.optim.flat import FlatState
 from samebits.torch import sharding
 from samebits.torch.groups import Group
 
@@ -21,14 +21,14 @@ def is_within_zero() -> bool:
     return sharding.has_peers() and any(callers.within(module))
 
 
-def require_no_overview(batch: Batch, param_groups: Sequence[Group]) -> None:
+def require_no_overview(flat: FlatState, param_groups: Sequence[Group]) -> None:
     """Raise ValueError if a share of the parameters would not be stepped as in the whole."""
-    flags = batch.run.flags
+    flags = flat.run.flags
     for needs, option in (
         (flags.clips, "max_grad_norm"),
         (flags.skips, "skip_nonfinite or loss_scale"),
         (any(not set(p) <= {"*"} for x in param_groups for p in x["overrides"] or ()), "overrides"),
-        (batch.draws_noise(), "weights or moments that are rounded at random"),
+        (flat.draws_noise(), "weights or moments that are rounded at random"),
     ):
         if needs:
             raise ValueError(

@@ -1,0 +1,89 @@
+"""The way from trees of parameters and an `OptimizerState` to a flat state, and back."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
+
+from samebits.arrays import trees
+from samebits.arrays.library import Array
+from samebits.arrays.trees import Structure, Tree
+from samebits.optim import partitioning, settings
+from samebits.optim.flat import FlatState
+from samebits.optim.names import bare_in_tree
+from samebits.optim.rule import Rule
+from samebits.optim.settings import BoundRecipe, RunOptions
+from samebits.optim.state import RUN_SPECS, LeafState, OptimizerState
+
+_FROM_INIT = "Pass the state that init made for these parameters."
+
+
+@dataclasses.dataclass
+class NestedState(FlatState):
+    """A flat state that knows the tree of its parameters."""
+
+    structure: Structure
+
+    @classmethod
+    def of(
+        cls,
+        rule: Rule,
+        values: Mapping[str, Any],
+        run: RunOptions,
+        params: Tree,
+        state: OptimizerState,
+        known: dict[tuple[str, ...], BoundRecipe] | None = None,
+    ) -> Self:
+        """Parameters and their state under an optimizer's arguments. `known` is for `choose`."""
+        run_state = run_state_of(state)
+        weights, structure = trees.flatten(params)
+        states: list[LeafState] = [{} for _ in weights]
+        is_annotated = partitioning.are_possible(structure)
+        for slot, tree in slot_trees(state).items():
+            tree = partitioning.copied(params, tree) if is_annotated else tree
+            arrays = structure.leaves_of(tree, "The state", _FROM_INIT)
+            for leaf, array in zip(states, arrays, strict=True):
+                if array is not None:
+                    leaf[slot] = array
+        names = structure.names, bare_in_tree(params, structure.names)
+        recipes, choices = settings.choose(rule, values, *names, known)
+        return cls(run, recipes, choices, *names, weights, states, run_state, structure)
+
+    def leaves_of(self, tree: Tree, label: str) -> list[Any]:
+        """What a tree of gradients, or the like, holds for each parameter."""
+        return self.structure.leaves_of(tree, label, "Give an array, or None, for each parameter.")
+
+    def params(self) -> Tree:
+        """The weights as a tree."""
+        return self.structure.unflatten(self.weights)
+
+    def state(self, like: OptimizerState | None = None) -> OptimizerState:
+        """The state as trees. They have Flax's annotations as those of `like` do."""
+        is_annotated = partitioning.are_possible(self.structure)
+
+        def tree(slot: str) -> Tree:
+            made = self.structure.unflatten([state.get(slot) for state in self.states])
+            if is_annotated and like:
+                return partitioning.copied(slot_trees(like)[slot], made)
+            return partitioning.fitted(self.params(), made) if is_annotated else made
+
+        slots = set().union(*self.states) - {"step", "identity"}
+        buffers = {slot: tree(slot) for slot in sorted(slots)}
+        return OptimizerState(
+            **self.run_state, counts=tree("step"), identities=tree("identity"), buffers=buffers
+        )
+
+
+def run_state_of(state: OptimizerState) -> dict[str, Array]:
+    """The scalars of a state by name."""
+    if not isinstance(state, OptimizerState):
+        raise TypeError(
+            f"state must be an OptimizerState, got a {type(state).__name__}. {_FROM_INIT}"
+        )
+    return dict(zip(RUN_SPECS, state, strict=False))
+
+
+def slot_trees(state: OptimizerState) -> dict[str, Tree]:
+    """The trees of a state, by the name that each leaf has for its part."""
+    return {"step": state.counts, "identity": state.identities, **state.buffers}
