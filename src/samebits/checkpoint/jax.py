@@ -11,7 +11,7 @@ import numpy as np
 from samebits.arrays import dtypes
 from samebits.arrays.jax import JAX
 from samebits.checkpoint.elements import Form, Host
-from samebits.checkpoint.leaves import Leaf
+from samebits.checkpoint.leaf import Leaf
 
 
 class JaxLeaf(Leaf):

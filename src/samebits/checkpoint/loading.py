@@ -8,7 +8,8 @@ from samebits.arrays.trees import Tree
 from samebits.checkpoint import elements
 from samebits.checkpoint.elements import Form
 from samebits.checkpoint.files import PathLike
-from samebits.checkpoint.leaves import Leaf, named_leaves
+from samebits.checkpoint.leaf import Leaf
+from samebits.checkpoint.leaves import named_leaves
 from samebits.checkpoint.reader import reading
 
 _SHOWN = 5

@@ -9,7 +9,8 @@ from samebits.arrays.trees import Tree
 from samebits.checkpoint import container, elements, manifest
 from samebits.checkpoint.elements import Host
 from samebits.checkpoint.files import PathLike, path_of, replacing
-from samebits.checkpoint.leaves import Leaf, readable_leaves
+from samebits.checkpoint.leaf import Leaf
+from samebits.checkpoint.leaves import readable_leaves
 
 PIECE = 16 << 20
 """Bytes written at a time: enough that a saving thread seldom waits for the interpreter's lock."""
