@@ -40,5 +40,6 @@ nav:
       - A fine-tune: finetune.md
   - Reference:
       - The arithmetic: arithmetic.md
+      - Glossary: glossary.md
       - API: api.md
       - Architecture: architecture.md
