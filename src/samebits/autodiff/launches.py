@@ -8,13 +8,13 @@ summed as `samebits.sum` would sum them. No term is stored: each sum computes it
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from samebits.arrays import dtypes
 from samebits.arrays.library import Shape
 from samebits.autodiff.trace import Port
 from samebits.graph.kernel import Kernel, Output
-from samebits.graph.node import Level, Node, make, ordered
+from samebits.graph.node import Level, Node, make, ordered, substitute
 from samebits.graph.rounding import cast
 from samebits.graph.rows import Rows, in_turn, row_sum
 from samebits.graph.value import Value, convert, signed, where
@@ -30,22 +30,16 @@ def program_for(
 ) -> Program:
     """The program that computes some results from arrays of these specs, and numbers."""
     builder = _Builder(Program(specs), rows)
-    loaded = {port.node: builder.load(i, port) for i, port in enumerate(arrays)}
+    loaded = {port.node: builder.load(i, port).node for i, port in enumerate(arrays)}
     for i, port in enumerate(numbers):
-        loaded[port.node] = builder.read(builder.program.number(i, port.node.dtype), Level.SHARED)
-    values = _substituted([port.node for port, _ in results], loaded)
+        loaded[port.node] = builder.read(
+            builder.program.number(i, port.node.dtype), Level.SHARED
+        ).node
+    values = map(Value, substitute([port.node for port, _ in results], loaded))
     for i, (value, (port, shape)) in enumerate(zip(values, results, strict=True)):
         like = next((k for k, spec in enumerate(specs) if spec.shape == shape), 0)
         builder.store(value, port.level, builder.program.result(Spec(port.dtype, shape), like, i))
     return builder.finish()
-
-
-def _substituted(roots: list[Node], given: Mapping[Node, Value]) -> list[Value]:
-    new = {node: value.node for node, value in given.items()}
-    for node in ordered(roots, stop=given.__contains__):
-        if node not in given:
-            new[node] = node.with_args(new[arg] for arg in node.args)
-    return [Value(new[root]) for root in roots]
 
 
 def _widened(x: Value, wide: str) -> Value:
@@ -64,7 +58,7 @@ class _Builder:
         self.program, self.rows = program, rows
         self._launches: dict[tuple[int, Rows], list[Output]] = collections.defaultdict(list)
         """By their turn, in which that of the formula is 0, and their rows."""
-        self._kept: dict[Node, Value] = {}
+        self._kept: dict[Node, Node] = {}
 
     def read(self, register: int, level: Level) -> Value:
         return Value(make("input", self.program.specs[register].dtype, (), str(register), level))
@@ -114,8 +108,8 @@ class _Builder:
             if node.level is Level.GROUP and node not in self._kept:
                 register = self.program.temporary(node.dtype, self.rows.with_ones)
                 self._write(0, self.rows, register, Value(node), Level.GROUP)
-                self._kept[node] = self.read(register, Level.ELEMENT)
-        return _substituted([x.node], self._kept)[0]
+                self._kept[node] = self.read(register, Level.ELEMENT).node
+        return Value(*substitute([x.node], self._kept))
 
     def finish(self) -> Program:
         slots = {str(register): register for register in range(len(self.program.specs))}

@@ -2,9 +2,9 @@
 
 The nodes are listed depth first from the results, operands from left to right, each where it is
 first finished. Equal expressions are one node. The pass goes through that list backwards, and each
-node hands a term to its operands, from left to right; a square hands on one. A node adds its terms as they came, those of
-the results first. The value of a row first adds, element by element, the terms that come from
-elements, then sums that along the row, and then adds the terms that come from values of the row.
+node hands a term to its operands, from left to right; a square hands on one. A node adds its terms
+as they came, those of the results first. The value of a row first adds, element by element, the
+terms that come from elements, then sums that along the row, and then adds the other terms.
 
 A term keeps the condition of each `where` that it has passed, and is set to zero only when it meets
 a term with another condition. So a branch that is not taken gives 0, even if its slope is NaN.

@@ -7,7 +7,7 @@ import enum
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 from samebits.arrays import dtypes
@@ -120,6 +120,15 @@ def ordered(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -
             stack.append((node, True))
             stack.extend((arg, False) for arg in reversed(node.args))
     return list(done)
+
+
+def substitute(roots: Iterable[Node], given: Mapping[Node, Node]) -> list[Node]:
+    """Rebuild a graph with some of its nodes replaced."""
+    roots, new = list(roots), dict(given)
+    for node in ordered(roots, stop=given.__contains__):
+        if node not in given:
+            new[node] = node.with_args(new[arg] for arg in node.args)
+    return [new[root] for root in roots]
 
 
 def rewrite(roots: Iterable[Node], rule: Callable[[Node], Node]) -> list[Node]:

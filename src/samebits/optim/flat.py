@@ -264,7 +264,7 @@ class FlatState:
         flags: StepFlags,
         active: Presence,
         inputs: Sequence[Array | None],
-    ) -> tuple[LeafTask, list[Any], dispatch.Call]:
+    ) -> tuple[LeafTask, list[Any], dispatch.Ready]:
         has_input = tuple(map(operator.is_not, inputs, itertools.repeat(None)))
         states = list(itertools.compress(self.states, active))
         slots = tuple(map(len, states)), tuple(itertools.chain.from_iterable(states))

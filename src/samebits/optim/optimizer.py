@@ -38,7 +38,7 @@ class Optimizer:
         accumulate: Step on every so-manyth call, with the mean of the gradients since.
         overrides: Hyperparameters or storages for the leaves whose names match a pattern, as in
             `{"*.bias": {"weight_decay": 0.0}}`. A later pattern wins.
-        compiled: RunOptions fused kernels. False runs one operation at a time, to the same bits.
+        compiled: Run fused kernels. False runs one operation at a time, to the same bits.
         numerics: Shortcuts that compiled kernels may take, at the cost of those same bits.
     """
 

@@ -35,7 +35,15 @@ def element_stage(kernel: Kernel, machine: Machine) -> list[Routine]:
     """A stage named "elements" that handles a range of one leaf, and the loop that it calls."""
     blocked = any(node.level is Level.GROUP for node in kernel.element_nodes)
     gains = any(node.op == "index" or node.dtype == "bfloat16" for node in kernel.element_nodes)
-    tiling = Tiling(BLOCK // 2 if blocked else machine.lanes, gains and sys.byteorder == "little")
+    # An activation of halves is one long chain of operations. Four at once keep the CPU busy.
+    has_halves = any(node.dtype in dtypes.HALVES for node in kernel.streams)
+    is_chain = (
+        has_halves and not kernel.guard and len(kernel.element_nodes) > 16 * len(kernel.tensors)
+    )
+    tiling = Tiling(
+        BLOCK // 2 if blocked else machine.lanes * (1 + is_chain),
+        gains and sys.byteorder == "little",
+    )
     columns = Columns(kernel)
     buffers = [_Buffer(columns.of_input(n), n.level, n.dtype, False) for n in kernel.streams]
     buffers += [
