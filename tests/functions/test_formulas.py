@@ -103,6 +103,20 @@ def test_same_bits_on_every_cpu(rng, each_machine):
     assert_same_bits(*(with_gradients(modulated, arrays, grads, backend) for backend in HOSTS[:2]))
 
 
+def test_a_sum_that_cancels_to_a_subnormal_is_flushed_on_every_cpu(each_machine):
+    tiny = np.float32([1.5, -1.25, 0, 0, 1, 0]) * np.float32(2.0**-126)
+    assert sb.sum(tiny) == sb.sum(np.stack([tiny] * 2, 1), 0)[0] == tiny[4]
+
+
+@pytest.mark.parametrize("shape", [(3, 171, 33), (1100, 700), (8200, 64)], ids=str)
+def test_weights_gradients_that_are_summed_in_stacks(rng, shape, monkeypatch):
+    x, grad = as_dtype(rng.normal(size=(2, *shape)), "bfloat16")
+    arrays = [x, *np.float32(rng.normal(size=(2, shape[-1])))]
+    with threads(3, monkeypatch):
+        actual = with_gradients(sb.layer_norm, arrays, grad)
+    assert_same_bits(actual, with_gradients(sb.layer_norm, arrays, grad, HOSTS[0]))
+
+
 @sb.function
 def product(x, weight):
     return x * weight

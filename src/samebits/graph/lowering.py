@@ -10,7 +10,7 @@ from samebits.arrays import dtypes
 from samebits.graph import nans
 from samebits.graph.elementary import exp, log
 from samebits.graph.flush import flush_subnormals
-from samebits.graph.kernel import Kernel
+from samebits.graph.kernel import Kernel, Tracer
 from samebits.graph.node import Level, Node, make, ordered, rewrite
 from samebits.graph.numerics import Numerics
 from samebits.graph.value import Value, where
@@ -46,6 +46,14 @@ def lower(
         return flush_subnormals(_expand(roots, native), hardware=hardware_flush)
 
     return kernel.transformed(passes)
+
+
+@functools.cache
+def flush_kernel(dtype: str) -> Kernel:
+    """Once lowered, what follows each addition of a row's sum. A subnormal sum is exact."""
+    t = Tracer()
+    t.write("flushed", t.read("sum", dtype))
+    return t.kernel()
 
 
 def _expand(roots: list[Node], kept: Collection[str]) -> list[Node]:

@@ -43,6 +43,8 @@ class Launch:
     """For a kernel over rows. Its tensors broadcast to their shape, which those it writes have."""
     in_segments: bool = False
     """Whether it sums the segments of each row apart, and writes a tile for each."""
+    stacks: tuple[str, ...] = ()
+    """The slots to which several rows add, as `llvm.stacks` has it."""
 
 
 class Program:

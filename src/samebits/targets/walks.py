@@ -106,7 +106,7 @@ def with_segments(whole: Program) -> Program:
         if not (launch.rows and _is_worth_cutting(program, launch, launch.rows)):
             program.launches.append(launch)
             continue
-        first, second = _cut(launch.kernel)
+        first, second = cut(launch.kernel)
         shape = (*launch.rows.without_axes, -(-launch.rows.length // SEGMENT) * TILE)
         tiles = {x.slot: [program.temporary(x.node.dtype, shape)] for x in first.outputs}
         slots = {**launch.slots, **tiles}
@@ -130,7 +130,8 @@ def _is_worth_cutting(program: Program, launch: Launch, rows: Rows) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _cut(kernel: Kernel) -> tuple[Kernel, Kernel]:
+def cut(kernel: Kernel) -> tuple[Kernel, Kernel]:
+    """A kernel that writes another's sums, and one that finishes that from partial sums."""
     sums = {n: f"tiles.{i}" for i, n in enumerate(kernel.nodes) if n.op in ROW_REDUCTIONS}
 
     def from_tiles(node: Node) -> Node:

@@ -151,7 +151,7 @@ class Across(RowWriter):
                     strides[buffer] = f.word(axes, 2)
                 with self._each_tile() as tile:
                     places = {b: self.at_tile(b, start, tile) for b, start in starts.items()}
-                    for b in filter(self.lanes.get, used):
+                    for b in (b for b in used if not self.cached[b]):
                         later = self.moved(b, places[b], f.op("mul", strides[b], _AHEAD))
                         self.tiling.prefetch(f, later, dtype_of(b), ahead=0, cache=2)
                     self._visit(step, position, tile, places)

@@ -6,11 +6,15 @@ one, fills a vector. They are few enough to stay in the cache from one pass to t
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 from samebits.arrays import dtypes
 from samebits.graph.node import Level, Node
-from samebits.graph.rows import LANE_STEPS, TILE, Pass
+from samebits.graph.rows import LANE_STEPS, RADIX, TILE, Pass
 from samebits.targets.llvm.ir import Cell, Local, element_of, literal, vector
 from samebits.targets.llvm.rowwise import LANES, Buffer, RowWriter, Tile, dtype_of
+from samebits.targets.llvm.stacks import SPAN
 from samebits.targets.llvm.stages import Stage
 from samebits.targets.llvm.tiles import Halves
 from samebits.targets.walks import SEGMENT
@@ -27,8 +31,7 @@ class Along(RowWriter):
         f = self.f
         self._starts = {buffer: f.stack(8 * LANES) for buffer in self.tensors}
         self._values: dict[Node, Local] = {}
-        with f.loop(f.begin, f.end, self.batch) as first:
-            count = f.intrinsic("smin", self.batch, f.op("sub", f.end, first))
+        with self._each_batch() as (first, count):
             for buffer, starts in self._starts.items():
                 self._locate(buffer, first, count, starts)
 
@@ -48,6 +51,21 @@ class Along(RowWriter):
                 if output.level is Level.GROUP:
                     f.store_array(self._value(output.node), place(output), count)
         return f
+
+    @contextlib.contextmanager
+    def _each_batch(self) -> Iterator[tuple[Local, Local]]:
+        """The first row of each, and how many it has. In stacks, 16 in turn lie 32 rows apart."""
+        f = self.f
+        with f.loop(f.begin, f.end, self.batch) as first:
+            if self.variant.in_stacks:
+                within = f.op("urem", first, SPAN)
+                number = f.op("udiv", within, self.batch)
+                lane = f.op("mul", f.op("udiv", number, RADIX), self.batch)
+                row = f.op("add", f.op("mul", f.op("urem", number, RADIX), TILE), lane)
+                first = f.op("add", f.op("sub", first, within), row)
+            count = f.intrinsic("smin", self.batch, f.op("sub", self.outer, first))
+            with f.when(f.op("icmp sgt", count, 0)):
+                yield first, count
 
     def _value(self, node: Node) -> Local:
         """A value of each row of the batch."""
@@ -169,12 +187,13 @@ class Along(RowWriter):
             first = next(i for i, items in enumerate(work) if buffer in items)
             bringer = longest if not are_two else 0 if first else len(work) - 1
             dtype = dtype_of(buffer)
-            if not self.lanes[buffer]:
+            if self.cached[buffer]:
                 continue
             if number == bringer == first:
                 self.tiling.prefetch(f, place, dtype)
             elif number == bringer:
-                batch = f.op("mul", f.op("mul", self.batch, self.length), int(first < number))
+                rows = literal(TILE) if self.variant.in_stacks else self.batch
+                batch = f.op("mul", f.op("mul", rows, self.length), int(first < number))
                 later = f.at(place, batch, dtypes.itemsize(dtype))
                 self.tiling.prefetch(f, later, dtype, ahead=0, cache=1 if are_two else 2)
 

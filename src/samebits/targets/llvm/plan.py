@@ -21,6 +21,7 @@ from samebits.targets.llvm.along import Along, Segments
 from samebits.targets.llvm.batching import batching
 from samebits.targets.llvm.elementwise import element_stage
 from samebits.targets.llvm.rowwise import Variant
+from samebits.targets.llvm.stacks import stacked, with_stacks
 from samebits.targets.llvm.stages import FRAME, NOWHERE, Columns, scalar_stage
 from samebits.targets.machine import Code, Machine
 from samebits.targets.program import Launch, Program
@@ -80,7 +81,7 @@ class Plan:
         in_place: bool,
         strides: Mapping[int, Shape] | None = None,
     ) -> None:
-        program = with_segments(program)
+        program = with_stacks(with_segments(program))
         self._program, self._machine, self._strides = program, machine, strides or {}
         self._tables: list[np.ndarray[Any, Any]] = []
         self._size = 8 * _HEADER
@@ -148,8 +149,8 @@ class Plan:
         kernel = lowered(launch.kernel, self._machine)
         geometries, rows = [0] * len(launch.ranks), None
         if launch.rows:
-            walk = walk_of(self._program, launch, kernel, self._strides)
-            rows = batching(kernel, walk, launch.in_segments, CHUNK)
+            walk = stacked(walk_of(self._program, launch, kernel, self._strides), kernel, launch)
+            rows = batching(kernel, walk, launch, CHUNK)
             tables = [self._axes(axes) for x in walk.tensors for axes in (x.outer, x.positions)]
             geometries = [self._table([*rows.geometry, *tables])]
             self._workspace = max(self._workspace, rows.workspace)

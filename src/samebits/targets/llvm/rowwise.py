@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 from samebits.arrays import dtypes
 from samebits.graph import rows
 from samebits.graph.kernel import Kernel, Output
+from samebits.graph.lowering import flush_kernel, lower
 from samebits.graph.node import Level, Node
 from samebits.graph.rows import IDENTITIES, RADIX, TILE, Pass
 from samebits.graph.value import const
@@ -35,7 +36,10 @@ class Variant(NamedTuple):
     """Whether there is room to keep costly elements for a later pass."""
     lanes: tuple[int, ...]
     """For each tensor, its stride from lane to lane."""
+    cached: tuple[bool, ...]
+    """For each tensor, whether rows share its elements, which so need no prefetch."""
     in_segments: bool
+    in_stacks: bool
 
 
 class Geometry(NamedTuple):
@@ -45,6 +49,7 @@ class Geometry(NamedTuple):
     inner: int
     batch: int
     """How many rows, or across them how many tiles, go through each pass together."""
+    outer: int
 
 
 class Tile(NamedTuple):
@@ -80,12 +85,15 @@ class RowWriter(abc.ABC):
             for b in buffers
         }
         self.tensors = kernel.tensors
+        self.cached = dict(zip(self.tensors, variant.cached, strict=True))
         self.lanes = dict(zip(self.tensors, variant.lanes, strict=True))
         paired = sys.byteorder == "little" and "bfloat16" in map(dtype_of, self.tensors)
         self.tiling = Tiling(LANES, paired)
         self.kept = rows.worth_keeping(kernel) if variant.keeps else ()
         self.geometry = f.table(f.word(f.record, Columns.GEOMETRY))
-        self.length, self.inner, self.batch = (f.word(self.geometry, i) for i in range(3))
+        self.length, self.inner, self.batch, self.outer = (
+            f.word(self.geometry, i) for i in range(4)
+        )
         self.tiles = f.op("udiv", f.op("add", self.length, TILE - 1), TILE)
         room = f.word(f.addresses, WORKSPACE + 1)
         self.workspace = f.at(f.word(f.addresses, WORKSPACE, "ptr"), f.op("mul", room, f.thread))
@@ -134,8 +142,20 @@ class RowWriter(abc.ABC):
     def combine(self, reduction: Node, a: Local, b: Local) -> Local:
         """One step of a reduction. Only `b` may be a NaN that a maximum must pass over."""
         if reduction.op == "row_sum":
-            return self.f.op("fadd", a, b)
+            return self._flushed(self.f.op("fadd", a, b), reduction.dtype)
         return self.f.select(self.f.op("fcmp ogt", b, a), b, a)
+
+    def _flushed(self, total: Local, dtype: str) -> Local:
+        if self.machine.hardware_flush:
+            return total
+        kernel = lower(flush_kernel(dtype), compiled=True)
+        values = {kernel.inputs[0]: total}
+        for node in kernel.nodes:
+            if node.op == "const":
+                values[node] = self.shared(node)
+            elif node.args:
+                values[node] = self.f.compute(node, [values[arg] for arg in node.args])
+        return values[kernel.roots[0]]
 
     def nodes_of(self, step: Pass) -> tuple[list[Node], tuple[Node, ...]]:
         """What a pass computes or reads, and which of that it finds kept."""

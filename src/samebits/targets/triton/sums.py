@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from samebits.graph.kernel import Kernel, Tracer
+from samebits.graph.lowering import flush_kernel
 from samebits.graph.rows import LANE_STEPS, RADIX, TILE
 from samebits.targets.triton.lowering import lowered
 from samebits.targets.triton.source import Routine
@@ -67,17 +67,9 @@ class Sums(NamedTuple):
         return parts
 
     def _flushed(self, expression: str, dtype: str) -> str:
-        kernel = _flush_kernel(dtype)
+        kernel = lowered(flush_kernel(dtype))
         values = {kernel.inputs[0]: self.f.let(expression)}
         for node in kernel.nodes:
             if node not in values:
                 values[node] = self.f.compute(node, values)
         return values[kernel.roots[0]]
-
-
-@functools.cache
-def _flush_kernel(dtype: str) -> Kernel:
-    """A subnormal sum is exact, so it is flushed as an input is."""
-    t = Tracer()
-    t.write("flushed", t.read("sum", dtype))
-    return lowered(t.kernel())
