@@ -23,6 +23,7 @@ nav:
       - Scaling, clipping, accumulation: step.md
       - Your own rule: rules.md
       - Schedules and plateau: schedules.md
+      - Functions and gradients: functions.md
       - Softmax and cross-entropy: softmax.md
       - Policies and autocast: policies.md
       - Arrays, modes, interruptions: arrays.md

@@ -1,10 +1,12 @@
 """Every sample in the manual and in the docstrings runs, and the public names are as promised."""
 
 import doctest
+import graphlib
 import importlib
 import pathlib
 import re
 
+import grimp
 import pytest
 
 import samebits
@@ -54,6 +56,12 @@ def test_docstrings(module, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     failed, attempted = doctest.testmod(importlib.import_module(module))
     assert (failed, attempted > 0) == (0, True)
+
+
+def test_no_files_import_each_other_in_a_circle():
+    graph = grimp.build_graph("samebits", cache_dir=None)
+    imports = {x: graph.find_modules_directly_imported_by(x) for x in graph.modules}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports) > 100
 
 
 @pytest.mark.parametrize("name", PUBLIC)
