@@ -150,4 +150,4 @@ def test_another_digest_and_an_error_are_reported(numpy_alone, monkeypatch):
     causes = {x["case"]: x["cause"] for x in json.loads(result.stdout)["backends"][0]["mismatches"]}
     assert (result.exit_code, list(causes)) == (1, ["softmin", "casts"])
     assert causes["softmin"].startswith("TypeError")
-    assert causes["casts"] == "no backend has the shipped digest"
+    assert causes["casts"].startswith("no backend has the shipped digest; this one has ")

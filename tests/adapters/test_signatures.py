@@ -1,4 +1,4 @@
-"""A rule's formula, its function and its torch class each spell out its arguments. They agree."""
+"""A rule's torch class takes the arguments of its function, and both pass them to the formula."""
 
 import inspect
 

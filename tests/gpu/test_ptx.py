@@ -136,7 +136,7 @@ def test_an_assembler_that_fuses_would_show(dtype, monkeypatch):
     "kind",
     some(
         itertools.product(cases(), CAPABILITIES),
-        [("log_softmax", 120)],
+        [("log_softmax", 120), ("rms_norm", 90)],
     ),
     ids=str,
 )
@@ -146,6 +146,14 @@ def test_every_kind_of_kernel(kind):
     case = cases()[name]
     inputs = Backend("torch", True).put(case.inputs)
     assert_exact(launches_of(lambda: case.function(inputs, True)), capability)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+def test_a_norms_gradients_and_a_long_sum(dtype):
+    x = torch.zeros(600, 768, dtype=dtype)
+    check(launches_of(lambda: sb.vjp(sb.layer_norm, x, x[0], x[0])[1](x)), 90, vectors=False)
+    check(launches_of(lambda: sb.sum(x)), 80, vectors=False)
 
 
 @pytest.mark.full

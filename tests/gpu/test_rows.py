@@ -5,9 +5,10 @@ import pytest
 import torch
 
 import samebits as sb
+from samebits.arrays import dtypes
 from samebits.graph.rows import row_max, row_sum
 
-from support import as_dtype, assert_same_bits
+from support import as_dtype, assert_same_bits, with_gradients
 
 FUNCTIONS = ["softmax", "log_softmax", "softmin", "logsumexp"]
 
@@ -147,3 +148,29 @@ def test_cross_entropy_and_its_gradient(gpu, rng, shape, dtype, options):
     loss = sb.cross_entropy(leaf.requires_grad_(), labels, **options)
     loss.backward(torch.ones_like(loss))
     assert_same_bits((loss, leaf.grad), expected)
+
+
+@sb.function
+def modulated(x, scale, shift, gain):
+    return x * sb.ops.mean(x * scale) * gain + shift
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(2, 37, 40), (2, 1, 40), (37, 1), ()],
+        [(3, 2, 5, 3), (2, 1, 3), (3, 1, 5, 1), (3,)],
+        [(600, 64), (64,), (1, 1), (600, 1)],
+    ],
+    ids=str,
+)
+def test_arrays_that_broadcast_and_their_gradients(gpu, rng, shapes):
+    grad, *arrays = (as_dtype(rng.normal(size=x), "bfloat16") for x in [shapes[0], *shapes])
+    y, pullback = sb.vjp(modulated, *map(gpu.put, arrays))
+    assert_same_bits((y, *pullback(gpu.put(grad))), with_gradients(modulated, arrays, grad))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
+def test_long_sums_in_segments(gpu, rng, dtype):
+    x, wide = as_dtype(rng.normal(size=(2, 131_112)), dtype), dtypes.compute_dtype(dtype)
+    assert_same_bits(sb.mean(gpu.put(x), 1, dtype=wide), sb.mean(x, 1, dtype=wide, compiled=False))

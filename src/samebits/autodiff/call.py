@@ -115,6 +115,13 @@ class Call(Task):
         pairs = zip(run(call, given), self.returned, strict=True)
         return [xp.reshape(x, (size, *shape)) for x, (_, shape) in pairs]
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.trace, self.rows, self.operands, self.results, self.hinted))
+
     def run(self, operands: Sequence[Any]) -> Sequence[Array]:
         """The results, unseen by any autodiff."""
         arrays, numbers = self._positions
@@ -135,7 +142,7 @@ class Call(Task):
         return program_for(specs, arrays, numbers, self.returned, self.rows)
 
     def __repr__(self) -> str:
-        return self.trace.function.__name__ + "'" * (len(self.trace.path) - 1)  # type: ignore[no-any-return]
+        return self.trace.function.__name__ + "'" * len(self.trace.steps)  # type: ignore[no-any-return]
 
 
 def _whole(rows: Rows, port: Port) -> Shape:

@@ -1,11 +1,10 @@
-"""What functions require of their formulas and arguments."""
+"""What functions require of their arguments."""
 
 from __future__ import annotations
 
-import inspect
 import operator
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,37 +12,8 @@ import numpy as np
 from samebits.arrays import arguments, dtypes
 from samebits.arrays.finding import find_library, library_of
 from samebits.arrays.library import NUMPY, Array, Library, Shape, under_dynamo
-from samebits.autodiff.tape import Tracked
+from samebits.autodiff.tape import untracked
 from samebits.targets.program import Spec
-
-
-def signature_of(formula: Callable[..., Any], reserved: Collection[str]) -> inspect.Signature:
-    """The signature of a formula, which must be arrays and then keyword-only options."""
-    if not inspect.isfunction(formula):
-        raise TypeError(f"A formula must be a Python function, got {formula!r}. Write it with def.")
-    signature, name = inspect.signature(formula), formula.__name__
-    for i, p in enumerate(signature.parameters.values()):
-        if p.name in reserved:
-            raise TypeError(f"{name} takes {p.name!r}, an option of every function. Rename it.")
-        if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
-            raise TypeError(f"{name} takes {p}. Name each of its arguments.")
-        if i and p.kind is not p.KEYWORD_ONLY and p.default not in (None, p.empty):
-            raise TypeError(
-                f"{name} takes {p} by position, where arrays go. Put it after a `*`, as a keyword."
-            )
-    first = next(iter(signature.parameters.values()), None)
-    if not first or first.kind is first.KEYWORD_ONLY or first.default is not first.empty:
-        raise TypeError(f"{name} must take an array first, by position and without a default.")
-    return signature
-
-
-def public_signature(signature: inspect.Signature, more: Mapping[str, Any]) -> inspect.Signature:
-    """A formula's signature as that of a function of arrays, with more keywords."""
-    own = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
-    keyword = inspect.Parameter.KEYWORD_ONLY
-    return inspect.Signature(
-        own + [inspect.Parameter(k, keyword, default=x) for k, x in more.items()]
-    )
 
 
 def adopt(arrays: dict[str, Any], indices: Collection[str]) -> Library:
@@ -65,7 +35,7 @@ def beside(first: Any, name: str, indices: Any) -> Array:
     """What `adopt` makes of some indices, in a way that Dynamo can trace."""
     if under_dynamo():
         return sys.modules["torch"].as_tensor(indices, device=first.device)
-    arrays = {"The first array": first.array if type(first) is Tracked else first, name: indices}
+    arrays = {"The first array": untracked(first), name: indices}
     adopt(arrays, [name])
     return arrays[name]
 
@@ -91,15 +61,6 @@ def number(library: Library, name: str, value: Any, limits: arguments.Interval |
     return (
         arguments.hyperparameter(name, value, limits) if limits else arguments.scalar(name, value)
     )
-
-
-def constant(name: str, value: Any, default: Any) -> Any:
-    """A keyword that a formula gets as it is."""
-    value = value.item() if isinstance(value, np.generic) else value
-    if not isinstance(value, str if isinstance(default, str) else int | float | str | None):
-        kind = "string" if isinstance(default, str) else "Python number or string"
-        raise TypeError(f"{name} must be a {kind}, got {value!r}.")
-    return value
 
 
 def result_dtype(specs: Mapping[str, Spec], indices: Collection[str], dtype: Any) -> Any:

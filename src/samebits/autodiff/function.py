@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import numbers
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias, overload
@@ -14,8 +13,9 @@ from samebits.arrays.library import Array, Library, Shape, under_dynamo
 from samebits.autodiff import checks, tape
 from samebits.autodiff.call import Call
 from samebits.autodiff.calling import runner
+from samebits.autodiff.parameters import Flags, Parameters, Signature
 from samebits.autodiff.trace import Trace
-from samebits.autodiff.tracing import NUMBER, Signature, trace_formula
+from samebits.autodiff.tracing import trace_formula
 from samebits.graph.node import Level
 from samebits.graph.value import Value
 from samebits.targets import names
@@ -23,8 +23,6 @@ from samebits.targets.program import Spec
 
 Formula: TypeAlias = Callable[..., Any]
 Limits: TypeAlias = Mapping[str, tuple[float, float] | Interval]
-_REQUIRED = inspect.Parameter.empty
-_COMMON = {"dtype": None, "compiled": True}
 
 
 class Function:
@@ -42,24 +40,17 @@ class Function:
         static: Collection[str] = (),
         per_row: Collection[str] = (),
     ) -> None:
-        self.per_row = per_row
-        """The arrays that have one value for each row, and so lack the rows' axes."""
-        signature = checks.signature_of(formula, _COMMON)
-        parameters = signature.parameters.values()
-        self.formula, self.gradient, self.static = formula, gradient, frozenset(static)
-        self.arrays = {p.name: p.default for p in parameters if p.kind is not p.KEYWORD_ONLY}
-        self.options = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
-        self.limits = {
-            k: x if isinstance(x, Interval) else Interval(*x) for k, x in (limits or {}).items()
-        }
-        for name in (self.limits.keys() | self.static) - self.options.keys():
-            raise TypeError(f"{formula.__name__} has no keyword-only argument {name!r}.")
-        functools.update_wrapper(self, formula)
-        self.__signature__ = checks.public_signature(signature, _COMMON)
+        """`per_row` names the arrays that have one value for each row, and so lack its axes."""
+        self.parameters = Parameters(formula, static)
+        self.parameters.require_options(limits := limits or {})
+        self.limits = {k: x if isinstance(x, Interval) else Interval(*x) for k, x in limits.items()}
+        self.formula, self.gradient, self.per_row = formula, gradient, per_row
+        functools.update_wrapper(self, formula, updated=())
+        self.__signature__ = self.parameters.public
         self.name = names.name_of(self)
 
     def __call__(
-        self, *arrays: Array, dtype: Any = None, compiled: bool = True, **options: Any
+        self, /, *arrays: Array, dtype: Any = None, compiled: bool = True, **options: Any
     ) -> Array:
         return self.along(None, arrays, options, dtype, compiled)
 
@@ -72,74 +63,46 @@ class Function:
         compiled: bool = True,
     ) -> Any:
         """A call with the rows along some axes, and with None along the last if there is one."""
-        if dtype is not None:
-            dtype = (
-                tuple(map(dtypes.name_of, dtype)) if type(dtype) is tuple else dtypes.name_of(dtype)
-            )
+        if type(dtype) is tuple:
+            dtype = tuple(map(dtypes.name_of, dtype))
+        elif dtype is not None:
+            dtype = dtypes.name_of(dtype)
         if under_dynamo():
-            from samebits.targets import dynamo
-
-            arrays = [dynamo.as_beside(x, arrays[0]) for x in arrays]
-            options = {name: dynamo.as_beside(x, arrays[0]) for name, x in options.items()}
-            for name in options:  # Numbers that change must not be constants of the graph.
-                if (
-                    type(options[name]) is int
-                    and name not in self.static
-                    and name not in self.arrays
-                ):
-                    options[name] *= 1.0
-            return dynamo.inline(_along, (self.name, axes, arrays, options, dtype, compiled))
-        given, flags, values = self._bind(arrays, options)
-        if type(next(iter(given.values()))) is Value:
+            return self._past_dynamo(axes, arrays, options, dtype, compiled)
+        given, flags, numbers = self.parameters.bind(arrays, options)
+        kinds = set(map(type, given.values()))
+        if Value in kinds:
             return self._within_a_formula(given, options, dtype)
-        plain = {k: x.array if type(x) is tape.Tracked else x for k, x in given.items()}
+        is_tracked = tape.Tracked in kinds
+        plain = {name: tape.untracked(x) for name, x in given.items()} if is_tracked else given
         library = checks.adopt(plain, self.indices)
         specs = tuple([(k, dtypes.name_of(x.dtype), library.shape(x)) for k, x in plain.items()])
         if type(compiled) is not bool:
             compiled = arguments.flag("compiled", compiled)
-        prepare = (
-            _prepared.__wrapped__ if library.is_watched() else _prepared
-        )  # Lengths may be symbolic.
+        # Under a tracer, lengths may be symbols, which cannot be keys.
+        prepare = _prepared.__wrapped__ if library.is_watched() else _prepared
         call = prepare(self, axes, specs, flags, dtype, compiled)
-        operands = self.checked(library, call, [*plain.values(), *values])
-        if tape.Tracked in map(type, given.values()):
+        operands = self.checked(library, call, [*plain.values(), *numbers])
+        if is_tracked:
             results: Sequence[Any] = tape.record(call, list(given.values()), operands)
         else:
             results = runner(library)(call, operands)
-        return tuple(results[: len(call.results)]) if call.trace.path[0][1] else results[0]
+        return tuple(results[: len(call.results)]) if call.trace.is_tuple else results[0]
 
-    def _bind(
-        self, arrays: Sequence[Array], options: dict[str, Any]
-    ) -> tuple[dict[str, Any], tuple[tuple[str, Any], ...], list[Any]]:
-        """The arrays that are not None, the options as a `Signature` has them, and the numbers."""
-        given = dict(zip(self.arrays, arrays, strict=False))
-        if len(arrays) != len(self.arrays) or not options.keys() <= self.options.keys():
-            self._require_fit(arrays, options)
-            given = {k: given.get(k, options.get(k)) for k in self.arrays}
-        given = {k: x for k, x in given.items() if x is not None or self.arrays[k] is not None}
-        flags, values = [], []
-        for name, default in self.options.items():
-            value = options.get(name, default)
-            if value is _REQUIRED:
-                self._require_fit(arrays, options)
-            elif isinstance(default, bool):
-                value = arguments.flag(name, value)
-            elif name in self.static or isinstance(default, str):
-                value = checks.constant(name, value, default)
-            elif not (
-                value is default is None
-                or (default is _REQUIRED and isinstance(value, bool | str | None))
-            ):
-                values.append(value)
-                value = NUMBER
-            flags.append((name, value))
-        return given, tuple(flags), values
+    def _past_dynamo(
+        self, axes: Any, arrays: Sequence[Any], options: dict[str, Any], *rest: Any
+    ) -> Any:
+        from samebits.targets import dynamo
 
-    def _require_fit(self, arrays: Sequence[Array], options: dict[str, Any]) -> None:
-        try:
-            self.__signature__.bind(*arrays, **options)
-        except TypeError as error:
-            raise TypeError(f"{self.__name__}{self.__signature__}: {error}.") from None
+        first: Any = arrays[0] if arrays else options.get(next(iter(self.parameters.arrays)))
+        arrays = [dynamo.as_beside(x, first) for x in arrays]
+        options = {name: dynamo.as_beside(x, first) for name, x in options.items()}
+        for name, value in options.items():
+            if name in self.parameters.static:
+                options[name] = dynamo.Constant(value) if type(value) is float else value
+            elif type(value) is int and name in self.parameters.options:
+                options[name] = value * 1.0  # As an integer, each new one would be a new graph.
+        return dynamo.inline(_along, (self.name, axes, arrays, options, *rest))
 
     def _within_a_formula(self, given: dict[str, Any], options: dict[str, Any], dtype: Any) -> Any:
         if self.gradient or dtype:
@@ -147,19 +110,24 @@ class Function:
                 f"Within a formula, {self.__name__} can have neither a gradient of its own nor a "
                 "dtype. Call it on arrays, or write its maths out."
             )
-        return self.formula(**{**options, **given})
+        for name in self.limits.keys() & options.keys():
+            if not isinstance(options[name], Value | None):
+                arguments.number(name, options[name], self.limits[name])
+        keywords = {name: x for name, x in options.items() if name not in self.parameters.arrays}
+        return self.formula(*map(given.get, self.parameters.arrays), **keywords)
 
     def checked(self, library: Library, call: Call, operands: Sequence[Any]) -> list[Any]:
         """The operands, with numbers as floats. Raises for any bad value that can be read."""
-        found = list(operands)
-        for i, port in enumerate(call.trace.operands if len(call.trace.path) == 1 else ()):
+        found, trace = list(operands), call.trace
+        for i, port in enumerate(() if trace.steps else trace.operands):
             if call.operands[i] is None:
                 found[i] = checks.number(library, port.name, found[i], self.limits.get(port.name))
-            elif port.name in self.indices and not library.is_traced(found[i]):
-                library.require(found[i], port.name)
-                if port.level is Level.GROUP and library.is_readable(found[i]):
-                    options = dict(call.trace.path[0][0][1])
-                    self.check_positions(library.to_numpy(found[i]), call.rows.length, options)
+            elif port.level is Level.GROUP and port.name in self.indices:
+                if not library.is_traced(found[i]):
+                    library.require(found[i], port.name)
+                if library.is_readable(found[i]):
+                    positions = library.to_numpy(found[i])
+                    self.check_positions(positions, call.rows.length, trace.constants)
         return found
 
     def check_specs(self, specs: Mapping[str, Spec], axes: tuple[int, ...]) -> None:
@@ -171,7 +139,7 @@ class Function:
     @functools.lru_cache(maxsize=512)  # noqa: B019
     def trace(self, signature: Signature) -> Trace:
         """The formula's graph."""
-        return trace_formula(self, Signature(*signature))
+        return trace_formula(self, signature)
 
     def __reduce__(self) -> str:
         return self.formula.__qualname__  # Pickled by name, as the formula would be.
@@ -189,7 +157,7 @@ def _prepared(
     function: Function,
     axes: tuple[int, ...] | None,
     given: tuple[tuple[str, str, Shape], ...],
-    options: tuple[tuple[str, Any], ...],
+    flags: Flags,
     dtype: Any,
     compiled: bool,
 ) -> Call:
@@ -207,7 +175,7 @@ def _prepared(
         (name, spec.dtype, name in function.per_row or (bool(shape) and not spec.shape))
         for name, spec in specs.items()
     )
-    trace = function.trace(Signature(arrays, options, dtype))
+    trace = function.trace(Signature(arrays, flags, dtype))
     operations = {node.op for node in trace.nodes}
     if is_default and operations & {"row_sum", "row_max"}:
         checks.axis_of(widest, shape, -1)

@@ -53,6 +53,11 @@ class Tracked:
     __truediv__ = __rtruediv__ = __matmul__ = __getitem__ = __array__ = __bool__ = _refuse
 
 
+def untracked(x: Any) -> Any:
+    """The array that something stands for."""
+    return x.array if type(x) is Tracked else x
+
+
 def reshape(x: Any, shape: Shape) -> Any:
     """An array, tracked or not, in another shape."""
     if type(x) is not Tracked:

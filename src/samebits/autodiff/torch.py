@@ -17,6 +17,7 @@ from torch.autograd import forward_ad
 from samebits.arrays import torch_modes
 from samebits.arrays.torch import TORCH
 from samebits.autodiff.call import Call
+from samebits.autodiff.parameters import Signature
 from samebits.autodiff.trace import Trace
 from samebits.graph.rows import Rows
 from samebits.targets import dynamo, names
@@ -134,9 +135,9 @@ def _as_op(call: Call, operands: Sequence[Any]) -> list[Tensor]:
     for port, x in zip(trace.operands, operands, strict=True):
         if isinstance(x, Tensor) and not TORCH.is_traced(x):
             TORCH.require(x, port.name)
-    shapes = [call.rows.shape, *call.results] if len(trace.path) > 1 else []
+    shapes = [call.rows.shape, *call.results] if trace.steps else []
     axes = tuple(axis - rank for axis in call.rows.axes)
-    graph = trace.function.name, trace.fingerprint, trace.path
+    graph = trace.function.name, trace.fingerprint, tuple(trace.signature), trace.steps
     key = repr((graph, axes, tuple(map(len, shapes)), call.compiled, call.hinted))
     tensors = [x if isinstance(x, Tensor) else dynamo.as_tensor(x) for x in operands]
     return _op(key, tensors, [length for shape in shapes for length in shape])  # type: ignore[no-any-return]
@@ -144,8 +145,8 @@ def _as_op(call: Call, operands: Sequence[Any]) -> list[Tensor]:
 
 @functools.lru_cache(maxsize=1024)
 def _parse(key: str) -> tuple[Trace, Any]:
-    (name, fingerprint, ((signature, _), *steps)), *rest = ast.literal_eval(key)
-    trace = names.named(name).trace(signature).following(steps)
+    (name, fingerprint, signature, steps), *rest = ast.literal_eval(key)
+    trace = names.named(name).trace(Signature(*signature)).following(steps)
     if trace.fingerprint != fingerprint:
         raise RuntimeError(f"This graph holds another formula of {name}. Trace the graph again.")
     return trace, rest

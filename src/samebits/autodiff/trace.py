@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from samebits.arrays.caches import cached_property
+from samebits.autodiff.parameters import Signature
 from samebits.graph.derivatives import gradients
 from samebits.graph.node import ROW_REDUCTIONS, Level, Node, make, ordered
 from samebits.graph.value import Value, const
@@ -50,8 +51,9 @@ class Trace:
 
     function: Any
     """The `Function` that it comes from."""
-    path: tuple[Any, ...]
-    """How: the function's signature, then the method and arguments of each derivative."""
+    signature: Signature
+    steps: tuple[Any, ...]
+    """The way from the formula's trace: each pullback's arguments, or None to transpose."""
     operands: tuple[Port, ...]
     results: tuple[Port, ...]
     gradient: Callable[[list[Value], list[Value]], Sequence[Value | None]] | None = None
@@ -59,6 +61,13 @@ class Trace:
     linear: int = 0
     """In a derivative, how many of the first operands are gradients or tangents."""
     transpose_of: Trace | None = None
+    is_tuple: bool = False
+    """Whether the formula returns its results as one."""
+
+    @cached_property
+    def constants(self) -> dict[str, Any]:
+        """The keywords that the formula got as they are."""
+        return self.signature.constants()
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -103,8 +112,7 @@ class Trace:
             known = [*self.operands, *self._twins("result"), *(self.hints if hinted else ())]
             saved = tuple(i for i, port in enumerate(known) if port.node in used)
             operands = (*self._twins("grad"), *(known[i] for i in saved))
-            path = (*self.path, (wanted, hinted))
-            trace = Trace(self.function, path, operands, results, linear=len(self.results))
+            trace = self._derived((wanted, hinted), operands, results)
             self._pullbacks[wanted, hinted] = Pullback(trace, saved)
         return self._pullbacks[wanted, hinted]
 
@@ -114,12 +122,10 @@ class Trace:
         if self.transpose_of:
             return self.transpose_of
         operands = (*self._twins("grad"), *self.operands[self.linear :])
-        results = self._gradients(range(self.linear))
-        path = (*self.path, None)
-        return Trace(self.function, path, operands, results, None, len(self.results), self)
+        return self._derived(None, operands, self._gradients(range(self.linear)))
 
     def following(self, steps: Sequence[Any]) -> Trace:
-        """The derivative that the rest of a `path` leads to."""
+        """The derivative that some steps lead to."""
         return functools.reduce(
             lambda trace, step: trace.pullback(*step).trace if step else trace.transposed,
             steps,
@@ -130,9 +136,13 @@ class Trace:
     def _pullbacks(self) -> dict[tuple[tuple[int, ...], bool], Pullback]:
         return {}
 
+    def _derived(self, step: Any, operands: tuple[Port, ...], results: tuple[Port, ...]) -> Trace:
+        origin = self.function, self.signature, (*self.steps, step)
+        return Trace(*origin, operands, results, None, len(self.results), None if step else self)
+
     def _twins(self, role: str) -> list[Port]:
-        order = "'" * len(self.path)
-        return [port.twin(f"{role}{order} {i}") for i, port in enumerate(self.results)]
+        order = "'" * len(self.steps)
+        return [x.twin(f"{role}{order}[{i}]") for i, x in enumerate(self.results)]
 
     def _gradients(self, wanted: Iterable[int]) -> tuple[Port, ...]:
         wanted, ports = list(wanted), self.operands

@@ -8,27 +8,17 @@ import math
 import pathlib
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from samebits.arrays import dtypes
 from samebits.arrays.arguments import Interval
+from samebits.autodiff.parameters import NUMBER, Signature
 from samebits.autodiff.trace import Port, Trace
 from samebits.graph.node import Level, make
 from samebits.graph.rows import row_sum
 from samebits.graph.value import Value, where
 
-NUMBER = ()
-"""In a signature, the place of a keyword whose value is an operand."""
 _PACKAGE = str(pathlib.Path(__file__).parents[1])
-
-
-class Signature(NamedTuple):
-    """All that a trace depends on, as constants that a compiled graph can hold."""
-
-    arrays: tuple[tuple[str, str, bool], ...]
-    """The name and dtype of each that is not None, and whether it has one value for each row."""
-    options: tuple[tuple[str, Any], ...]
-    dtype: str | tuple[str, ...]
 
 
 def trace_formula(function: Any, signature: Signature) -> Trace:
@@ -37,8 +27,11 @@ def trace_formula(function: Any, signature: Signature) -> Trace:
     wide = dtypes.compute_dtype(*stored, *(dtype for _, dtype, _ in signature.arrays))
     ports = [_array(name, dtype, per_row, wide) for name, dtype, per_row in signature.arrays]
     given = {port.name: Value(port.node) for port in ports}
-    arrays, options = [given.get(name) for name in function.arrays], dict(signature.options)
-    for name in (name for name, option in signature.options if option == NUMBER):
+    arrays, options = (
+        [given.get(name) for name in function.parameters.arrays],
+        signature.constants(),
+    )
+    for name in (name for name, option in signature.flags if option == NUMBER):
         ports.append(
             Port(name, make("input", wide, (), name, Level.GROUP), wide, Level.GROUP, True)
         )
@@ -61,8 +54,8 @@ def trace_formula(function: Any, signature: Signature) -> Trace:
         by_name = _by_array(function, found if isinstance(found, tuple | list) else (found,), wide)
         return [_summed_for(port, by_name.get(port.name)) for port in ports]
 
-    path = ((tuple(signature), is_tuple),)
-    return Trace(function, path, tuple(ports), results, gradient if function.gradient else None)
+    own = gradient if function.gradient else None
+    return Trace(function, signature, (), tuple(ports), results, own, is_tuple=is_tuple)
 
 
 def _array(name: str, dtype: str, per_row: bool, wide: str) -> Port:
@@ -98,12 +91,13 @@ def _floats(formula: Callable[..., Any], values: Any, wide: str) -> list[Value]:
 
 
 def _by_array(function: Any, found: Any, wide: str) -> Mapping[str, Value]:
-    if len(found) != len(function.arrays):
+    arrays = function.parameters.arrays
+    if len(found) != len(arrays):
         raise TypeError(
             f"{function.gradient.__name__} must return a gradient, or None, for each of "
-            f"{', '.join(function.arrays)}.{_line(function.gradient, None)}"
+            f"{', '.join(arrays)}.{_line(function.gradient, None)}"
         )
-    given = {name: x for name, x in zip(function.arrays, found, strict=True) if x is not None}
+    given = {name: x for name, x in zip(arrays, found, strict=True) if x is not None}
     if given:
         _floats(function.gradient, given.values(), wide)
     return given

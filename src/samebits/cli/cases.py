@@ -130,8 +130,10 @@ def formulas() -> dict[str, Inputs]:
     found = {"sum": Inputs(1, [{}]), "mean": Inputs(1, [{}])}
     for name in sb.__all__:
         if isinstance(function := getattr(sb, name), Function):
-            changed = [{k: not x} for k, x in function.options.items() if isinstance(x, bool)]
-            found[name] = Inputs(len(function.arrays), [{}, *changed])
+            changed = [
+                {k: not x} for k, x in function.parameters.options.items() if isinstance(x, bool)
+            ]
+            found[name] = Inputs(len(function.parameters.arrays), [{}, *changed])
     return found
 
 

@@ -49,7 +49,7 @@ def check(
     else:
         _print(report)
     differs = any(
-        result.digest not in (None, expected[name])
+        result.digest not in (None, expected.get(name))
         for row in results.values()
         for name, result in row.items()
     )
@@ -95,7 +95,7 @@ def _report(results: Mapping[Backend, Mapping[str, Result]]) -> dict[str, Any]:
         name: result
         for row in results.values()
         for name, result in row.items()
-        if result.digest == expected[name]
+        if result.digest == expected.get(name, "")
     }
     rows = [
         {
@@ -107,7 +107,7 @@ def _report(results: Mapping[Backend, Mapping[str, Result]]) -> dict[str, Any]:
             "mismatches": [
                 {"case": name, **_difference(result, right.get(name))}
                 for name, result in row.items()
-                if result.digest != expected[name]
+                if result.digest != expected.get(name, "")
             ],
         }
         for backend, row in results.items()
@@ -127,7 +127,10 @@ def _report(results: Mapping[Backend, Mapping[str, Result]]) -> dict[str, Any]:
 def _difference(result: Result, right: Result | None) -> dict[str, Any]:
     """Where a result first differs from one that has the shipped digest."""
     if result.error or right is None:
-        return {"cause": result.error or "no backend has the shipped digest"}
+        return {
+            "cause": result.error
+            or f"no backend has the shipped digest; this one has {result.digest}"
+        }
     for name, wanted in right.arrays.items():
         found = result.arrays.get(name)
         if found is None or (found.dtype, found.shape) != (wanted.dtype, wanted.shape):

@@ -16,7 +16,7 @@ def _inverse_root(x: Value) -> Value:
     rough = 1 / ops.sqrt(x)
     nearly_one = pairs.two_product(x, rough) * rough
     step = rough * ((1 - nearly_one.hi) - nearly_one.lo) * 0.5
-    return rough + ops.stop_gradient(ops.where(ops.is_finite(step), step, 0))  # type: ignore[no-any-return]
+    return rough + ops.stop_gradient(ops.where(ops.is_finite(step), step, 0))
 
 
 @function(limits={"eps": NOT_NEGATIVE})

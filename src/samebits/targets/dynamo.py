@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -58,6 +58,8 @@ def _strip(tree: Tree, tensors: list[torch.Tensor], floats: list[float]) -> Skel
     if isinstance(tree, torch.Tensor):
         tensors.append(tree)
         return ("tensor",)
+    if isinstance(tree, Constant):
+        return "exact", tree.value.hex()
     if isinstance(tree, float):  # Passed as a value, or each new one would be a new graph.
         floats.append(tree)
         return ("float",)
@@ -85,6 +87,8 @@ def _rebuild(skeleton: Skeleton, tensors: Iterator[torch.Tensor], floats: Iterat
     kind = skeleton[0]
     if kind in ("tensor", "float"):
         return next(tensors if kind == "tensor" else floats)
+    if kind == "exact":
+        return float.fromhex(skeleton[1])
     if kind in ("constant", "object"):
         return skeleton[1] if kind == "constant" else names.named(skeleton[1])
     make, keys = skeleton[1], skeleton[2]
@@ -93,6 +97,12 @@ def _rebuild(skeleton: Skeleton, tensors: Iterator[torch.Tensor], floats: Iterat
         return make(*children) if hasattr(make, "_fields") else make(children)
     items = dict(zip(keys, children, strict=True))
     return make(**items) if kind == "record" else make(items)
+
+
+class Constant(NamedTuple):
+    """A float that is to be a constant of the graph."""
+
+    value: float
 
 
 def as_tensor(number: float) -> torch.Tensor:

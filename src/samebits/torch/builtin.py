@@ -1,19 +1,18 @@
-"""The built-in rules under torch.optim's names, arguments and defaults."""
+"""The built-in rules as torch optimizers. Each takes the arguments of its functional form."""
 
 from __future__ import annotations
 
-from typing import Any, Unpack
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from torch.optim.optimizer import ParamsT
 
-from samebits.optim.rules.adagrad import ADAGRAD
-from samebits.optim.rules.adam import ADAM
-from samebits.optim.rules.lion import LION
-from samebits.optim.rules.rmsprop import RMSPROP
-from samebits.optim.rules.sgd import SGD as SGD_RULE
-from samebits.optim.rules.sgd import check_nesterov
+from samebits.optim.rules import adagrad, adam, lion, rmsprop, sgd
 from samebits.optim.settings import Options
 from samebits.torch.optimizer import Optimizer
+
+_Class = TypeVar("_Class", bound=type[Optimizer])
 
 
 class TorchOptions(Options, total=False):
@@ -26,45 +25,48 @@ class TorchOptions(Options, total=False):
     differentiable: bool
 
 
-class Adam(Optimizer):
-    """Replaces `torch.optim.Adam`. `samebits.adam` gives the maths."""
+class _BuiltIn(Optimizer):
+    if TYPE_CHECKING:
 
-    rule = ADAM
+        def __init__(self, params: ParamsT, *args: Any, **kwargs: Any) -> None: ...
 
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: Any = 1e-3,
-        betas: tuple[Any, Any] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        amsgrad: bool = False,
-        *,
-        maximize: bool = False,
-        decoupled_weight_decay: bool = False,
-        **options: Unpack[TorchOptions],
-    ) -> None:
-        hyper = ADAM.bind(lr, betas, eps, weight_decay, amsgrad, maximize, decoupled_weight_decay)
-        super().__init__(params, **hyper, **options)
+    @staticmethod
+    def _check(**given: Any) -> None:
+        """Raise for arguments that are fine alone, but not together."""
 
 
+def _like(function: Callable[..., Any], **fixed: Any) -> Callable[[_Class], _Class]:
+    """Gives a class the arguments of a function, after `params`. They are torch.optim's too."""
+    signature = inspect.signature(function, eval_str=True)
+    *own, options = signature.parameters.values()
+
+    def decorate(cls: Any) -> Any:
+        def __init__(self: Any, params: ParamsT, *args: Any, **kwargs: Any) -> None:
+            (bound := signature.bind(*args, **kwargs)).apply_defaults()
+            given = bound.arguments.pop(options.name)
+            cls._check(**bound.arguments)
+            super(cls, self).__init__(params, **bound.arguments, **fixed, **given)
+
+        first = list(inspect.signature(__init__, eval_str=True).parameters.values())[:2]
+        last = options.replace(annotation=Unpack[TorchOptions])
+        __init__.__signature__ = inspect.Signature([*first, *own, last])  # type: ignore[attr-defined]
+        __init__.__qualname__ = f"{cls.__name__}.__init__"
+        cls.__init__ = __init__
+        return cls
+
+    return decorate
+
+
+@_like(adam.adam)
+class Adam(_BuiltIn):
+    """Replaces `torch.optim.Adam`. `samebits.adam` gives the arguments and the maths."""
+
+    rule = adam.ADAM
+
+
+@_like(adam.adamw, decoupled_weight_decay=True)
 class AdamW(Adam):
-    """Replaces `torch.optim.AdamW`. `samebits.adamw` gives the maths."""
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: Any = 1e-3,
-        betas: tuple[Any, Any] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
-        amsgrad: bool = False,
-        *,
-        maximize: bool = False,
-        **options: Unpack[TorchOptions],
-    ) -> None:
-        hyper = lr, betas, eps, weight_decay, amsgrad
-        super().__init__(params, *hyper, maximize=maximize, decoupled_weight_decay=True, **options)
+    """Replaces `torch.optim.AdamW`. `samebits.adamw` gives the arguments and the maths."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -72,84 +74,33 @@ class AdamW(Adam):
             group["decoupled_weight_decay"] = True
 
 
-class SGD(Optimizer):
-    """Replaces `torch.optim.SGD`. `samebits.sgd` gives the maths."""
+@_like(sgd.sgd)
+class SGD(_BuiltIn):
+    """Replaces `torch.optim.SGD`. `samebits.sgd` gives the arguments and the maths."""
 
-    rule = SGD_RULE
+    rule = sgd.SGD
 
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: Any = 1e-3,
-        momentum: float = 0,
-        dampening: float = 0,
-        weight_decay: float = 0,
-        nesterov: bool = False,
-        *,
-        maximize: bool = False,
-        **options: Unpack[TorchOptions],
-    ) -> None:
-        check_nesterov(nesterov, momentum, dampening)
-        hyper = SGD_RULE.bind(lr, momentum, dampening, weight_decay, nesterov, maximize)
-        super().__init__(params, **hyper, **options)
+    @staticmethod
+    def _check(**given: Any) -> None:
+        sgd.check_nesterov(given["nesterov"], given["momentum"], given["dampening"])
 
 
-class RMSprop(Optimizer):
-    """Replaces `torch.optim.RMSprop`. `samebits.rmsprop` gives the maths."""
+@_like(rmsprop.rmsprop)
+class RMSprop(_BuiltIn):
+    """Replaces `torch.optim.RMSprop`. `samebits.rmsprop` gives the arguments and the maths."""
 
-    rule = RMSPROP
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: Any = 1e-2,
-        alpha: float = 0.99,
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        momentum: float = 0,
-        centered: bool = False,
-        *,
-        maximize: bool = False,
-        **options: Unpack[TorchOptions],
-    ) -> None:
-        hyper = RMSPROP.bind(lr, alpha, eps, weight_decay, momentum, centered, maximize)
-        super().__init__(params, **hyper, **options)
+    rule = rmsprop.RMSPROP
 
 
-class Adagrad(Optimizer):
-    """Replaces `torch.optim.Adagrad` for dense gradients. `samebits.adagrad` gives the maths."""
+@_like(adagrad.adagrad)
+class Adagrad(_BuiltIn):
+    """Replaces `torch.optim.Adagrad` for dense gradients. See `samebits.adagrad`."""
 
-    rule = ADAGRAD
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: Any = 1e-2,
-        lr_decay: float = 0,
-        weight_decay: float = 0,
-        initial_accumulator_value: float = 0,
-        eps: float = 1e-10,
-        *,
-        maximize: bool = False,
-        **options: Unpack[TorchOptions],
-    ) -> None:
-        hyper = ADAGRAD.bind(lr, lr_decay, weight_decay, initial_accumulator_value, eps, maximize)
-        super().__init__(params, **hyper, **options)
+    rule = adagrad.ADAGRAD
 
 
-class Lion(Optimizer):
-    """Lion, which torch.optim lacks. `samebits.lion` gives the maths."""
+@_like(lion.lion)
+class Lion(_BuiltIn):
+    """Lion, which torch.optim lacks. `samebits.lion` gives the arguments and the maths."""
 
-    rule = LION
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: Any = 1e-4,
-        betas: tuple[Any, Any] = (0.9, 0.99),
-        weight_decay: float = 0,
-        *,
-        maximize: bool = False,
-        **options: Unpack[TorchOptions],
-    ) -> None:
-        super().__init__(params, **LION.bind(lr, betas, weight_decay, maximize), **options)
+    rule = lion.LION
