@@ -1,5 +1,6 @@
 """The functions that a formula may apply to its values, beside Python's operators."""
 
+from samebits.graph.choices import where
 from samebits.graph.elementary import exp, log
 from samebits.graph.powers import bias_correction, power
 from samebits.graph.rounding import round_to
@@ -19,7 +20,6 @@ from samebits.graph.value import (
     sign,
     sqrt,
     stop_gradient,
-    where,
 )
 
 __all__ = [

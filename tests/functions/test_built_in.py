@@ -115,7 +115,7 @@ def test_norms_are_no_worse_than_torchs(rng, name, mean, dtype):
 
 def test_a_constant_row_has_no_variance():
     x = np.full((2, 77), 1e10, np.float32)
-    assert_same_bits(sb.layer_norm(x, bias=x[0]), x)
+    assert_same_bits(sb.layer_norm(x), 0 * x)
 
 
 def tree(x):
@@ -138,6 +138,12 @@ def test_a_whole_sum_keeps_the_tree_on_any_number_of_threads(rng, size, monkeypa
             with threads(count, monkeypatch):
                 assert sb.sum(x, dtype="float32") == tree(np.float32(x).ravel())
                 assert sb.sum(x[:, 1:], 1, dtype="float32")[1] == tree(np.float32(x[1, 1:]))
+
+
+def test_a_long_column_of_a_matrix(rng):
+    x = np.float32(rng.normal(size=(140_000, 2)))
+    for view in (x[:, :1], x[::-1, :1], x[:, 0]):
+        assert sb.sum(view, 0) == tree(view.ravel())
 
 
 def test_a_whole_sum_is_work_for_many_threads(monkeypatch):

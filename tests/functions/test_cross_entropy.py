@@ -118,6 +118,12 @@ def test_ignored_rows_give_nothing_whatever_they_hold(backend, options):
     assert run(backend, logits[:0], np.zeros(0, int), **options)[0] == 0
 
 
+def test_a_fully_masked_row_has_no_gradient_by_either_function():
+    logits = np.float32([[-np.inf] * 2, [0, 1]])
+    for f in (sb.cross_entropy, lambda *x: sb.cross_entropy_and_grad(*x)[0]):
+        assert sb.vjp(f, logits, [0, 1])[1](1)[0][0].tolist() == [0, 0]
+
+
 def test_masked_classes_and_nans():
     logits = np.float32([[0, -np.inf], [0, -np.inf], [-np.inf] * 2, [np.nan, 0]])
     for smoothing in (0.0, np.float32(0)):

@@ -13,6 +13,7 @@ from hypothesis.extra.numpy import mutually_broadcastable_shapes
 import samebits as sb
 from samebits import ops
 from samebits.autodiff.call import Call
+from samebits.targets.llvm import stacks
 
 from support import (
     BACKENDS,
@@ -50,7 +51,7 @@ picks = st.integers(0, 99)
 recipes = st.lists(
     st.tuples(st.integers(0, len(OPERATIONS) - 1), picks, picks), min_size=2, max_size=7
 )
-shapes = mutually_broadcastable_shapes(num_shapes=3, max_dims=4, max_side=4, base_shape=())
+shapes = mutually_broadcastable_shapes(num_shapes=3, max_dims=3, max_side=35)
 
 
 def follow(recipe, which, *values):
@@ -61,7 +62,7 @@ def follow(recipe, which, *values):
     return values[-1] * values[0] + values[1] * values[2]
 
 
-@given(recipes, shapes.map(lambda x: [(*x.result_shape[:-1], 1), *x.input_shapes[1:]]), picks)
+@given(recipes, shapes.map(lambda x: x.input_shapes).filter(any), picks)
 @example([(11, 0, 1), (3, 1, 0)], [(3, 70, 40), (40,), ()], 0)
 @example([(10, 1, 1), (6, 0, 2)], [(2, 3, 4, 5), (3, 1, 1), (2, 1, 4, 5)], 1)
 @example([(12, 2, 1), (2, 0, 1)], [(5, 1, 33), (4, 1), (1, 1, 1)], 2)
@@ -112,8 +113,11 @@ def test_a_sum_that_cancels_to_a_subnormal_is_flushed_on_every_cpu(each_machine)
 def test_weights_gradients_that_are_summed_in_stacks(rng, shape, monkeypatch):
     x, grad = as_dtype(rng.normal(size=(2, *shape)), "bfloat16")
     arrays = [x, *np.float32(rng.normal(size=(2, shape[-1])))]
+    calls, fuse = [], stacks._fuse
+    monkeypatch.setattr(stacks, "_fuse", lambda *x: calls.append(1) or fuse(*x))
     with threads(3, monkeypatch):
         actual = with_gradients(sb.layer_norm, arrays, grad)
+    assert calls
     assert_same_bits(actual, with_gradients(sb.layer_norm, arrays, grad, HOSTS[0]))
 
 
@@ -156,6 +160,45 @@ def test_gradients_are_added_in_the_documented_order():
 def test_a_branch_that_is_not_taken_gives_no_nan():
     f = sb.function(lambda x: ops.where(x > 0, ops.sqrt(x) * ops.log(x), x))
     assert sb.vjp(f, np.float32([-1, 0, 1]))[1](np.ones(3, np.float32))[0].tolist() == [1, 1, 1]
+
+
+def test_a_branch_that_no_element_takes_gives_a_row_no_nan():
+    f = sb.function(lambda x, s: ops.where(x > 0, x * ops.sqrt(s) / ops.sqrt(ops.sum(x * x)), x))
+    zeros = [np.zeros(2, np.float32), np.zeros((), np.float32)]
+    assert [x.tolist() for x in with_gradients(f, zeros, zeros[0] + 1)] == [[0, 0], [1, 1], 0]
+
+
+@pytest.mark.parametrize("backend", [HOSTS[1], HOSTS[3], Backend("jax", True)], ids=str)
+def test_an_unused_result_has_no_part_in_the_gradient(backend):
+    two, zeros = sb.function(lambda x: (ops.sqrt(x), x * 2)), np.zeros(2, np.float32)
+    assert with_gradients(lambda x, compiled: two(x)[1], [zeros], zeros + 1, backend)[1][0] == 2
+
+
+def test_a_mask_counts_in_the_compute_dtype():
+    f = sb.function(lambda x, keep: ops.sum(ops.where(keep, x, 0)) / ops.sum(ops.where(keep, 1, 0)))
+    assert f(np.float64([1, 2, 9]), np.array([True, True, False])) == 1.5
+
+
+def test_static_numbers_that_python_calls_equal_are_not():
+    f = sb.function(static=["c"])(lambda x, *, c: x * c + (-0.0 if type(c) is float else 5))
+    one, values = torch.ones(1), [0.0, -0.0, 0, 1.0, True, -np.inf]
+    compiled = torch.compile(
+        lambda x: [f(x, c=c) for c in values], backend="aot_eager", fullgraph=True
+    )
+    for results in ([f(one, c=c) for c in values], compiled(one)):
+        assert_same_bits(torch.cat(results), np.float32([0.0, -0.0, 5, 1, 6, -np.inf]))
+
+
+def test_vjp_compares_but_does_not_nest():
+    x = np.float32([0, 1, 2])
+    assert sb.vjp(lambda x: sb.softmax(x, mask=x != 0), x)[0][0] == 0
+    for inner in (
+        lambda a: sb.vjp(product, a, x),
+        lambda a: sb.vjp(lambda b: product(a, b), x),
+        lambda a: sb.vjp(lambda b: sb.silu(a), x),
+    ):
+        with pytest.raises(TypeError, match="cannot nest"):
+            sb.vjp(lambda a, inner=inner: product(a, inner(a)[0]), x)
 
 
 def test_the_largest_value_of_a_row():
@@ -241,6 +284,17 @@ X = np.ones((2, 3), np.float32)
         (lambda: sb.rms_norm(X, X, 1e-5), TypeError, "too many positional"),
         (lambda: sb.rms_norm(X, compiled="no"), TypeError, "compiled must be True or False"),
         (lambda: product(X), TypeError, "missing a required argument: 'weight'"),
+        (lambda: sb.softmax(X, temperature=None), TypeError, "temperature must be a number"),
+        (lambda: sb.function(lambda x: sb.sum(x))(X), TypeError, "samebits.ops.sum"),
+        (
+            lambda: sb.vjp(
+                sb.function(gradient=lambda g, y, x, s: (g, g))(lambda x, s: ops.sum(x + s)),
+                X,
+                X[0, 0],
+            ),
+            TypeError,
+            "each element's term",
+        ),
         (lambda: sb.sum(X, 2), ValueError, "no axis 2"),
         (lambda: sb.sum(X, (0, -2)), ValueError, "axis names one axis twice"),
         (lambda: sb.mean(X, 0.0), TypeError, "axis must be an integer"),

@@ -145,8 +145,11 @@ def test_scan_checkpoint_linearize_and_transpose():
     assert_same_bits(spread, np.broadcast_to(GRAD[0], X.shape))
 
 
-def test_a_gradient_that_is_not_linear_has_no_forward_mode():
-    clipped = sb.function(gradient=lambda grad, y, x: sb.ops.clip(grad, -1, 1))(lambda x: x)
+@pytest.mark.parametrize(
+    "change", [lambda g, x: sb.ops.sign(g), lambda g, x: g * g / 25, lambda g, x: g - 4 * x]
+)
+def test_a_gradient_that_is_not_linear_has_no_forward_mode(change):
+    clipped = sb.function(gradient=lambda grad, y, x: change(grad, x))(lambda x: x)
     assert jax.grad(lambda x: 5 * clipped(x))(1.0) == 1
     for library, x in ((jax, jnp.ones(2)), (torch.func, torch.ones(2))):
         with pytest.raises(TypeError, match="has no forward mode"):

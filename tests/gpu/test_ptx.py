@@ -136,7 +136,7 @@ def test_an_assembler_that_fuses_would_show(dtype, monkeypatch):
     "kind",
     some(
         itertools.product(cases(), CAPABILITIES),
-        [("log_softmax", 120), ("rms_norm", 90)],
+        [("rms_norm", 120)],
     ),
     ids=str,
 )
@@ -152,8 +152,8 @@ def test_every_kind_of_kernel(kind):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
 def test_a_norms_gradients_and_a_long_sum(dtype):
     x = torch.zeros(600, 768, dtype=dtype)
-    check(launches_of(lambda: sb.vjp(sb.layer_norm, x, x[0], x[0])[1](x)), 90, vectors=False)
-    check(launches_of(lambda: sb.sum(x)), 80, vectors=False)
+    assert_exact(launches_of(lambda: sb.vjp(sb.layer_norm, x, x[0], x[0])[1](x)), 90)
+    assert_exact(launches_of(lambda: sb.sum(x)), 80)
 
 
 @pytest.mark.full

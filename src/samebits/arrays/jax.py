@@ -40,6 +40,9 @@ class Jax(Library):
     def is_traced(self, array: Array) -> bool:
         return isinstance(array, jax.core.Tracer)
 
+    def is_followed(self, value: Any) -> bool:
+        return bool(jax.export.is_symbolic_dim(value))
+
     def is_mapped(self) -> bool:
         mesh = jax.sharding.get_abstract_mesh()
         return any(mesh.shape[axis] > 1 for axis in mesh.manual_axes)

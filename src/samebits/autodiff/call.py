@@ -67,7 +67,8 @@ class Call(Task):
     def pullback(self, wanted: tuple[int, ...]) -> tuple[Call, tuple[int, ...]]:
         """The call for some operands' gradients, and which operands and results it needs saved."""
         if wanted not in self._pullbacks:
-            trace, saved = self.trace.pullback(wanted, self.hinted)
+            trace = self.trace.following(("pullback", wanted, self.hinted))
+            saved = trace.saved
             known = [*self.operands, *(shape for _, shape in self.returned)]
             operands = (*self.results, *(known[i] for i in saved))
             results = tuple(self.operands[i] or () for i in wanted)
@@ -87,7 +88,20 @@ class Call(Task):
         count = self.trace.linear
         operands = (*self.results, *self.operands[count:])
         results = tuple(shape or () for shape in self.operands[:count])
-        return Call(self.trace.transposed, self.rows, operands, results, self.compiled)
+        return Call(
+            self.trace.following(("transposed",)), self.rows, operands, results, self.compiled
+        )
+
+    def pull_back(
+        self, run: Any, grads: Sequence[Array | None], saved: Sequence[Any]
+    ) -> list[Array]:
+        """The results of a pullback, by `run(call, operands)`. An unused result's grad is None."""
+        call, present = self, tuple(i for i, grad in enumerate(grads) if grad is not None)
+        if len(present) < len(grads):
+            shapes = (*(self.operands[i] for i in present), *self.operands[len(grads) :])
+            trace = self.trace.following(("only", present))
+            call = dataclasses.replace(self, trace=trace, operands=shapes)
+        return list(run(call, [*(grads[i] for i in present), *saved])[: len(self.results)])
 
     def over_batch(
         self, xp: Any, run: Any, operands: Sequence[Any], axes: Sequence[int | None]
@@ -138,7 +152,7 @@ class Call(Task):
 
     def build(self, specs: Sequence[Spec]) -> Program:
         arrays, numbers = ([self.trace.operands[i] for i in some] for some in self._positions)
-        self.trace.nodes  # noqa: B018 (It raises for a graph that cannot be evaluated.)
+        self.trace.require_sound()
         return program_for(specs, arrays, numbers, self.returned, self.rows)
 
     def __repr__(self) -> str:

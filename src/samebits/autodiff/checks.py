@@ -85,11 +85,11 @@ def require_integer(name: str, spec: Spec, remedy: str = "Pass integers.") -> No
         raise TypeError(f"{name} has dtype {spec.dtype}. {remedy}")
 
 
-def unless(number: Any, default: float) -> Any:
+def unless(name: str, number: Any, default: float) -> Any:
     """None for a number with which a formula gives the same bits as without, only later."""
     if type(number) is float and number == default:  # Dynamo must branch here.
         return None
-    return number
+    return arguments.scalar(name, None) if number is None else number
 
 
 def integer_axis(axis: Any) -> int:

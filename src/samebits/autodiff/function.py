@@ -95,7 +95,9 @@ class Function:
         from samebits.targets import dynamo
 
         first: Any = arrays[0] if arrays else options.get(next(iter(self.parameters.arrays)))
-        arrays = [dynamo.as_beside(x, first) for x in arrays]
+        arrays = [
+            dynamo.Constant(x) if type(x) is float else dynamo.as_beside(x, first) for x in arrays
+        ]
         options = {name: dynamo.as_beside(x, first) for name, x in options.items()}
         for name, value in options.items():
             if name in self.parameters.static:

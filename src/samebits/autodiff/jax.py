@@ -30,7 +30,7 @@ def run(call: Call, operands: Sequence[Any]) -> Sequence[Array]:
         return call.run(operands)
     ports = call.trace.operands
     operands = [
-        np.asarray(x, port.dtype) if type(x) is float else x
+        x if isinstance(x, jax.Array) else (np if type(x) is float else jnp).asarray(x, port.dtype)
         for x, port in zip(operands, ports, strict=True)
     ]
     if not mesh.explicit_axes:
@@ -107,11 +107,15 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> An
 
 
 def _transpose(grads: Sequence[Any], *operands: Any, call: Call) -> list[Any]:
-    grads, count = [ad.instantiate_zeros(x) for x in grads[: len(call.results)]], call.trace.linear
+    given_grads, count = list(grads[: len(call.results)]), call.trace.linear
     unknown = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
-    if unknown[-1] < count:
-        found = dict(enumerate(_bind(call.transposed, [*grads, *operands[count:]])))
-    else:  # `jax.linear_transpose` of a function that happens to be linear.
+    if all(type(grad) is ad.Zero for grad in given_grads):
+        return [None] * len(operands)
+    if unknown[-1] < count and call.trace.steps[-1] == ("transposed",):
+        used = [None if type(grad) is ad.Zero else grad for grad in given_grads]
+        found = dict(enumerate(call.transposed.pull_back(_bind, used, operands[count:])))
+    else:  # `jax.linear_transpose` of a pullback, or of a function that happens to be linear.
+        grads = list(map(ad.instantiate_zeros, given_grads))
         zeros = {i: ad.instantiate_zeros(ad.Zero(operands[i].aval)) for i in unknown}
         given = dict(enumerate(operands))
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -12,6 +14,7 @@ from samebits.arrays.library import Array, Shape
 from samebits.autodiff.call import Call
 from samebits.autodiff.calling import runner
 
+_COMPARISONS = operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge
 _clock = itertools.count()
 
 
@@ -21,27 +24,39 @@ class Use:
 
     sources: list[Tracked]
     results: Sequence[Array]
-    pull_back: Callable[[list[Array]], Sequence[Array]]
-    """From a gradient for each result, one for each source."""
+    pull_back: Callable[[list[Array | None]], Sequence[Array]]
+    """From a gradient for each result that is used, one for each source."""
     time: int = dataclasses.field(default_factory=_clock.__next__)
+
+    def __post_init__(self) -> None:
+        self.start: Use = self.sources[0].use.start if self.sources else self
+        """The arrays of the `vjp` that it belongs to."""
+        if any(x.use.start is not self.start for x in self.sources):
+            refuse_nesting()
 
     def tracked(self) -> list[Tracked]:
         """The results, for the formula to go on with."""
         return [Tracked(self, i) for i in range(len(self.results))]
 
 
+def refuse_nesting() -> NoReturn:
+    """An inner `vjp` would hide from the outer one how its result came about."""
+    raise TypeError("samebits.vjp cannot nest. For higher derivatives, use torch or JAX.")
+
+
+def _comparison(compare: Callable[[Any, Any], Array]) -> Callable[[Tracked, Any], Array]:
+    return lambda x, other: compare(x.array, untracked(other))
+
+
 class Tracked:
-    """An array whose gradient is wanted. Only functions of ours can compute with it."""
+    """An array whose gradient is wanted. It can be compared, and passed to our functions."""
 
     __array_ufunc__ = None
 
     def __init__(self, use: Use, position: int) -> None:
         self.use, self.position, self.array = use, position, use.results[position]
-        self.shape, self.dtype, self.ndim = (
-            tuple(self.array.shape),
-            self.array.dtype,
-            self.array.ndim,
-        )
+        self.shape, self.dtype = tuple(self.array.shape), self.array.dtype
+        self.ndim = len(self.shape)
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(
@@ -49,6 +64,7 @@ class Tracked:
             "samebits.function, or use the autodiff of torch or JAX."
         )
 
+    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(_comparison, _COMPARISONS)
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = __pow__ = _refuse
     __truediv__ = __rtruediv__ = __matmul__ = __getitem__ = __array__ = __bool__ = _refuse
 
@@ -76,7 +92,5 @@ def record(call: Call, given: Sequence[Any], operands: Sequence[Any]) -> list[Tr
     pullback, saved = call.with_hints.pullback(wanted)
     kept = [[*operands, *results][i] for i in saved]
 
-    def pull_back(grads: list[Array]) -> Sequence[Array]:
-        return run(pullback, [*grads, *kept])[: len(wanted)]
-
+    pull_back = functools.partial(pullback.pull_back, run, saved=kept)
     return Use([given[i] for i in wanted], results[: len(call.results)], pull_back).tracked()

@@ -104,7 +104,7 @@ def _save(
     ctx: Any, call: Call, operands: Sequence[Any], results: Sequence[Tensor], needs: Sequence[bool]
 ) -> None:
     """Note what the derivatives will need. Hooks on saved tensors see no number."""
-    ctx.call, ctx.wanted, ctx.device = call, _inputs(call, needs), results[0].device
+    ctx.call, ctx.wanted = call, _inputs(call, needs)
     numbers = {i: operands[i] for i, shape in enumerate(call.operands) if shape is None}
     ctx.numbers = {i: x.clone() if isinstance(x, Tensor) else x for i, x in numbers.items()}
     known = [None if i in numbers else x for i, x in enumerate([*operands, *results])]
@@ -118,20 +118,18 @@ def _save(
 
 def _gradients(ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
     call, found = ctx.call, {}
+    grads = grads[: len(call.results)]
     if ctx.wanted and any(grad is not None for grad in grads):
         pullback, saved = call.pullback(ctx.wanted)
-        given = [
-            torch.zeros(shape, dtype=TORCH.dtype(port.dtype), device=ctx.device) if x is None else x
-            for x, port, shape in zip(grads, call.trace.results, call.results, strict=False)
-        ]
-        kept = itertools.starmap(ctx.numbers.get, zip(saved, ctx.saved_tensors, strict=True))
-        found = dict(zip(ctx.wanted, run(pullback, [*given, *kept]), strict=False))
+        kept = list(itertools.starmap(ctx.numbers.get, zip(saved, ctx.saved_tensors, strict=True)))
+        found = dict(zip(ctx.wanted, pullback.pull_back(run, grads, kept), strict=True))
     return list(map(found.get, range(len(call.operands))))
 
 
 def _as_op(call: Call, operands: Sequence[Any]) -> list[Tensor]:
     """The call as a tracer or a mode sees it. Only a derivative's shapes do not follow from it."""
     trace, rank = call.trace, len(call.rows.shape)
+    trace.require_sound()
     for port, x in zip(trace.operands, operands, strict=True):
         if isinstance(x, Tensor) and not TORCH.is_traced(x):
             TORCH.require(x, port.name)
@@ -146,7 +144,7 @@ def _as_op(call: Call, operands: Sequence[Any]) -> list[Tensor]:
 @functools.lru_cache(maxsize=1024)
 def _parse(key: str) -> tuple[Trace, Any]:
     (name, fingerprint, signature, steps), *rest = ast.literal_eval(key)
-    trace = names.named(name).trace(Signature(*signature)).following(steps)
+    trace = names.named(name).trace(Signature(*signature)).following(*steps)
     if trace.fingerprint != fingerprint:
         raise RuntimeError(f"This graph holds another formula of {name}. Trace the graph again.")
     return trace, rest

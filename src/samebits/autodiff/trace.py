@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from samebits.arrays.caches import cached_property
 from samebits.autodiff.parameters import Signature
-from samebits.graph.derivatives import gradients
+from samebits.graph.derivatives import gradients, may_be_linear
 from samebits.graph.node import ROW_REDUCTIONS, Level, Node, make, ordered
 from samebits.graph.value import Value, const
 
@@ -33,15 +33,6 @@ class Port(NamedTuple):
         return self._replace(name=name, node=make("input", self.node.dtype, (), name, self.level))
 
 
-class Pullback(NamedTuple):
-    """What takes the gradients of a trace's results to those of some operands."""
-
-    trace: Trace
-    """Its operands are those gradients, then what is saved."""
-    saved: tuple[int, ...]
-    """Positions among the first trace's operands, results and hints."""
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Trace:
     """A function of arrays that broadcast, for one choice of dtypes and flags.
@@ -53,16 +44,21 @@ class Trace:
     """The `Function` that it comes from."""
     signature: Signature
     steps: tuple[Any, ...]
-    """The way from the formula's trace: each pullback's arguments, or None to transpose."""
+    """The way from the formula's trace: the name and arguments of each method."""
     operands: tuple[Port, ...]
     results: tuple[Port, ...]
     gradient: Callable[[list[Value], list[Value]], Sequence[Value | None]] | None = None
     """From the results' gradients and the stored results, a gradient for each operand."""
-    linear: int = 0
-    """In a derivative, how many of the first operands are gradients or tangents."""
-    transpose_of: Trace | None = None
     is_tuple: bool = False
     """Whether the formula returns its results as one."""
+    parent: Trace | None = None
+    """What the last step was taken from."""
+    linear: int = 0
+    """In a derivative, how many of the first operands are gradients or tangents."""
+    saved: tuple[int, ...] = ()
+    """In a pullback, where the others lie among the parent's operands, results and hints."""
+    flaw: str | None = None
+    """Why it can be transposed back, but neither run nor differentiated."""
 
     @cached_property
     def constants(self) -> dict[str, Any]:
@@ -72,13 +68,12 @@ class Trace:
     @cached_property
     def nodes(self) -> list[Node]:
         """Every node, each after its operands."""
-        nodes = ordered(port.node for port in self.results)
-        if {n for n in nodes if n.op == "input"} - {port.node for port in self.operands}:
-            raise TypeError(
-                f"The gradient of {self.function.__name__} is not linear in the gradient that it "
-                "takes, so it has no forward mode. Use reverse mode."
-            )
-        return nodes
+        return ordered(port.node for port in self.results)
+
+    def require_sound(self) -> None:
+        """Raise TypeError if it has a `flaw`."""
+        if self.flaw:
+            raise TypeError(self.flaw)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -104,47 +99,65 @@ class Trace:
         found = (node for node in self.nodes if node.op in ROW_REDUCTIONS and node in needed)
         return tuple(Port("A row's sum", node, node.dtype, Level.GROUP) for node in found)
 
-    def pullback(self, wanted: tuple[int, ...], hinted: bool) -> Pullback:
-        """The pullback to the `wanted` operands. If `hinted`, it takes the hints."""
-        if (wanted, hinted) not in self._pullbacks:
-            results = self._gradients(wanted)
-            used = set(ordered(port.node for port in results))
-            known = [*self.operands, *self._twins("result"), *(self.hints if hinted else ())]
-            saved = tuple(i for i, port in enumerate(known) if port.node in used)
-            operands = (*self._twins("grad"), *(known[i] for i in saved))
-            trace = self._derived((wanted, hinted), operands, results)
-            self._pullbacks[wanted, hinted] = Pullback(trace, saved)
-        return self._pullbacks[wanted, hinted]
+    def following(self, *steps: tuple[Any, ...]) -> Trace:
+        """The derivative that some steps lead to. Each is made once."""
+        trace = self
+        for step in steps:
+            if step not in trace._derived:
+                trace._derived[step] = getattr(trace, f"_{step[0]}")(*step[1:])
+            trace = trace._derived[step]
+        return trace
 
     @cached_property
-    def transposed(self) -> Trace:
-        """For a pullback, the map from tangents to tangents, which is all of forward mode."""
-        if self.transpose_of:
-            return self.transpose_of
-        operands = (*self._twins("grad"), *self.operands[self.linear :])
-        return self._derived(None, operands, self._gradients(range(self.linear)))
-
-    def following(self, steps: Sequence[Any]) -> Trace:
-        """The derivative that some steps lead to."""
-        return functools.reduce(
-            lambda trace, step: trace.pullback(*step).trace if step else trace.transposed,
-            steps,
-            self,
-        )
-
-    @cached_property
-    def _pullbacks(self) -> dict[tuple[tuple[int, ...], bool], Pullback]:
+    def _derived(self) -> dict[tuple[Any, ...], Trace]:
         return {}
 
-    def _derived(self, step: Any, operands: tuple[Port, ...], results: tuple[Port, ...]) -> Trace:
-        origin = self.function, self.signature, (*self.steps, step)
-        return Trace(*origin, operands, results, None, len(self.results), None if step else self)
+    def _child(self, step: tuple[Any, ...], *ports: tuple[Port, ...], **rest: Any) -> Trace:
+        steps, (operands, results) = (*self.steps, step), ports
+        return Trace(self.function, self.signature, steps, operands, results, parent=self, **rest)
+
+    def _pullback(self, wanted: tuple[int, ...], hinted: bool) -> Trace:
+        """From the results' gradients to those `wanted`. If `hinted`, it takes the hints."""
+        results, grads = self._gradients(wanted), self._twins("grad")
+        used = set(ordered(port.node for port in results))
+        known = [*self.operands, *self._twins("result"), *(self.hints if hinted else ())]
+        saved = tuple(i for i, port in enumerate(known) if port.node in used)
+        operands = (*grads, *(known[i] for i in saved))
+        return self._child(
+            ("pullback", wanted, hinted), operands, results, linear=len(grads), saved=saved
+        )
+
+    def _only(self, present: tuple[int, ...]) -> Trace:
+        """A pullback for when some results are unused. Their slopes, which may be NaN, drop out."""
+        assert self.parent
+        operands = (*(self.operands[i] for i in present), *self.operands[self.linear :])
+        results = self.parent._gradients(self.steps[-1][1], present)
+        return self._child(("only", present), operands, results, linear=len(present))
+
+    def _transposed(self) -> Trace:
+        """From a pullback to the map of tangents, which is all of forward mode, and back."""
+        if self.parent and self.steps[-1] == ("transposed",):
+            return self.parent
+        tangents, flaw = self._twins("grad"), None
+        results = self._gradients(range(self.linear))
+        grads = {port.node for port in self.operands[: self.linear]}
+        if not may_be_linear([x.node for x in self.results], grads) or not grads.isdisjoint(
+            ordered(x.node for x in results)
+        ):
+            flaw = (
+                f"The gradient of {self.function.__name__} is not linear in the gradient that it "
+                "takes, so it has no forward mode. Use reverse mode."
+            )
+        operands = (*tangents, *self.operands[self.linear :])
+        return self._child(("transposed",), operands, results, linear=len(tangents), flaw=flaw)
 
     def _twins(self, role: str) -> list[Port]:
         order = "'" * len(self.steps)
         return [x.twin(f"{role}{order}[{i}]") for i, x in enumerate(self.results)]
 
-    def _gradients(self, wanted: Iterable[int]) -> tuple[Port, ...]:
+    def _gradients(
+        self, wanted: Iterable[int], present: Container[int] | None = None
+    ) -> tuple[Port, ...]:
         wanted, ports = list(wanted), self.operands
         for name in (ports[i].name for i in wanted if ports[i].is_number):
             raise TypeError(
@@ -152,13 +165,17 @@ class Trace:
                 "learn it, apply it to an array yourself, as a temperature divides the logits."
             )
         grads, stored = ([Value(x.node) for x in self._twins(role)] for role in ("grad", "result"))
+        used = [present is None or i in present for i in range(len(grads))]
+        self.require_sound()
         if self.gradient:
+            grads = [
+                g if is_used else const(0, g.dtype) for g, is_used in zip(grads, used, strict=True)
+            ]
             given = self.gradient(grads, stored)
             found = [given[i] for i in wanted]
         else:
-            self.nodes  # noqa: B018 (It raises for a graph that cannot be evaluated.)
             seeds = [(x.node, g, x.level) for x, g in zip(self.results, grads, strict=True)]
-            found = gradients(seeds, [ports[i].node for i in wanted])
+            found = gradients(itertools.compress(seeds, used), [ports[i].node for i in wanted])
         return tuple(
             ports[i]._replace(node=(const(0, ports[i].node.dtype) if x is None else x).node)
             for i, x in zip(wanted, found, strict=True)

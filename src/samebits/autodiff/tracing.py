@@ -14,7 +14,8 @@ from samebits.arrays import dtypes
 from samebits.arrays.arguments import Interval
 from samebits.autodiff.parameters import NUMBER, Signature
 from samebits.autodiff.trace import Port, Trace
-from samebits.graph.node import Level, make
+from samebits.graph.choices import computing_in
+from samebits.graph.node import ROW_REDUCTIONS, Level, make, ordered
 from samebits.graph.rows import row_sum
 from samebits.graph.value import Value, where
 
@@ -27,17 +28,15 @@ def trace_formula(function: Any, signature: Signature) -> Trace:
     wide = dtypes.compute_dtype(*stored, *(dtype for _, dtype, _ in signature.arrays))
     ports = [_array(name, dtype, per_row, wide) for name, dtype, per_row in signature.arrays]
     given = {port.name: Value(port.node) for port in ports}
-    arrays, options = (
-        [given.get(name) for name in function.parameters.arrays],
-        signature.constants(),
-    )
+    arrays = [given.get(name) for name in function.parameters.arrays]
+    options = signature.constants()
     for name in (name for name, option in signature.flags if option == NUMBER):
         ports.append(
             Port(name, make("input", wide, (), name, Level.GROUP), wide, Level.GROUP, True)
         )
         options[name] = _within(Value(ports[-1].node), function.limits.get(name))
 
-    with _pointing_at(function.formula, ports):
+    with _pointing_at(function.formula, ports), computing_in(wide):
         returned = function.formula(*arrays, **options)
     is_tuple = isinstance(returned, tuple)
     values = _floats(function.formula, returned if is_tuple else (returned,), wide)
@@ -49,10 +48,10 @@ def trace_formula(function: Any, signature: Signature) -> Trace:
 
     def gradient(grads: list[Value], kept: list[Value]) -> list[Value | None]:
         first = (tuple(grads), tuple(kept)) if is_tuple else (grads[0], kept[0])
-        with _pointing_at(function.gradient, ports):
+        with _pointing_at(function.gradient, ports), computing_in(wide):
             found = function.gradient(*first, *arrays, **options)
         by_name = _by_array(function, found if isinstance(found, tuple | list) else (found,), wide)
-        return [_summed_for(port, by_name.get(port.name)) for port in ports]
+        return [_summed_for(port, by_name.get(port.name), values) for port in ports]
 
     own = gradient if function.gradient else None
     return Trace(function, signature, (), tuple(ports), results, own, is_tuple=is_tuple)
@@ -103,10 +102,20 @@ def _by_array(function: Any, found: Any, wide: str) -> Mapping[str, Value]:
     return given
 
 
-def _summed_for(port: Port, gradient: Value | None) -> Value | None:
+def _summed_for(port: Port, gradient: Value | None, results: list[Value]) -> Value | None:
     """The terms that elements give to an array of no axes are summed, as for any broadcast."""
-    is_summed = gradient is not None and gradient.node.level > port.level
-    return row_sum(gradient) if gradient is not None and is_summed else gradient
+    if gradient is None or port.level is Level.ELEMENT:
+        return gradient
+    if gradient.node.level is Level.ELEMENT:
+        return row_sum(gradient)
+    reached = {port.node}
+    reached.update(n for n in ordered(x.node for x in results) if reached.intersection(n.args))
+    if any(node.level is Level.ELEMENT or node.op in ROW_REDUCTIONS for node in reached):
+        raise TypeError(
+            f"{port.name} has no axes and is used at each element, but its gradient is one value "
+            "for a whole row. Return each element's term: they are summed for you."
+        )
+    return gradient
 
 
 @contextlib.contextmanager

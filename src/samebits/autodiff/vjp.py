@@ -12,7 +12,7 @@ from samebits.arrays import dtypes
 from samebits.arrays.finding import find_library, library_of
 from samebits.arrays.library import Array
 from samebits.autodiff.function import function
-from samebits.autodiff.tape import Tracked, Use
+from samebits.autodiff.tape import Tracked, Use, refuse_nesting
 from samebits.graph.value import Value
 
 
@@ -30,6 +30,7 @@ def vjp(
     They have the bits that `torch.autograd` and `jax.grad` give, on NumPy too. An array that is
     not floating-point gets None. `f` is a function of samebits, or calls nothing but those. The
     gradients of an array that several of them take are added from the last use to the first.
+    Do not change the arrays or the result before you call the pullback, which may hold them.
 
     Example:
         >>> import numpy as np, samebits as sb
@@ -37,6 +38,8 @@ def vjp(
         >>> pullback(np.ones_like(y))
         (array([0.25, 0.25], dtype=float32),)
     """
+    if Tracked in map(type, arrays):
+        refuse_nesting()
     floats = [i for i, x in enumerate(arrays) if _is_float(x)]
     start = Use([], [arrays[i] for i in floats], lambda grads: [])
     given = dict(enumerate(arrays)) | dict(zip(floats, start.tracked(), strict=True))
@@ -48,6 +51,9 @@ def vjp(
             f"{getattr(f, '__name__', 'f')} must return what functions of samebits compute from "
             "its floating-point arrays. Pass those to vjp by position."
         )
+
+    if any(x.use.start is not start for x in ends):
+        refuse_nesting()
 
     def pullback(grad: Any) -> tuple[Array | None, ...]:
         if is_tuple and not (isinstance(grad, tuple | list) and len(grad) == len(ends)):
@@ -82,10 +88,12 @@ def _pull_back(start: Use, ends: list[Tracked], grads: list[Array]) -> list[Arra
             known[x.position] = add(known[x.position], grad) if x.position in known else grad
         use = max(waiting, key=lambda use: use.time)
         known = waiting.pop(use)
-        grads = [
-            known[i] if i in known else library_of(x, "").xp.zeros_like(x)
-            for i, x in enumerate(use.results)
-        ]
         if use is start:
-            return grads
-        ends, grads = use.sources, list(use.pull_back(grads))
+            zeros = (library_of(x, "").xp.zeros_like for x in start.results)
+            return [
+                known[i] if i in known else zero(start.results[i]) for i, zero in enumerate(zeros)
+            ]
+        ends, grads = (
+            use.sources,
+            list(use.pull_back(list(map(known.get, range(len(use.results)))))),
+        )

@@ -16,7 +16,7 @@ from samebits.autodiff.function import Function
 from samebits.functions.softmax_formulas import nonzero, shift_of
 from samebits.graph.elementary import exp_nonpositive, log1p
 from samebits.graph.rows import position, row_length, row_sum
-from samebits.graph.value import Value, const, convert, where
+from samebits.graph.value import Value, const, convert, stop_gradient, where
 from samebits.targets.program import Spec
 
 
@@ -66,7 +66,7 @@ def _total_and_log(summary: _Summary) -> tuple[Value, Value]:
 
 def _loss(row: _Row) -> Value:
     summary = _summarize(row)
-    _, log_total = _total_and_log(summary)
+    total, log_total = _total_and_log(summary)
     target = summary.picked
     if row.smoothing is not None:
         mean = row_sum(row.shifted(summary.shift)) / convert(row_length(), target.dtype)
@@ -77,7 +77,7 @@ def _loss(row: _Row) -> Value:
     if row.z_loss is not None:
         log_z = summary.shift + log_total
         loss = loss + row.z_loss * log_z * log_z
-    return where(row.counts, loss, 0)
+    return where(row.counts, where(total == 0, stop_gradient(loss), loss), 0)
 
 
 def _backward(row: _Row, grad: Value) -> Value:

@@ -22,8 +22,8 @@ def _options(
         )
     return {
         "ignore_index": ignore_index,
-        "label_smoothing": checks.unless(smoothing, 0.0),
-        "z_loss": checks.unless(z_loss, 0.0),
+        "label_smoothing": checks.unless("label_smoothing", smoothing, 0.0),
+        "z_loss": checks.unless("z_loss", z_loss, 0.0),
     }
 
 

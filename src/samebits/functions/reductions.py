@@ -22,6 +22,8 @@ def _sum(x: Value, *, count: Any = None) -> Value:
 def _reduce(
     x: Array, axis: Any, keepdims: bool, dtype: Any, compiled: bool, divides: bool
 ) -> Array:
+    if isinstance(x, Value):
+        raise TypeError("Within a formula, reduce the last axis with samebits.ops.sum or ops.mean.")
     if not hasattr(x, "shape"):
         library_of(x, "x")
     if keepdims not in (True, False):

@@ -21,7 +21,7 @@ def _call(
 ) -> Array:
     if isinstance(axis, tuple | list) or axis is None:
         raise TypeError(f"axis must be one integer, got {axis!r}. For several axes, merge them.")
-    options = {**name, "temperature": checks.unless(temperature, 1.0)}
+    options = {**name, "temperature": checks.unless("temperature", temperature, 1.0)}
     return function.along((checks.integer_axis(axis),), arrays, options, dtype, compiled)
 
 
@@ -29,14 +29,9 @@ def _for_rows(length: Any, x: Array) -> Any:
     """The one row of a vector may have its length in a list, or in an array with an axis."""
     if length is None or getattr(x, "ndim", None) != 1:
         return length
-    shape = (len(length),) if isinstance(length, list | tuple) else getattr(length, "shape", ())
-    return (
-        length[0]
-        if isinstance(length, list | tuple) and shape == (1,)
-        else length[0, ...]
-        if tuple(shape) == (1,)
-        else length
-    )
+    if isinstance(length, list | tuple):
+        return length[0] if len(length) == 1 else length
+    return length[0, ...] if tuple(getattr(length, "shape", ())) == (1,) else length
 
 
 def softmax(

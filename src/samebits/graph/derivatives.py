@@ -7,7 +7,8 @@ as they came, those of the results first. The value of a row first adds, element
 terms that come from elements, then sums that along the row, and then adds the other terms.
 
 A term keeps the condition of each `where` that it has passed, and is set to zero only when it meets
-a term with another condition. So a branch that is not taken gives 0, even if its slope is NaN.
+a term with another condition; that of a row's value holds if it does for any element.
+So a branch that is not taken gives 0, even if its slope is NaN.
 """
 
 from __future__ import annotations
@@ -15,12 +16,12 @@ from __future__ import annotations
 import collections
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from typing import NamedTuple
 
 from samebits.arrays import dtypes
 from samebits.graph.node import ROW_REDUCTIONS, Level, Node, ordered
-from samebits.graph.rows import row_sum
+from samebits.graph.rows import row_max, row_sum
 from samebits.graph.value import Value, apply, const, convert, sign, where
 
 # Each takes the gradient, the result and the operands, and gives a term for each operand.
@@ -74,13 +75,29 @@ def gradients(seeds: Iterable[tuple[Node, Value, Level]], by: Sequence[Node]) ->
     return [totals[node].settled() if node in totals else None for node in by]
 
 
+def may_be_linear(roots: Sequence[Node], inputs: Set[Node]) -> bool:
+    """False if a graph decides something by these inputs, or adds an offset to them."""
+    moving = set(inputs)
+
+    def is_offset(node: Node) -> bool:
+        return node not in moving and not (node.op == "const" and node.attr == 0)
+
+    for node in ordered(roots):
+        if moving.intersection(node.args):
+            moving.add(node)
+            summands = node.args[-2:] if node.op in ("add", "sub", "where") else ()
+            if node.dtype == "bool" or any(map(is_offset, summands)):
+                return False
+    return not any(map(is_offset, roots))
+
+
 def _total(node: Node, terms: list[_Term]) -> _Term:
     if node.level < Level.ELEMENT and (each := [t for t in terms if t.level is Level.ELEMENT]):
         along = _sum(each)
-        is_for_rows = along.condition is not None and along.condition.node.level < Level.ELEMENT
-        first = _Term(
-            row_sum(along.settled()), node.level, along.condition if is_for_rows else None
-        )
+        taken = along.condition
+        if taken is not None and taken.node.level is Level.ELEMENT:
+            taken = row_max(where(taken, const(1, node.dtype), 0)) > 0
+        first = _Term(row_sum(along.settled()), node.level, taken)
         terms = [first, *(term for term in terms if term.level < Level.ELEMENT)]
     return _sum(terms)._replace(level=Level.ELEMENT if node.op in ROW_REDUCTIONS else node.level)
 

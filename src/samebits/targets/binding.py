@@ -92,11 +92,13 @@ def _with_rows_apart(program: Program, regions: list[Region]) -> dict[int, Shape
         i: region.strides
         for i, region in enumerate(regions)
         if region.strides[-1:] == (region.itemsize,)
+        and region.shape[-1] > 1
         and not memory.is_row_major(region)
         and not any(step % region.itemsize for step in region.strides)
     }
     for launch in program.launches if found else ():
         shape, axes = launch.rows or ((), ())
+        # A row of several axes that end the shape could be read only element by element.
         fills_vectors = launch.rows and (len(axes) == 1 or len(shape) - 1 not in axes)
         for register in found.keys() & {r for column in launch.slots.values() for r in column}:
             if not fills_vectors or register not in launch.tensors[0]:

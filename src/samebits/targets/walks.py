@@ -70,6 +70,7 @@ def walk_of(program: Program, launch: Launch, kernel: Kernel, given: Mapping[int
     tensors = list(map(Strides, merged(outer), merged(axes), lanes))
     counts = (math.prod(shape[i] for i in some) for some in (outer, axes, side))
     walk = Walk(next(counts), next(counts), next(counts), along, tensors)
+    assert along or not (launch.in_segments or launch.stacks)
     if not launch.in_segments:
         return walk
     count = -(-walk.length // SEGMENT)  # Each is a row of its own.
@@ -95,7 +96,7 @@ def _merged(axes: Iterable[tuple[int, int]]) -> Axes:
     return found or [(1, 0)]
 
 
-def with_segments(whole: Program) -> Program:
+def with_segments(whole: Program, strides: Mapping[int, Shape]) -> Program:
     """The same program, with each sum of a few long rows in two launches that threads can share.
 
     The first sums the tiles of each segment, lane by lane. The second takes those for a row.
@@ -103,7 +104,7 @@ def with_segments(whole: Program) -> Program:
     program = copy.copy(whole)
     program.specs, program.launches = list(whole.specs), []
     for launch in whole.launches:
-        if not (launch.rows and _is_worth_cutting(program, launch, launch.rows)):
+        if not (launch.rows and _is_worth_cutting(program, launch, launch.rows, strides)):
             program.launches.append(launch)
             continue
         first, second = cut(launch.kernel)
@@ -117,7 +118,9 @@ def with_segments(whole: Program) -> Program:
     return program
 
 
-def _is_worth_cutting(program: Program, launch: Launch, rows: Rows) -> bool:
+def _is_worth_cutting(
+    program: Program, launch: Launch, rows: Rows, strides: Mapping[int, Shape]
+) -> bool:
     if rows.count > _FEW_ROWS or rows.length < _LONG_ROW:
         return False
     first, *later = passes(launch.kernel)
@@ -125,7 +128,7 @@ def _is_worth_cutting(program: Program, launch: Launch, rows: Rows) -> bool:
         {node.op for node in first.reductions} == {"row_sum"}
         and not (first.before or first.outputs or any(step.roots for step in later))
         and all(node.op != "index" for node in launch.kernel.nodes)
-        and walk_of(program, launch, launch.kernel, {}).along
+        and walk_of(program, launch, launch.kernel, strides).along
     )
 
 

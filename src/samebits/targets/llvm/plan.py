@@ -81,7 +81,7 @@ class Plan:
         in_place: bool,
         strides: Mapping[int, Shape] | None = None,
     ) -> None:
-        program = with_stacks(with_segments(program))
+        program = with_stacks(with_segments(program, strides or {}))
         self._program, self._machine, self._strides = program, machine, strides or {}
         self._tables: list[np.ndarray[Any, Any]] = []
         self._size = 8 * _HEADER

@@ -58,9 +58,8 @@ def _candidates(program: Program) -> Iterator[tuple[Launch, Launch]]:
         if rows.axes != (len(rows.shape) - 1,) or rows.count < SPAN or rows.length < TILE:
             continue
         for second, columns in launches[i + 1 :]:
-            if (columns.shape, columns.length) == (rows.shape, rows.count) and rows.axes[
-                0
-            ] not in columns.axes:
+            is_across = columns.shape == rows.shape and rows.axes[0] not in columns.axes
+            if is_across and columns.length == rows.count:
                 yield first, second
 
 

@@ -54,7 +54,7 @@ class Plan:
     def __init__(
         self, program: Program, *, in_place: bool, strides: Mapping[int, Shape], aligned: bool
     ) -> None:
-        program = with_segments(program)
+        program = with_segments(program, strides)
         self._program, self._strides, self._aligned = program, strides, aligned
         self._table: list[_Word] = [(_ZERO, 0)] * len(program.numbers)
         self._parameters: list[_Word] = []
