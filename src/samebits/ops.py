@@ -1,6 +1,6 @@
 """The functions that a formula may apply to its values, beside Python's operators."""
 
-from samebits.graph.choices import where
+from samebits.graph.choices import maximum, minimum, where
 from samebits.graph.elementary import exp, log
 from samebits.graph.powers import bias_correction, power
 from samebits.graph.rounding import round_to
@@ -15,8 +15,6 @@ from samebits.graph.value import (
     clip,
     is_finite,
     is_nan,
-    maximum,
-    minimum,
     sign,
     sqrt,
     stop_gradient,

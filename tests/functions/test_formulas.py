@@ -174,6 +174,24 @@ def test_an_unused_result_has_no_part_in_the_gradient(backend):
     assert with_gradients(lambda x, compiled: two(x)[1], [zeros], zeros + 1, backend)[1][0] == 2
 
 
+def test_a_masked_row_gets_no_gradient_whatever_it_holds():
+    f = sb.function(lambda x, w, keep: ops.where(keep, sb.rms_norm(x, w), 0))
+    x = np.float32([[np.nan, 0], [3, 4]])
+    _, dx, dw = with_gradients(f, [x, x[1], np.array([[False], [True]])], np.ones_like(x))
+    assert (dx[0].tolist(), np.isfinite([dx[1], dw]).all()) == ([0, 0], True)
+
+
+def test_the_usual_softplus_has_its_slope_at_zero():
+    f = sb.function(lambda x: ops.maximum(+x, 0) + ops.log1p(ops.exp(-abs(x))))
+    assert sb.vjp(f, np.float32(0))[1](1) == (0.5,)
+
+
+def test_numpy_arrays_may_join_those_of_jax():
+    weight = Backend("jax", True).put(X[0] * 2)
+    for arrays in ([X, weight], [weight, X]):
+        assert_same_bits(sb.rms_norm(*arrays), sb.rms_norm(*map(np.asarray, arrays)))
+
+
 def test_a_mask_counts_in_the_compute_dtype():
     f = sb.function(lambda x, keep: ops.sum(ops.where(keep, x, 0)) / ops.sum(ops.where(keep, 1, 0)))
     assert f(np.float64([1, 2, 9]), np.array([True, True, False])) == 1.5
@@ -239,6 +257,7 @@ def test_numbers_flags_and_optional_arrays():
     assert f(x, bias=x, negate=True, floor=5, power=3).tolist() == [-4, -6]
     assert f(x, dtype="float64").dtype == np.float64
     assert pickle.loads(pickle.dumps(product)) is product
+    assert pickle.loads(pickle.dumps(sb.function(ops.sqrt)))(2 * x)[1] == 2
 
 
 def test_vjp_follows_a_chain_of_our_functions_and_nothing_else(rng):
@@ -295,6 +314,11 @@ X = np.ones((2, 3), np.float32)
             TypeError,
             "each element's term",
         ),
+        (lambda: sb.function(lambda x: x.mean())(X), AttributeError, "samebits.ops"),
+        (lambda: sb.function(lambda x: x * X)(X), TypeError, "one of the formula's arguments"),
+        (lambda: sb.function(lambda x: x * (x > 0))(X), TypeError, r"where\(it, 1, 0\)"),
+        (lambda: sb.function(lambda x: ops.sum(x, -1))(X), TypeError, "reduces its last axis"),
+        (lambda: sb.function(lambda x: sb.softmax(x))(X), TypeError, "cannot call softmax"),
         (lambda: sb.sum(X, 2), ValueError, "no axis 2"),
         (lambda: sb.sum(X, (0, -2)), ValueError, "axis names one axis twice"),
         (lambda: sb.mean(X, 0.0), TypeError, "axis must be an integer"),

@@ -202,6 +202,36 @@ def test_torch_compile_with_changing_shapes_and_under_torch_func():
     )
 
 
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_torch_compile_of_forward_mode(backend):
+    def by_transform(x):
+        return torch.func.jvp(sb.silu, (x,), (x,))[1]
+
+    def by_hand(x):
+        with forward_ad.dual_level():
+            d = forward_ad.make_dual(x, x)
+            return forward_ad.unpack_dual(sb.silu(d) + d).tangent
+
+    x = torch.tensor(X)
+    for tangent in (by_transform, by_hand):
+        assert_same_bits(torch.compile(tangent, backend=backend, fullgraph=True)(x), tangent(x))
+
+
+def test_lengths_that_depend_on_the_data():
+    class Loss(torch.nn.Module):
+        def forward(self, x, w, labels):
+            return loss(x[labels > 2], w, labels[labels > 2]) + sb.mean(x[labels > 0])
+
+    arrays = *TORCH.put([X, W]), torch.tensor(LABELS)
+    assert_same_bits(torch.export.export(Loss(), arrays).module()(*arrays), Loss()(*arrays))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace")
+def test_jit_trace_with_trainable_weights_takes_another_batch():
+    traced = torch.jit.trace(Norm(), torch.tensor(X))
+    assert_same_bits(traced(torch.tensor(X[:, :2])), Norm()(torch.tensor(X[:, :2])))
+
+
 class Norm(torch.nn.Module):
     def __init__(self):
         super().__init__()

@@ -256,6 +256,20 @@ class NumPy(HostLibrary):
 NUMPY = NumPy("NumPy", np)
 
 
+def surely(condition: Any) -> bool:
+    """A comparison of lengths, or False if it depends on data that a tracer has not seen."""
+    if type(condition) is bool:
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
+
+
+def differ(a: Shape, b: Shape) -> bool:
+    """Whether two shapes are `surely` not the same."""
+    return len(a) != len(b) or any(surely(m != n) for m, n in zip(a, b, strict=True))
+
+
 def under_dynamo() -> bool:
     """Whether `torch.compile` is tracing the caller."""
     torch = sys.modules.get("torch")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from samebits.arrays.caches import cached_property
-from samebits.arrays.library import Array, Shape
+from samebits.arrays.library import Array, Shape, surely
 from samebits.autodiff.launches import program_for
 from samebits.autodiff.trace import Port, Trace
 from samebits.graph.node import Level
@@ -42,12 +42,15 @@ class Call(Task):
             for axis in sorted(axes, reverse=True) if port.level is Level.GROUP else ():
                 lengths += [1] * (~axis - len(lengths))
                 lengths.insert(~axis, 1)
-            if any(a != b and a != 1 and b != 1 for a, b in zip(shape, lengths, strict=False)):
+            if any(
+                surely(a != b) and surely(a != 1) and surely(b != 1)
+                for a, b in zip(shape, lengths, strict=False)
+            ):
                 raise ValueError(
                     f"{port.name} has shape {own}, which does not broadcast with "
                     f"{tuple(reversed(shape))}, that of the arrays before it."
                 )
-            both = [b if a == 1 else a for a, b in zip(shape, lengths, strict=False)]
+            both = [b if surely(a == 1) else a for a, b in zip(shape, lengths, strict=False)]
             shape = both + shape[len(both) :] + lengths[len(both) :]
         rows = Rows(tuple(reversed(shape)), tuple(sorted(axis + len(shape) for axis in axes)))
         results = tuple(_whole(rows, port) for port in trace.results)

@@ -17,18 +17,36 @@ from samebits.targets.program import Spec
 
 
 def adopt(arrays: dict[str, Any], indices: Collection[str]) -> Library:
-    """The library of the first array. Those in `indices` are replaced by arrays of that library."""
+    """The library of a call. What it takes of NumPy's or Python's is replaced by its own arrays."""
     name, first = next(iter(arrays.items()))
-    library = find_library(first) or library_of(first, name)
+    library = find_library(first) or _refuse(name, first)
     for name, x in arrays.items():
-        if find_library(x) is library:
+        if (other := find_library(x)) is library:
             continue
-        if name not in indices or find_library(x) not in (None, NUMPY):
+        if library is NUMPY and other and other.name == "JAX":
+            adopted = {name: x, **arrays}
+            adopt(adopted, indices)
+            arrays.update(adopted)
+            return other
+        if name in indices and other in (None, NUMPY):
+            arrays[name] = library.from_numpy(_on_host(name, x), library.device(first))
+        elif other is NUMPY and library.name == "JAX":  # As JAX's own functions do.
+            arrays[name] = library.from_numpy(NUMPY.to_numpy(x))
+        else:
             raise TypeError(
-                f"{name} is an array of {library_of(x, name).name}. Convert it to {library.name}."
+                f"{name} is an array of {(other or _refuse(name, x)).name}, but "
+                f"{next(iter(arrays))} is one of {library.name}. Convert them to one library."
             )
-        arrays[name] = library.from_numpy(_on_host(name, x), library.device(first))
     return library
+
+
+def _refuse(name: str, value: Any) -> Library:
+    if isinstance(value, int | float | tuple):
+        raise TypeError(
+            f"{name} is a {type(value).__name__}, not an array. Only arrays go by position; "
+            "numbers and flags go by keywords that follow a `*`."
+        )
+    return library_of(value, name)
 
 
 def beside(first: Any, name: str, indices: Any) -> Array:
@@ -66,6 +84,8 @@ def number(library: Library, name: str, value: Any, limits: arguments.Interval |
 def result_dtype(specs: Mapping[str, Spec], indices: Collection[str], dtype: Any) -> Any:
     """The dtype of the results, once the arrays are seen to have dtypes that a formula can take."""
     for i, (name, spec) in enumerate(specs.items()):
+        if i == 0 and spec.dtype == "bool" and len(specs) > 1 and name not in indices:
+            raise TypeError(f"{name} has dtype bool, but the first array must hold floats.")
         if (i == 0 and name not in indices) or spec.dtype not in ("bool", *dtypes.INTEGERS):
             require_float(name, spec)
     for each in dtype if isinstance(dtype, tuple) else [dtype or "float32"]:

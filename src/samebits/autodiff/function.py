@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import numbers
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias, overload
 
@@ -107,11 +108,13 @@ class Function:
         return dynamo.inline(_along, (self.name, axes, arrays, options, *rest))
 
     def _within_a_formula(self, given: dict[str, Any], options: dict[str, Any], dtype: Any) -> Any:
-        if self.gradient or dtype:
+        if self.gradient:
             raise TypeError(
-                f"Within a formula, {self.__name__} can have neither a gradient of its own nor a "
-                "dtype. Call it on arrays, or write its maths out."
+                "A formula cannot call softmax, cross-entropy or any other function that has a "
+                "gradient of its own. Call it on arrays, or write its maths out."
             )
+        if dtype:
+            raise TypeError(f"Within a formula, {self.__name__} takes no dtype. Use ops.round_to.")
         for name in self.limits.keys() & options.keys():
             if not isinstance(options[name], Value | None):
                 arguments.number(name, options[name], self.limits[name])
@@ -143,8 +146,15 @@ class Function:
         """The formula's graph."""
         return trace_formula(self, signature)
 
-    def __reduce__(self) -> str:
-        return self.formula.__qualname__  # Pickled by name, as the formula would be.
+    def __reduce__(self) -> Any:
+        """By name if it has taken its formula's, as with a decorator. Else by its parts."""
+        if getattr(sys.modules.get(self.__module__), self.__name__, None) is self:
+            return self.__name__
+        static = self.parameters.static
+        return type(self), (self.formula, self.gradient, self.limits, static, self.per_row)
+
+    def __deepcopy__(self, memo: Any) -> Function:
+        return self
 
     def __repr__(self) -> str:
         return f"<samebits function {self.__name__}>"

@@ -32,7 +32,8 @@ def run(call: Call, operands: Sequence[Any]) -> Sequence[Tensor]:
         return call.run(operands)
     if is_watched and any(map(_functorch.is_legacy_batchedtensor, tensors)):
         return _over_legacy_batch(call, operands)
-    call = call.with_hints if has_grad else call
+    if has_grad and not torch._C._is_tracing():  # jit.trace wants one graph with or without.
+        call = call.with_hints
     needs_rules = has_tangents or torch_modes.is_transformed()  # An op has only reverse mode.
     if is_watched and (torch_modes.is_functionalized() or not needs_rules):
         return _as_op(call, operands)

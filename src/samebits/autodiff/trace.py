@@ -161,8 +161,8 @@ class Trace:
         wanted, ports = list(wanted), self.operands
         for name in (ports[i].name for i in wanted if ports[i].is_number):
             raise TypeError(
-                f"Keywords such as {name} get no gradient. Detach it or stop its gradient; or to "
-                "learn it, apply it to an array yourself, as a temperature divides the logits."
+                f"Keywords such as {name} get no gradient. Detach it, or stop its gradient. To "
+                "learn it, apply it to the arrays yourself, or give it to a formula by position."
             )
         grads, stored = ([Value(x.node) for x in self._twins(role)] for role in ("grad", "result"))
         used = [present is None or i in present for i in range(len(grads))]

@@ -6,6 +6,7 @@ import contextlib
 import linecache
 import math
 import pathlib
+import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -20,6 +21,16 @@ from samebits.graph.rows import row_sum
 from samebits.graph.value import Value, where
 
 _PACKAGE = str(pathlib.Path(__file__).parents[1])
+_ADVICE = {
+    r"\bValue\b": "A formula has symbolic values. Use Python's operators and samebits.ops on them.",
+    "cannot be combined with a traced": "An array must be one of the formula's arguments.",
+    "not defined on.*bool": "To compute with a bool, write ops.where(it, 1, 0).",
+    "where takes a condition": "The condition must be a bool, such as `mask != 0`.",
+    "cannot steer|not defined on.*int": "A keyword that static= names arrives as Python's number.",
+    r"(row_\w+|largest|smallest)\(\)": "A reduction takes one value, and reduces its last axis.",
+    "positional argument": "A gradient takes (grad, result), and then what the formula takes.",
+}
+"""What to add to an error whose message has a pattern."""
 
 
 def trace_formula(function: Any, signature: Signature) -> Trace:
@@ -124,12 +135,14 @@ def _pointing_at(formula: Callable[..., Any], ports: list[Port]) -> Iterator[Non
     try:
         yield
     except Exception as error:
-        others = "".join(
-            f"\n{port.name} has dtype {port.dtype}. To compute with it, convert it to a float."
+        advice = [text for sign, text in _ADVICE.items() if re.search(sign, str(error))]
+        advice += [
+            f"{port.name} has dtype {port.dtype}. To compute with it, convert it to a float."
             for port in ports
             if port.dtype not in dtypes.FLOATS and port.node.dtype in str(error)
-        )
-        error.args = (f"{error}{others}{_line(formula, error)}",)
+        ]
+        line = _line(formula, error)
+        error.args = ("\n".join([str(error), *(advice if line else advice[-1:])]) + line,)
         raise
 
 

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from samebits.arrays import arguments
+from samebits.arrays.library import differ
 from samebits.autodiff import checks
 from samebits.autodiff.function import Function
 from samebits.functions.softmax_formulas import nonzero, shift_of
@@ -156,7 +157,7 @@ class _OfLabels(Function):
     def check_specs(self, specs: Mapping[str, Spec], axes: tuple[int, ...]) -> None:
         if labels := specs.get("labels"):
             checks.require_integer("labels", labels, "Pass the number of each row's class.")
-        if labels and (logits := specs.get("logits")) and labels.shape != logits.shape[:-1]:
+        if labels and (logits := specs.get("logits")) and differ(labels.shape, logits.shape[:-1]):
             raise ValueError(
                 f"labels has shape {labels.shape}, but logits of shape {logits.shape} need "
                 f"{logits.shape[:-1]}. Put the classes on the last axis."

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from samebits.arrays.arguments import Interval
+from samebits.arrays.library import differ
 from samebits.autodiff import checks
 from samebits.autodiff.function import Function
 from samebits.graph.elementary import exp_nonpositive, log1p, minus_times_exp
@@ -134,7 +135,7 @@ class _OfRows(Function):
         rows = Rows(shape, (checks.axis_of(subject, shape, axes[0]),))
         if grad := specs.get("grad"):
             checks.require_float("grad", grad)
-            if grad.shape != (wanted := rows.without_axes if "grad" in self.per_row else shape):
+            if differ(grad.shape, wanted := rows.without_axes if "grad" in self.per_row else shape):
                 raise ValueError(f"grad has shape {grad.shape}. Give it the result's, {wanted}.")
         if mask := specs.get("mask"):
             if mask.dtype != "bool":

@@ -1,4 +1,4 @@
-"""`where` as a user's formula has it, which knows the dtype that the formula computes in."""
+"""`where`, `maximum` and `minimum` for users' formulas, where they do more than in a rule."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ import contextvars
 from collections.abc import Iterator
 
 from samebits.graph import value
-from samebits.graph.value import Operand, Value, const
+from samebits.graph.value import Operand, Value, composite, const, lift
 
 _dtype: contextvars.ContextVar[str | None] = contextvars.ContextVar("dtype", default=None)
 
 
 @contextlib.contextmanager
 def computing_in(dtype: str) -> Iterator[None]:
-    """Within this context, a choice between two Python numbers has this dtype."""
+    """The context in which a function is traced. A choice between two numbers has this dtype."""
     token = _dtype.set(dtype)
     try:
         yield
@@ -27,3 +27,24 @@ def where(condition: Value | bool, if_true: Operand, if_false: Operand) -> Value
     if (dtype := _dtype.get()) and not (isinstance(if_true, Value) or isinstance(if_false, Value)):
         if_true = const(if_true, dtype)
     return value.where(condition, if_true, if_false)
+
+
+@composite(lambda library, chosen, a, b: chosen, lambda y, chosen, a, b: [None, 0.5, 0.5])
+def _shared(chosen: Value, a: Value, b: Value) -> Value:
+    return chosen
+
+
+def _fairly(chosen: Value, *operands: Operand) -> Value:
+    """One of two values, which at a tie share its gradient, as in torch and JAX."""
+    a, b = lift(*operands)
+    return value.where(a == b, _shared(chosen, a, b), chosen) if _dtype.get() else chosen
+
+
+def maximum(a: Operand, b: Operand) -> Value:
+    """The larger value, `b` if they are equal, and NaN if either is NaN."""
+    return _fairly(value.maximum(a, b), a, b)
+
+
+def minimum(a: Operand, b: Operand) -> Value:
+    """The smaller value, `b` if they are equal, and NaN if either is NaN."""
+    return _fairly(value.minimum(a, b), a, b)

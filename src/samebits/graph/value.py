@@ -58,6 +58,9 @@ class Value:
     def __neg__(self) -> Value:
         return apply("neg", self) if self.dtype in dtypes.WIDE else 0 - self
 
+    def __pos__(self) -> Value:
+        return self
+
     def __abs__(self) -> Value:
         return apply("abs", self)
 

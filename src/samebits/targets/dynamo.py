@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
 from samebits.arrays import torch_modes
 from samebits.arrays.trees import Tree
@@ -123,13 +124,24 @@ def inline(function: Callable[..., Tree], arguments: Sequence[Tree]) -> Tree:
     tensors: list[torch.Tensor] = []
     floats: list[float] = []
     key = _text((function, _strip(arguments, tensors, floats)))
-    return _inlined(key, tensors, [as_tensor(x) for x in floats])
+    return _inlined(key, tensors, [as_tensor(x) for x in floats], _dual_level())
+
+
+@torch.compiler.assume_constant_result
+def _dual_level() -> int:
+    return int(forward_ad._current_level)
 
 
 @torch.compiler.allow_in_graph
-def _inlined(key: str, tensors: list[torch.Tensor], floats: list[Any]) -> Tree:
+def _inlined(key: str, tensors: list[torch.Tensor], floats: list[Any], dual_level: int) -> Tree:
+    """A graph enters forward mode in C++ alone, so Python's note of that is made here."""
     function, skeleton = _parse(key)
-    return function(*_rebuild(skeleton, iter(tensors), iter(floats)))
+    outer = forward_ad._current_level
+    forward_ad._current_level = max(outer, dual_level)
+    try:
+        return function(*_rebuild(skeleton, iter(tensors), iter(floats)))
+    finally:
+        forward_ad._current_level = outer
 
 
 def call(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from samebits.arrays import dtypes
 from samebits.arrays.caches import cached_property
-from samebits.arrays.library import Shape
+from samebits.arrays.library import Shape, surely
 from samebits.graph.kernel import Kernel
 from samebits.graph.node import BLOCK, Level, Node
 from samebits.graph.rows import Rows
@@ -151,7 +151,9 @@ class Program:
 def broadcasts(shape: Shape, to: Shape) -> bool:
     """Whether an array of one shape can be repeated to fill another."""
     pairs = zip(reversed(shape), reversed(to), strict=False)
-    return len(shape) <= len(to) and all(own == n or own == 1 for own, n in pairs)
+    return len(shape) <= len(to) and not any(
+        surely(own != n) and surely(own != 1) for own, n in pairs
+    )
 
 
 def _width(kernel: Kernel, node: Node) -> int:
