@@ -317,3 +317,7 @@ def run_script(code, **environment):
 def some(cases, always):
     """Parameters, of which only those in `always` run without --full."""
     return [pytest.param(x, marks=() if x in always else pytest.mark.full) for x in cases]
+
+
+BUT_JAX_EAGER = some(BACKENDS[1:], set(BACKENDS) - {JAXES[0]})
+"""JAX compiles each operation for each shape. Without --full, `samebits check` alone tries that."""

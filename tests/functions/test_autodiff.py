@@ -11,7 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import samebits as sb
 
-from support import Backend, as_dtype, assert_same_bits, sharding
+from support import Backend, as_dtype, assert_same_bits, sharding, some
 
 TORCH, JAX = Backend("torch", True), Backend("jax", True)
 MASK, LABELS = np.arange(40) % 7 != 0, np.int32([3, -100, 39, 0])
@@ -22,6 +22,7 @@ CASES = {
     "logsumexp": {"mask": MASK, "temperature": 2},
     "cross_entropy": {"labels": LABELS, "label_smoothing": 0.1, "z_loss": 0.01, "denominator": 9},
 }
+USUAL = some(CASES, ["softmin", "cross_entropy"])
 
 
 def case(name, rng, put, dtype="bfloat16"):
@@ -43,7 +44,7 @@ def case(name, rng, put, dtype="bfloat16"):
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["autograd", "torch.compile"])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", USUAL)
 def test_torch(rng, name, compiled):
     function, x, grad, expected = case(name, rng, TORCH.put)
     if compiled:
@@ -78,7 +79,7 @@ def test_torch_compile_with_changing_shapes_and_temperatures():
 
 
 @pytest.mark.parametrize("how", ["eager", "jit", "vmap", "sharded"])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", USUAL)
 def test_jax(rng, name, how):
     function, x, grad, expected = case(name, rng, JAX.put)
 
@@ -101,7 +102,7 @@ def test_sharded_rows_are_not_gathered():
     assert compiled(x).sharding.is_equivalent_to(x.sharding, 2)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", some(CASES, ["log_softmax", "logsumexp"]))
 def test_second_derivatives_in_torch_and_jax(rng, name):
     function, x, grad, _ = case(name, np.random.default_rng(0), TORCH.put, "float64")
     x[0, 1] = x[0, 2] = x.max()  # At a tie the maximum has no derivative, but the function does.

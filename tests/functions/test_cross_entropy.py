@@ -12,7 +12,7 @@ import samebits as sb
 from samebits.arrays import dtypes
 
 from support import (
-    BACKENDS,
+    BUT_JAX_EAGER,
     HOSTS,
     NATIVE,
     REFERENCE,
@@ -45,7 +45,7 @@ def run(backend, logits, labels, **options):
 
 
 @pytest.mark.parametrize("case", range(4))
-@pytest.mark.parametrize("backend", BACKENDS[1:], ids=str)
+@pytest.mark.parametrize("backend", BUT_JAX_EAGER, ids=str)
 def test_same_bits_on_every_backend(rng, backend, case):
     dtype = dtypes.FLOATS[case] if backend.has(dtypes.FLOATS[case]) else "float32"
     logits, labels = batch(rng, (3, 7, 45), dtype, **OPTIONS[case])

@@ -16,12 +16,11 @@ from samebits.autodiff.call import Call
 from samebits.targets.llvm import stacks
 
 from support import (
-    BACKENDS,
+    BUT_JAX_EAGER,
     HOSTS,
     Backend,
     as_dtype,
     assert_same_bits,
-    some,
     threads,
     with_gradients,
 )
@@ -92,7 +91,7 @@ def problem(rng, dtype="bfloat16"):
     return [*arrays, rng.random((37, 40)) < 0.8], (grad, each)
 
 
-@pytest.mark.parametrize("backend", some(BACKENDS[1:], [*HOSTS, *BACKENDS[-2:]]), ids=str)
+@pytest.mark.parametrize("backend", BUT_JAX_EAGER, ids=str)
 def test_same_bits_on_every_backend(rng, backend):
     arrays, grads = problem(rng, "bfloat16" if backend.has("bfloat16") else "float32")
     actual = with_gradients(modulated, arrays, grads, backend)

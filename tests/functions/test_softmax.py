@@ -14,7 +14,7 @@ import samebits as sb
 from samebits.arrays import dtypes
 
 from support import (
-    BACKENDS,
+    BUT_JAX_EAGER,
     HOSTS,
     JAXES,
     NATIVE,
@@ -25,6 +25,7 @@ from support import (
     assert_same_bits,
     flushing,
     host,
+    some,
     threads,
     ulps,
     wild,
@@ -65,7 +66,7 @@ def awkward(rng, dtype, length=37):
 
 
 @pytest.mark.parametrize("case", range(4), ids=lambda i: NAMES[i])
-@pytest.mark.parametrize("backend", BACKENDS[1:], ids=str)
+@pytest.mark.parametrize("backend", BUT_JAX_EAGER, ids=str)
 def test_same_bits_on_every_backend(rng, backend, case):
     """Where compiling is slow, the dtypes and options take turns."""
     for turn, dtype in enumerate(dtypes.FLOATS):
@@ -76,7 +77,7 @@ def test_same_bits_on_every_backend(rng, backend, case):
             assert_same_bits(actual, value_and_gradient(NAMES[case], x, 0, REFERENCE, **options))
 
 
-@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+@pytest.mark.parametrize("name", some(["softmax", "log_softmax"], ["log_softmax"]))
 def test_every_length_from_1_to_300(rng, name):
     for length in range(1, 301):
         x = logits(rng, (3, length), "bfloat16" if name == "softmax" else "float32")

@@ -1,5 +1,7 @@
 """Every transformation of torch and JAX gives the bits of `sb.vjp`, or the right derivative."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +14,7 @@ from torch.nn import functional
 
 import samebits as sb
 
-from support import Backend, assert_same_bits, sharding
+from support import Backend, assert_same_bits, sharding, some
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script`")  # Forward mode uses it.
 TORCH, JAX = Backend("torch", True), Backend("jax", True)
@@ -103,9 +105,16 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("host", HOSTS)
-def test_forward_mode_and_higher_orders(host, way):
+@pytest.mark.parametrize(
+    "case",
+    some(
+        itertools.product(HOSTS, WAYS),
+        [("torch", "jacfwd of jacfwd"), ("torch", "hessian"), ("jax", "jacrev of jacfwd")],
+    ),
+    ids=str,
+)
+def test_forward_mode_and_higher_orders(case):
+    host, way = case
     put, library = HOSTS[host]
     wanted = WAYS[way](torch.func, model(functional))(torch.tensor(POINT))
     with jax.enable_x64():
@@ -161,9 +170,10 @@ def loss(x, w, labels=LABELS):
 
 
 @pytest.mark.parametrize(
-    ("explicit", "spec"), [(False, ["x"]), (True, ["x"]), (True, [None, None, "x"])], ids=str
+    "case", some([(False, "x"), (True, "x"), (True, None, None, "x")], [(True, "x")]), ids=str
 )
-def test_meshes(explicit, spec):
+def test_meshes(case):
+    explicit, *spec = case
     x = jax.device_put(X, sharding(*spec, devices=2, explicit=explicit))
     labels = jax.device_put(LABELS, sharding(*spec[:1], devices=2, explicit=explicit))
     with jax.set_mesh(x.sharding.mesh):

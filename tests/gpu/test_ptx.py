@@ -136,7 +136,7 @@ def test_an_assembler_that_fuses_would_show(dtype, monkeypatch):
     "kind",
     some(
         itertools.product(cases(), CAPABILITIES),
-        [("rms_norm", 120)],
+        [("mean", 120)],
     ),
     ids=str,
 )

@@ -102,7 +102,7 @@ def test_special_values_are_those_of_c(dtype):
             assert (np.signbit(ours) == np.signbit(expected))[known].all()
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", some(DTYPES, ["float64"]))
 @pytest.mark.parametrize("function", some([ops.exp, ops.log, ops.cos, ops.power], [ops.power]))
 def test_same_bits_on_every_backend(rng, function, dtype):
     def sample():

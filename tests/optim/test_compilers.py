@@ -205,7 +205,9 @@ def test_on_one_cpu_the_step_is_one_native_call_in_place():
     assert (new.unsafe_buffer_pointer(), w.is_deleted()) == (address, True)
 
 
-@pytest.mark.parametrize("fault", [{"minor": 9999}, {"execute": 77}], ids=["refused", "misread"])
+@pytest.mark.parametrize(
+    "fault", some([{"minor": 9999}, {"execute": 77}], [{"execute": 77}]), ids=str
+)
 def test_a_failed_handshake_warns_once_and_changes_no_bit(fault):
     code = f"""
 import warnings, jax.numpy as jnp, numpy as np, samebits as sb

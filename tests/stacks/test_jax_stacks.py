@@ -16,7 +16,17 @@ from flax.training.train_state import TrainState
 import samebits as sb
 import samebits.optax
 
-from support import BF16, MASTER, STOCHASTIC, STORAGES, assert_same_bits, final, label, sharding
+from support import (
+    BF16,
+    MASTER,
+    STOCHASTIC,
+    STORAGES,
+    assert_same_bits,
+    final,
+    label,
+    sharding,
+    some,
+)
 
 SCHEDULE = sb.schedules.cosine(1e-2, 6, stop_lr=1e-3)
 INPUTS = np.random.default_rng(0).normal(size=(6, 8, 4)).astype(BF16)
@@ -58,7 +68,7 @@ def nnx_run(seed, tx):
     return model, nnx.Optimizer(model, tx, wrt=nnx.Param)
 
 
-@pytest.mark.parametrize("storage", [MASTER, STOCHASTIC], ids=label)
+@pytest.mark.parametrize("storage", some([MASTER, STOCHASTIC], [STOCHASTIC]), ids=label)
 def test_nnx_takes_the_steps_of_numpy(storage, tmp_path):
     options = {**OPTIONS, **storage, "overrides": {"*.bias": {"weight_decay": 0.0, "lr": 0.1}}}
     model, optimizer = nnx_run(0, samebits.optax.adamw(SCHEDULE, **options))

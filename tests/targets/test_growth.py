@@ -13,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import samebits as sb
 from samebits.arrays.caches import ByArrays
 from samebits.optim import control
-from samebits.targets import dispatch, dynamo
+from samebits.targets import dispatch, dynamo, names
 from samebits.targets.xla import ffi
 
 from support import run_script
@@ -66,7 +66,7 @@ def test_torch_compile_adds_no_entry_for_a_graph_that_is_traced_again():
     for _ in range(3):
         torch.compiler.reset()
         torch.compile(opt.step, fullgraph=True, backend="eager")(w, w, opt.init(w))
-        sizes.append(len(dynamo._known))
+        sizes.append(len(names._known))
     assert sizes[2] <= sizes[0]
 
 

@@ -127,6 +127,10 @@ def test_no_row_kernel_touches_memory_outside_its_arrays():
                     sb.softmax_backward(sb.softmax(x, axis, mask=mask), x, axis)
                 sb.logsumexp(x[:, :-1], length=labels)
                 print(np.isfinite(sb.cross_entropy_and_grad(x, labels)[0]))
+            for shape, other in [((513, 33), (33,)), ((3, 37, 5), (3, 1, 5)), ((7, 33), (7, 1))]:
+                x, weight = (fenced(np.ones(each, np.float32), at_end) for each in (shape, other))
+                sb.vjp(sb.rms_norm, x, weight)[1](x)
+            print(sb.sum(fenced(np.ones(131_073, np.float32), at_end)) == 131_073)
     """
     assert set(run_script(FENCES + code)) == {"True"}
 

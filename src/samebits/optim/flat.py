@@ -111,8 +111,10 @@ class FlatState:
 
     def _scale_fits(self) -> bool:
         scale = self.run_state["loss_scale"]  # One of another shape is refused with the rest.
-        library_of(scale, "The state's loss_scale").require(scale, "The state's loss_scale")
-        return scale.ndim > 0 or scale_fits(self.run, float(scale))
+        library = library_of(scale, "The state's loss_scale")
+        library.require(scale, "The state's loss_scale")
+        with library.unwatched():
+            return scale.ndim > 0 or scale_fits(self.run, float(scale))
 
     def run_step(
         self,

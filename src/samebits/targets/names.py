@@ -35,6 +35,6 @@ def named(name: str) -> Any:
     if (thing := _known.get(name)) is None:
         raise RuntimeError(
             f"This graph holds a call of samebits, {name}, that was traced in another process or "
-            "has since left its cache. Import the module that defines it, or trace the graph again."
+            "has since left its cache. Trace the graph again, or import its module first."
         )
     return thing.value if isinstance(thing, _Kept) else thing
