@@ -165,6 +165,12 @@ def test_a_gradient_that_is_not_linear_has_no_forward_mode(change):
             library.jvp(clipped, (x,), (x,))
 
 
+def test_a_sum_along_a_symbolic_length_is_refused():
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 3"), np.float32)
+    with pytest.raises(TypeError, match="symbolic length batch"):
+        jax.export.export(jax.jit(lambda x: sb.mean(x, 0)))(shape)
+
+
 def loss(x, w, labels=LABELS):
     return sb.cross_entropy(sb.rms_norm(x, w), labels)
 
@@ -180,6 +186,8 @@ def test_meshes(case):
         value, gradients = jax.jit(jax.value_and_grad(loss, (0, 1)))(x, W, labels)
     assert_same_bits((value, *gradients), expected(loss, X, W, grad=1))
     assert gradients[0].sharding.is_equivalent_to(x.sharding, 3)
+    if explicit:
+        assert jax.eval_shape(sb.rms_norm, x, W).sharding.spec[: len(spec)] == tuple(spec)
 
 
 @pytest.mark.parametrize("transform", [jax.jit, lambda f: f], ids=["jit", "eager"])

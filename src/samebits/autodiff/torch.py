@@ -82,13 +82,9 @@ class _Rules(torch.autograd.Function):
         call = ctx.call
         moving = _inputs(call, [x is not None for x in tangents])
         pullback, saved = call.pullback(moving)
-        # Torch turns forward mode off here, for the outer levels too, whose tangents it would drop.
-        with forward_ad._set_fwd_grad_enabled(True):
-            known = [
-                x if x is None else forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors
-            ]
-            kept = [ctx.numbers.get(i, known[i]) for i in saved]
-            changes = run(pullback.transposed, [*(tangents[i] for i in moving), *kept])
+        known = ctx.saved_tensors
+        kept = [ctx.numbers.get(i, known[i]) for i in saved]
+        changes = run(pullback.transposed, [*(tangents[i] for i in moving), *kept])
         return *changes[: len(call.results)], *[None] * (len(call.returned) - len(call.results))
 
     @staticmethod

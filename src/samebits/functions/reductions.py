@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,13 +36,23 @@ def _reduce(
     axes = sorted([checks.axis_of("x", shape, checks.integer_axis(each)) for each in given])
     if len(set(axes)) < len(axes):
         raise ValueError(f"axis names one axis twice, in {axis}. Name each once.")
-    rows, own = Rows(shape, tuple(axes)), dtypes.name_of(x.dtype)
+    own = dtypes.name_of(x.dtype)
     dtype = own if dtype is None else dtypes.name_of(dtype)
-    *first, last = in_turn(rows)
+    *first, last = in_turn(Rows(shape, tuple(axes)))  # Torch 2.10 cannot trace their properties.
     for step in first:
         x = _sum.along(step.axes, [x], {}, dtypes.compute_dtype(own, dtype), compiled)
-    x = _sum.along(last.axes, [x], {"count": rows.length} if divides else {}, dtype, compiled)
-    return tape.reshape(x, rows.with_ones) if keepdims else x
+    x = _sum.along(
+        last.axes,
+        [x],
+        {"count": math.prod([shape[i] for i in axes])} if divides else {},
+        dtype,
+        compiled,
+    )
+    return (
+        tape.reshape(x, tuple([1 if i in axes else n for i, n in enumerate(shape)]))
+        if keepdims
+        else x
+    )
 
 
 def sum(

@@ -100,8 +100,7 @@ def in_turn(rows: Rows) -> list[Rows]:
     rest = tuple(axis for i, axis in enumerate(axes) if axis != len(shape) - len(axes) + i)
     if not 0 < len(rest) < len(axes):
         return [rows]
-    first = Rows(shape, axes[len(rest) :])
-    return [first, Rows(first.without_axes, rest)]
+    return [Rows(shape, axes[len(rest) :]), Rows(shape[: axes[len(rest)]], rest)]
 
 
 class Pass(NamedTuple):

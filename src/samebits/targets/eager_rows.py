@@ -31,6 +31,11 @@ def run_rows(
     def compute(node: Node, operands: list[Array]) -> Array:
         if node.op not in ROW_REDUCTIONS:
             return evaluator.apply(node, operands)
+        if not isinstance(rows.length, int):
+            raise TypeError(
+                f"A row has the symbolic length {rows.length}, but the order of a sum depends on "
+                "its length. Export with fixed lengths along the axes that are summed."
+            )
         identity = evaluator.array(IDENTITIES[node.op], node.dtype)
         if 0 in shape:
             return xp.broadcast_to(identity, rows.with_ones)
