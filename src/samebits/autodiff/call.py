@@ -67,22 +67,18 @@ class Call(Task):
         hints = [(port, self.rows.without_axes) for port in self.trace.hints] if self.hinted else []
         return [*zip(self.trace.results, self.results, strict=True), *hints]
 
-    def pullback(self, wanted: tuple[int, ...]) -> tuple[Call, tuple[int, ...]]:
-        """The call for some operands' gradients, and which operands and results it needs saved."""
+    def pullback(self, wanted: tuple[int, ...]) -> Call:
+        """The call for some operands' gradients. Its trace tells what it needs `saved`."""
         if wanted not in self._pullbacks:
             trace = self.trace.following(("pullback", wanted, self.hinted))
-            saved = trace.saved
             known = [*self.operands, *(shape for _, shape in self.returned)]
-            operands = (*self.results, *(known[i] for i in saved))
+            operands = (*self.results, *(known[i] for i in trace.saved))
             results = tuple(self.operands[i] or () for i in wanted)
-            self._pullbacks[wanted] = (
-                Call(trace, self.rows, operands, results, self.compiled),
-                saved,
-            )
+            self._pullbacks[wanted] = Call(trace, self.rows, operands, results, self.compiled)
         return self._pullbacks[wanted]
 
     @cached_property
-    def _pullbacks(self) -> dict[tuple[int, ...], tuple[Call, tuple[int, ...]]]:
+    def _pullbacks(self) -> dict[tuple[int, ...], Call]:
         return {}
 
     @cached_property

@@ -17,7 +17,7 @@ from samebits.autodiff.calling import runner
 from samebits.autodiff.parameters import Flags, Parameters, Signature
 from samebits.autodiff.trace import Trace
 from samebits.autodiff.tracing import trace_formula
-from samebits.graph.node import Level
+from samebits.graph.node import ROW_REDUCTIONS, Level
 from samebits.graph.value import Value
 from samebits.targets import names
 from samebits.targets.program import Spec
@@ -189,7 +189,7 @@ def _prepared(
     )
     trace = function.trace(Signature(arrays, flags, dtype))
     operations = {node.op for node in trace.nodes}
-    if is_default and operations & {"row_sum", "row_max"}:
+    if is_default and operations.intersection(ROW_REDUCTIONS):
         checks.axis_of(widest, shape, -1)
     shapes = [spec.shape for spec in specs.values()]
     call = Call.of(trace, axes, (*shapes, *[None] * (len(trace.operands) - len(shapes))), compiled)

@@ -88,18 +88,12 @@ def _result_types(*operands: Any, call: Call) -> list[Any]:
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> Any:
     """The tangents come from the transposed pullback, so reverse mode runs the pullback itself."""
-    moving = tuple(
-        i
-        for i, (port, tangent) in enumerate(zip(call.trace.operands, tangents, strict=True))
-        if type(tangent) is not ad.Zero and port.node.op == "input" and port.node.dtype[0] == "f"
-    )
+    moving = call.trace.moving(type(tangent) is not ad.Zero for tangent in tangents)
     results, changes = _bind(call.with_hints, primals), []
     if moving:
-        pullback, saved = call.with_hints.pullback(moving)
-        known = [*primals, *results]
-        changes = _bind(
-            pullback.transposed, [*(tangents[i] for i in moving), *(known[i] for i in saved)]
-        )
+        pullback, known = call.with_hints.pullback(moving), [*primals, *results]
+        kept = [known[i] for i in pullback.trace.saved]
+        changes = _bind(pullback.transposed, [*(tangents[i] for i in moving), *kept])
     results = results[: len(call.returned)]
     return results, changes + [
         ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results[len(changes) :]

@@ -2,7 +2,8 @@
 
 The gradient of an array that was broadcast is the sum of its terms, taken in the compute dtype and
 rounded once. If the last axis was broadcast, it is summed first, as a row. The other axes are then
-summed as `samebits.sum` would sum them. No term is stored: each sum computes its own.
+summed as `samebits.sum` would sum them. Each sum computes its own terms, unless they depend on
+the position in the row, which only the formula's launch knows.
 """
 
 from __future__ import annotations

@@ -89,8 +89,8 @@ def record(call: Call, given: Sequence[Any], operands: Sequence[Any]) -> list[Tr
     wanted = tuple(i for i, x in enumerate(given) if type(x) is Tracked)
     run = runner(library_of(operands[0], call.label(0)))
     results = run(call.with_hints, operands)
-    pullback, saved = call.with_hints.pullback(wanted)
-    kept = [[*operands, *results][i] for i in saved]
+    pullback, known = call.with_hints.pullback(wanted), [*operands, *results]
+    kept = [known[i] for i in pullback.trace.saved]
 
     pull_back = functools.partial(pullback.pull_back, run, saved=kept)
     return Use([given[i] for i in wanted], results[: len(call.results)], pull_back).tracked()

@@ -80,10 +80,9 @@ class _Rules(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
         call = ctx.call
-        moving = _inputs(call, [x is not None for x in tangents])
-        pullback, saved = call.pullback(moving)
-        known = ctx.saved_tensors
-        kept = [ctx.numbers.get(i, known[i]) for i in saved]
+        moving = call.trace.moving(x is not None for x in tangents)
+        pullback, known = call.pullback(moving), ctx.saved_tensors
+        kept = [ctx.numbers.get(i, known[i]) for i in pullback.trace.saved]
         changes = run(pullback.transposed, [*(tangents[i] for i in moving), *kept])
         return *changes[: len(call.results)], *[None] * (len(call.returned) - len(call.results))
 
@@ -92,23 +91,18 @@ class _Rules(torch.autograd.Function):
         return tuple(_over_batch(call, operands, axes[1:])), 0
 
 
-def _inputs(call: Call, flags: Sequence[bool]) -> tuple[int, ...]:
-    """The flagged operands that are no hints."""
-    return tuple(i for i, x in enumerate(call.trace.operands) if flags[i] and x.node.op == "input")
-
-
 def _save(
     ctx: Any, call: Call, operands: Sequence[Any], results: Sequence[Tensor], needs: Sequence[bool]
 ) -> None:
     """Note what the derivatives will need. Hooks on saved tensors see no number."""
-    ctx.call, ctx.wanted = call, _inputs(call, needs)
+    ctx.call, ctx.wanted = call, call.trace.moving(needs)
     numbers = {i: operands[i] for i, shape in enumerate(call.operands) if shape is None}
     ctx.numbers = {i: x.clone() if isinstance(x, Tensor) else x for i, x in numbers.items()}
     known = [None if i in numbers else x for i, x in enumerate([*operands, *results])]
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(*results[len(call.results) :])
     if ctx.wanted:
-        ctx.save_for_backward(*[known[i] for i in call.pullback(ctx.wanted)[1]])
+        ctx.save_for_backward(*[known[i] for i in call.pullback(ctx.wanted).trace.saved])
     if forward_ad._current_level >= 0:
         ctx.save_for_forward(*known)
 
@@ -117,8 +111,9 @@ def _gradients(ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
     call, found = ctx.call, {}
     grads = grads[: len(call.results)]
     if ctx.wanted and any(grad is not None for grad in grads):
-        pullback, saved = call.pullback(ctx.wanted)
-        kept = list(itertools.starmap(ctx.numbers.get, zip(saved, ctx.saved_tensors, strict=True)))
+        pullback = call.pullback(ctx.wanted)
+        saved = zip(pullback.trace.saved, ctx.saved_tensors, strict=True)
+        kept = [ctx.numbers.get(i, x) for i, x in saved]
         found = dict(zip(ctx.wanted, pullback.pull_back(run, grads, kept), strict=True))
     return list(map(found.get, range(len(call.operands))))
 

@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from samebits.arrays import dtypes
 from samebits.arrays.caches import cached_property
 from samebits.autodiff.parameters import Signature
 from samebits.graph.derivatives import gradients, may_be_linear
@@ -82,19 +83,20 @@ class Trace:
         text = repr([(node, [numbers[arg] for arg in node.args]) for node in self.nodes])
         return hashlib.sha256(text.encode()).hexdigest()[:12]
 
-    @cached_property
-    def differentiable(self) -> tuple[int, ...]:
-        """The operands that have a gradient."""
+    def moving(self, flags: Iterable[bool]) -> tuple[int, ...]:
+        """The flagged operands that a derivative can be taken by: floats, and no hints."""
+        pairs = enumerate(zip(self.operands, flags, strict=True))
         return tuple(
             i
-            for i, port in enumerate(self.operands)
-            if port.node.op == "input" and port.node.dtype[0] == "f" and not port.is_number
+            for i, (x, flag) in pairs
+            if flag and x.node.op == "input" and x.node.dtype in dtypes.WIDE
         )
 
     @cached_property
     def hints(self) -> tuple[Port, ...]:
         """The reductions that the gradient needs again. Saving them changes no bit."""
-        needed = set(ordered(port.node for port in self._gradients(self.differentiable)))
+        arrays = self.moving(not port.is_number for port in self.operands)
+        needed = set(ordered(port.node for port in self._gradients(arrays)))
         needed -= {port.node for port in self.operands}
         found = (node for node in self.nodes if node.op in ROW_REDUCTIONS and node in needed)
         return tuple(Port("A row's sum", node, node.dtype, Level.GROUP) for node in found)

@@ -106,6 +106,11 @@ class Kernel:
         slots: list[Node | Output] = [*self.streams, *self.element_outputs]
         return [slot for slot in slots if slot.level is Level.ELEMENT]
 
+    @cached_property
+    def tensor_slots(self) -> list[str]:
+        """The slot of each of those."""
+        return [x.attr if isinstance(x, Node) else x.slot for x in self.tensors]
+
     def transformed(self, transform: Callable[[list[Node]], Iterable[Node]]) -> Kernel:
         """This kernel with its roots passed through a pass."""
         roots = list(transform(self.roots))
@@ -126,7 +131,8 @@ class Tracer:
         """What a slot holds before the kernel runs."""
         return Value(make("input", dtype, attr=slot, level=level))
 
-    def index(self) -> Value:
+    @staticmethod
+    def index() -> Value:
         """The element's position in row-major order, or in a kernel over rows in its row."""
         return Value(make("index", "int32", level=Level.ELEMENT))
 

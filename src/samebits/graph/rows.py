@@ -14,7 +14,7 @@ import math
 from typing import NamedTuple
 
 from samebits.arrays.library import Shape
-from samebits.graph.kernel import Kernel, Output
+from samebits.graph.kernel import Kernel, Output, Tracer
 from samebits.graph.node import ROW_REDUCTIONS, Level, Node, make, ordered
 from samebits.graph.value import Value, apply, convert, where
 
@@ -54,9 +54,7 @@ def row_length() -> Value:
     return Value(make("row_length", "int32", level=Level.GROUP))
 
 
-def position() -> Value:
-    """The element's position in its row."""
-    return Value(make("index", "int32", level=Level.ELEMENT))
+position = Tracer.index
 
 
 def depth(length: int) -> int:

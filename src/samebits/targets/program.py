@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -134,6 +135,12 @@ class Program:
         for output in kernel.outputs:
             self.results.update((r, r) for r in columns[output.slot] if r < self.arity)
         self.launches.append(Launch(kernel, columns, ranks, tensors, rows))
+
+    def without_launches(self) -> Program:
+        """A copy with the same registers, for a target to fill with launches of its own."""
+        program = copy.copy(self)
+        program.specs, program.launches = list(self.specs), []
+        return program
 
     def launch_each(self, leaves: Iterable[tuple[Kernel, Mapping[str, int], int]]) -> None:
         """Run a kernel on each leaf, given with its slots and rank. Like leaves share a launch."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import functools
 import math
@@ -51,8 +50,9 @@ def walk_of(program: Program, launch: Launch, kernel: Kernel, given: Mapping[int
     """The walk for a launch's lowered kernel. `given` has the strides that are not row-major."""
     assert launch.rows
     shape, axes = launch.rows
-    slots = (x.attr if isinstance(x, Node) else x.slot for x in kernel.tensors)
-    strides = [_strides(program, launch.slots[slot][0], len(shape), given) for slot in slots]
+    strides = [
+        _strides(program, launch.slots[x][0], len(shape), given) for x in kernel.tensor_slots
+    ]
 
     def merged(some: Iterable[int]) -> list[Axes]:
         return [_merged((shape[i], steps[i]) for i in some) for steps in strides]
@@ -101,8 +101,7 @@ def with_segments(whole: Program, strides: Mapping[int, Shape]) -> Program:
 
     The first sums the tiles of each segment, lane by lane. The second takes those for a row.
     """
-    program = copy.copy(whole)
-    program.specs, program.launches = list(whole.specs), []
+    program = whole.without_launches()
     for launch in whole.launches:
         if not (launch.rows and _is_worth_cutting(program, launch, launch.rows, strides)):
             program.launches.append(launch)

@@ -7,7 +7,6 @@ What is left of the tree is then the sum of that array's rows.
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import functools
 from collections.abc import Iterator
@@ -37,8 +36,7 @@ def with_stacks(whole: Program) -> Program:
         tensors = [whole.specs[register] for register in first.tensors[0]]
         if size > max(_SMALL, *(x.size * dtypes.itemsize(x.dtype) // 8 for x in tensors)):
             continue
-        program = copy.copy(whole)
-        program.specs, program.launches = list(whole.specs), []
+        program = whole.without_launches()
         stacks = {x.slot: [program.temporary(x.node.dtype, shape)] for x in sums}
         slots = {**first.slots, **second.slots, **stacks}
         for launch in whole.launches:
@@ -87,8 +85,7 @@ def _fuse(first: Kernel, second: Kernel, needed: frozenset[str]) -> tuple[Kernel
 def stacked(walk: Walk, kernel: Kernel, launch: Launch) -> Walk:
     """A walk in which each row finds the sum of its stack."""
     axes = [(TILE, walk.length), (RADIX, 0), (-(-walk.outer // SPAN), TILE * walk.length)]
-    slots = (x.slot if isinstance(x, Output) else x.attr for x in kernel.tensors)
-    pairs = zip(walk.tensors, slots, strict=True)
+    pairs = zip(walk.tensors, kernel.tensor_slots, strict=True)
     return walk._replace(
         tensors=[x._replace(outer=axes) if slot in launch.stacks else x for x, slot in pairs]
     )
