@@ -5,8 +5,12 @@ from samebits.autodiff.function import function
 from samebits.autodiff.vjp import vjp
 from samebits.checkpoint import digest, load, save
 from samebits.functions.activations import gelu, sigmoid, silu, tanh
-from samebits.functions.losses import cross_entropy, cross_entropy_and_grad
+from samebits.functions.attention import attention
+from samebits.functions.convolution import conv
+from samebits.functions.embedding import embedding
+from samebits.functions.losses import cross_entropy, cross_entropy_and_grad, linear_cross_entropy
 from samebits.functions.norms import layer_norm, rms_norm
+from samebits.functions.products import linear, matmul
 from samebits.functions.reductions import mean, sum
 from samebits.functions.softmax import (
     log_softmax,
@@ -47,19 +51,25 @@ __all__ = [
     "adagrad",
     "adam",
     "adamw",
+    "attention",
     "autocast",
+    "conv",
     "cross_entropy",
     "cross_entropy_and_grad",
     "digest",
+    "embedding",
     "function",
     "gelu",
     "layer_norm",
+    "linear",
+    "linear_cross_entropy",
     "lion",
     "load",
     "log_softmax",
     "log_softmax_backward",
     "logsumexp",
     "logsumexp_backward",
+    "matmul",
     "mean",
     "ops",
     "plateau",

@@ -78,6 +78,9 @@ class Jax(Library):
     def bitcast(self, array: Array, dtype: str) -> Array:
         return jax.lax.bitcast_convert_type(array, self.dtype(dtype))
 
+    def with_part(self, array: Array, slices: tuple[slice, ...], values: Array) -> Array:
+        return array.at[slices].set(values)
+
     def join_complex(self, parts: Array, dtype: str) -> Array:
         return jax.lax.complex(parts[..., 0], parts[..., 1])
 

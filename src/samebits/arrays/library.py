@@ -135,6 +135,12 @@ class Library:
         """The same bits read as another dtype of the same width."""
         return self.from_numpy(self.to_numpy(array).view(dtypes.NUMPY[dtype]), self.device(array))
 
+    def with_part(self, array: Array, slices: tuple[slice, ...], values: Array) -> Array:
+        """A copy of an array with other values in one part."""
+        copy = self.xp.asarray(array, copy=True)
+        copy[slices] = values
+        return copy
+
     def sqrt(self, array: Array) -> Array:
         """The correctly rounded square root."""
         return self.xp.sqrt(array)

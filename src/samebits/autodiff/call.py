@@ -8,7 +8,6 @@ from typing import Any
 
 from samebits.arrays.caches import cached_property
 from samebits.arrays.library import Array, Shape, surely
-from samebits.autodiff.launches import program_for
 from samebits.autodiff.trace import Port, Trace
 from samebits.graph.node import Level
 from samebits.graph.rows import Rows
@@ -38,7 +37,7 @@ class Call(Task):
         """The call whose results are not summed. `axes` are counted from the end."""
         shape: list[int] = []
         for port, own in zip(trace.operands, operands, strict=True):
-            lengths = list(reversed(own or ()))
+            lengths = list(reversed(own or ()))[len(port.axes) :]
             for axis in sorted(axes, reverse=True) if port.level is Level.GROUP else ():
                 lengths += [1] * (~axis - len(lengths))
                 lengths.insert(~axis, 1)
@@ -53,7 +52,8 @@ class Call(Task):
             both = [b if surely(a == 1) else a for a, b in zip(shape, lengths, strict=False)]
             shape = both + shape[len(both) :] + lengths[len(both) :]
         rows = Rows(tuple(reversed(shape)), tuple(sorted(axis + len(shape) for axis in axes)))
-        results = tuple(_whole(rows, port) for port in trace.results)
+        last = trace.function.last_axes(trace, operands)
+        results = tuple(_leading(rows, port) + last for port in trace.results)
         return Call(trace, rows, operands, results, compiled)
 
     @cached_property
@@ -64,8 +64,11 @@ class Call(Task):
     @cached_property
     def returned(self) -> list[tuple[Port, Shape]]:
         """The results, and any hints."""
-        hints = [(port, self.rows.without_axes) for port in self.trace.hints] if self.hinted else []
-        return [*zip(self.trace.results, self.results, strict=True), *hints]
+        found = list(zip(self.trace.results, self.results, strict=True))
+        for port in self.trace.hints if self.hinted else ():
+            leading = self.rows.without_axes
+            found.append((port, leading + self.results[0][len(leading) :][: len(port.axes)]))
+        return found
 
     def pullback(self, wanted: tuple[int, ...]) -> Call:
         """The call for some operands' gradients. Its trace tells what it needs `saved`."""
@@ -115,7 +118,7 @@ class Call(Task):
 
         def batched(port: Port, shape: Shape | None) -> Shape:
             own = shape or ()
-            return (size, *[1] * (len(_whole(self.rows, port)) - len(own)), *own)
+            return (size, *[1] * (len(_leading(self.rows, port)) + len(port.axes) - len(own)), *own)
 
         given, shapes = list(operands), list(self.operands)
         for i, axis in enumerate(axes):
@@ -146,17 +149,23 @@ class Call(Task):
         arrays = [i for i, shape in enumerate(self.operands) if shape is not None]
         return arrays, [i for i, shape in enumerate(self.operands) if shape is None]
 
+    @property
+    def ports(self) -> tuple[list[Port], list[Port]]:
+        """The operands that are arrays, and those that are numbers."""
+        arrays, numbers = ([self.trace.operands[i] for i in some] for some in self._positions)
+        return arrays, numbers
+
     def label(self, argument: int) -> str:
-        return self.trace.operands[self._positions[0][argument]].name
+        return self.ports[0][argument].name
 
     def build(self, specs: Sequence[Spec]) -> Program:
-        arrays, numbers = ([self.trace.operands[i] for i in some] for some in self._positions)
         self.trace.require_sound()
-        return program_for(specs, arrays, numbers, self.returned, self.rows)
+        return self.trace.function.program(self, specs)  # type: ignore[no-any-return]
 
     def __repr__(self) -> str:
         return self.trace.function.__name__ + "'" * len(self.trace.steps)  # type: ignore[no-any-return]
 
 
-def _whole(rows: Rows, port: Port) -> Shape:
+def _leading(rows: Rows, port: Port) -> Shape:
+    """The axes that a port has, or broadcasts to, before any of its own."""
     return rows.shape if port.level is Level.ELEMENT else rows.without_axes

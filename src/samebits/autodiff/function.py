@@ -14,13 +14,14 @@ from samebits.arrays.library import Array, Library, Shape, under_dynamo
 from samebits.autodiff import checks, tape
 from samebits.autodiff.call import Call
 from samebits.autodiff.calling import runner
+from samebits.autodiff.launches import program_for
 from samebits.autodiff.parameters import Flags, Parameters, Signature
 from samebits.autodiff.trace import Trace
 from samebits.autodiff.tracing import trace_formula
 from samebits.graph.node import ROW_REDUCTIONS, Level
 from samebits.graph.value import Value
 from samebits.targets import names
-from samebits.targets.program import Spec
+from samebits.targets.program import Program, Spec
 
 Formula: TypeAlias = Callable[..., Any]
 Limits: TypeAlias = Mapping[str, tuple[float, float] | Interval]
@@ -132,14 +133,54 @@ class Function:
                     library.require(found[i], port.name)
                 if library.is_readable(found[i]):
                     positions = library.to_numpy(found[i])
-                    self.check_positions(positions, call.rows.length, trace.constants)
+                    self.check_positions(positions, call)
         return found
 
     def check_specs(self, specs: Mapping[str, Spec], axes: tuple[int, ...]) -> None:
         """Raise for arrays that a built-in function does not take, although they broadcast."""
 
-    def check_positions(self, positions: Any, length: int, options: Mapping[str, Any]) -> None:
-        """Raise if one of the `indices` with a value for each row does not fit rows so long."""
+    def check_positions(self, positions: Any, call: Call) -> None:
+        """Raise if one of the `indices` with a value for each row points past what it indexes."""
+
+    def prepare(
+        self,
+        axes: tuple[int, ...] | None,
+        specs: Mapping[str, Spec],
+        flags: Flags,
+        dtype: Any,
+        compiled: bool,
+    ) -> Call:
+        """The call for such arrays. Raises if they do not fit the function."""
+        of_elements = [name for name in specs if name not in self.per_row]
+        widest = max(of_elements, key=lambda name: len(specs[name].shape))
+        shape, is_default = specs[widest].shape, axes is None
+        axes = (-1,) * bool(shape) if axes is None else axes
+        axes = tuple(checks.axis_of(widest, shape, axis) - len(shape) for axis in axes)
+        self.check_specs(specs, axes)
+        # Beside arrays with axes, one without is a number, and so the same all along a row.
+        arrays = tuple(
+            (name, spec.dtype, name in self.per_row or (bool(shape) and not spec.shape))
+            for name, spec in specs.items()
+        )
+        trace = self.trace(Signature(arrays, flags, dtype))
+        operations = {node.op for node in trace.nodes}
+        if is_default and operations.intersection(ROW_REDUCTIONS):
+            checks.axis_of(widest, shape, -1)
+        shapes = [spec.shape for spec in specs.values()]
+        call = Call.of(
+            trace, axes, (*shapes, *[None] * (len(trace.operands) - len(shapes))), compiled
+        )
+        if operations & {"index", "row_length"} and isinstance(call.rows.length, numbers.Integral):
+            checks.require_countable(widest, call.rows.length)
+        return call
+
+    def last_axes(self, trace: Trace, operands: Sequence[Shape | None]) -> Shape:
+        """The lengths of the result's own axes, which follow those that broadcast."""
+        return ()
+
+    def program(self, call: Call, specs: Sequence[Spec]) -> Program:
+        """The launches of a call, or of a derivative's."""
+        return program_for(specs, *call.ports, call.returned, call.rows)
 
     @functools.lru_cache(maxsize=512)  # noqa: B019
     def trace(self, signature: Signature) -> Trace:
@@ -173,29 +214,9 @@ def _prepared(
     dtype: Any,
     compiled: bool,
 ) -> Call:
-    """The call for arrays of these dtypes and shapes. Raises if they do not fit the function."""
     specs = {name: Spec(kind, shape) for name, kind, shape in given}
     dtype = checks.result_dtype(specs, function.indices, dtype)
-    of_elements = [name for name in specs if name not in function.per_row]
-    widest = max(of_elements, key=lambda name: len(specs[name].shape))
-    shape, is_default = specs[widest].shape, axes is None
-    axes = (-1,) * bool(shape) if axes is None else axes
-    axes = tuple(checks.axis_of(widest, shape, axis) - len(shape) for axis in axes)
-    function.check_specs(specs, axes)
-    # Beside arrays with axes, one without is a number, and so the same all along a row.
-    arrays = tuple(
-        (name, spec.dtype, name in function.per_row or (bool(shape) and not spec.shape))
-        for name, spec in specs.items()
-    )
-    trace = function.trace(Signature(arrays, flags, dtype))
-    operations = {node.op for node in trace.nodes}
-    if is_default and operations.intersection(ROW_REDUCTIONS):
-        checks.axis_of(widest, shape, -1)
-    shapes = [spec.shape for spec in specs.values()]
-    call = Call.of(trace, axes, (*shapes, *[None] * (len(trace.operands) - len(shapes))), compiled)
-    if operations & {"index", "row_length"} and isinstance(call.rows.length, numbers.Integral):
-        checks.require_countable(widest, call.rows.length)
-    return call
+    return function.prepare(axes, specs, flags, dtype, compiled)
 
 
 @overload

@@ -43,7 +43,7 @@ def program_for(
     return builder.finish()
 
 
-def _widened(x: Value, wide: str) -> Value:
+def widened(x: Value, wide: str) -> Value:
     """A stored value as a formula gets it. An unsigned integer stops at the largest signed one."""
     if x.dtype in dtypes.FLOATS:
         return cast(x, wide)
@@ -77,7 +77,7 @@ class _Builder:
             shape, x = self.rows.without_axes, self.read(register, Level.ELEMENT)
             register = self.program.temporary(spec.dtype, shape)
             self._write(-1, Rows(shape, ()), register, x, Level.ELEMENT)
-        return _widened(self.read(register, level), port.node.dtype)
+        return widened(self.read(register, level), port.node.dtype)
 
     def store(self, x: Value, level: Level, register: int) -> None:
         shape, axes = self.rows

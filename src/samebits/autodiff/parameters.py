@@ -30,7 +30,11 @@ class Signature(NamedTuple):
 
     def constants(self) -> dict[str, Any]:
         """The keywords that the formula gets as they are."""
-        return {k: json.loads(*x) if type(x) is tuple else x for k, x in self.flags if x != NUMBER}
+        return {k: _revived(*x) if type(x) is tuple else x for k, x in self.flags if x != NUMBER}
+
+
+def _revived(text: str) -> Any:
+    return tuple(value) if isinstance(value := json.loads(text), list) else value
 
 
 class Parameters:
@@ -109,6 +113,8 @@ class Parameters:
 def _constant(name: str, value: Any, default: Any) -> Any:
     if type(value) is str:
         return value
+    if type(value) is tuple and all(type(x) is int for x in value):
+        return (json.dumps(value),)
     value = value.item() if isinstance(value, np.generic) else value
     if not isinstance(value, str if isinstance(default, str) else int | float | str | None):
         kind = "string" if isinstance(default, str) else "Python number or a string"

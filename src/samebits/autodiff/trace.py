@@ -28,6 +28,10 @@ class Port(NamedTuple):
     """ELEMENT, or GROUP if it has one value for each row, and so lacks the rows' axes."""
     is_number: bool = False
     """Whether it is a keyword's value, which gets no gradient."""
+    role: str = ""
+    """In an `Operation`, the array that it is, or is the gradient or the tangent of."""
+    axes: str = ""
+    """There, a letter for each of its last axes. Only the axes before those broadcast."""
 
     def twin(self, name: str) -> Port:
         """An operand that is stored as this is."""
@@ -116,7 +120,8 @@ class Trace:
 
     def _child(self, step: tuple[Any, ...], *ports: tuple[Port, ...], **rest: Any) -> Trace:
         steps, (operands, results) = (*self.steps, step), ports
-        return Trace(self.function, self.signature, steps, operands, results, parent=self, **rest)
+        kind = type(self)
+        return kind(self.function, self.signature, steps, operands, results, parent=self, **rest)
 
     def _pullback(self, wanted: tuple[int, ...], hinted: bool) -> Trace:
         """From the results' gradients to those `wanted`. If `hinted`, it takes the hints."""
@@ -140,18 +145,21 @@ class Trace:
         """From a pullback to the map of tangents, which is all of forward mode, and back."""
         if self.parent and self.steps[-1] == ("transposed",):
             return self.parent
-        tangents, flaw = self._twins("grad"), None
-        results = self._gradients(range(self.linear))
-        grads = {port.node for port in self.operands[: self.linear]}
-        if not may_be_linear([x.node for x in self.results], grads) or not grads.isdisjoint(
-            ordered(x.node for x in results)
-        ):
-            flaw = (
-                f"The gradient of {self.function.__name__} is not linear in the gradient that it "
-                "takes, so it has no forward mode. Use reverse mode."
-            )
-        operands = (*tangents, *self.operands[self.linear :])
+        tangents, results = self._twins("grad"), self._gradients(range(self.linear))
+        operands, flaw = (*tangents, *self.operands[self.linear :]), self._flaw_of(results)
         return self._child(("transposed",), operands, results, linear=len(tangents), flaw=flaw)
+
+    def _flaw_of(self, tangents: Sequence[Port]) -> str | None:
+        """Why these, the results of this pullback's transpose, are not those of forward mode."""
+        grads = {port.node for port in self.operands[: self.linear]}
+        if may_be_linear([x.node for x in self.results], grads) and grads.isdisjoint(
+            ordered(x.node for x in tangents)
+        ):
+            return None
+        return (
+            f"The gradient of {self.function.__name__} is not linear in the gradient that it "
+            "takes, so it has no forward mode. Use reverse mode."
+        )
 
     def _twins(self, role: str) -> list[Port]:
         order = "'" * len(self.steps)
@@ -166,19 +174,23 @@ class Trace:
                 f"Keywords such as {name} get no gradient. Detach it, or stop its gradient. To "
                 "learn it, apply it to the arrays yourself, or give it to a formula by position."
             )
+        self.require_sound()
         grads, stored = ([Value(x.node) for x in self._twins(role)] for role in ("grad", "result"))
         used = [present is None or i in present for i in range(len(grads))]
-        self.require_sound()
+        return tuple(
+            ports[i]._replace(node=(const(0, ports[i].node.dtype) if x is None else x).node)
+            for i, x in zip(wanted, self._derive(wanted, grads, stored, used), strict=True)
+        )
+
+    def _derive(
+        self, wanted: list[int], grads: list[Value], stored: list[Value], used: list[bool]
+    ) -> Sequence[Value | None]:
+        """The `wanted` operands' gradients, from the results and the gradients of those `used`."""
         if self.gradient:
             grads = [
                 g if is_used else const(0, g.dtype) for g, is_used in zip(grads, used, strict=True)
             ]
             given = self.gradient(grads, stored)
-            found = [given[i] for i in wanted]
-        else:
-            seeds = [(x.node, g, x.level) for x, g in zip(self.results, grads, strict=True)]
-            found = gradients(itertools.compress(seeds, used), [ports[i].node for i in wanted])
-        return tuple(
-            ports[i]._replace(node=(const(0, ports[i].node.dtype) if x is None else x).node)
-            for i, x in zip(wanted, found, strict=True)
-        )
+            return [given[i] for i in wanted]
+        seeds = [(x.node, g, x.level) for x, g in zip(self.results, grads, strict=True)]
+        return gradients(itertools.compress(seeds, used), [self.operands[i].node for i in wanted])

@@ -37,15 +37,12 @@ def trace_formula(function: Any, signature: Signature) -> Trace:
     """The trace of a `Function`."""
     stored = [signature.dtype] if isinstance(signature.dtype, str) else list(signature.dtype)
     wide = dtypes.compute_dtype(*stored, *(dtype for _, dtype, _ in signature.arrays))
-    ports = [_array(name, dtype, per_row, wide) for name, dtype, per_row in signature.arrays]
+    ports = operands_of(signature, wide)
     given = {port.name: Value(port.node) for port in ports}
     arrays = [given.get(name) for name in function.parameters.arrays]
     options = signature.constants()
-    for name in (name for name, option in signature.flags if option == NUMBER):
-        ports.append(
-            Port(name, make("input", wide, (), name, Level.GROUP), wide, Level.GROUP, True)
-        )
-        options[name] = _within(Value(ports[-1].node), function.limits.get(name))
+    for name in (port.name for port in ports if port.is_number):
+        options[name] = _within(given[name], function.limits.get(name))
 
     with _pointing_at(function.formula, ports), computing_in(wide):
         returned = function.formula(*arrays, **options)
@@ -66,6 +63,15 @@ def trace_formula(function: Any, signature: Signature) -> Trace:
 
     own = gradient if function.gradient else None
     return Trace(function, signature, (), tuple(ports), results, own, is_tuple=is_tuple)
+
+
+def operands_of(signature: Signature, wide: str) -> list[Port]:
+    """The arrays, and then the numbers."""
+    return [_array(*array, wide) for array in signature.arrays] + [
+        Port(name, make("input", wide, (), name, Level.GROUP), wide, Level.GROUP, True)
+        for name, option in signature.flags
+        if option == NUMBER
+    ]
 
 
 def _array(name: str, dtype: str, per_row: bool, wide: str) -> Port:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from samebits.arrays import arguments
 from samebits.arrays.library import differ
 from samebits.autodiff import checks
+from samebits.autodiff.call import Call
 from samebits.autodiff.function import Function
 from samebits.functions.softmax_formulas import nonzero, shift_of
 from samebits.graph.elementary import exp_nonpositive, log1p
@@ -163,18 +164,22 @@ class _OfLabels(Function):
                 f"{logits.shape[:-1]}. Put the classes on the last axis."
             )
 
-    def check_positions(self, positions: Any, length: int, options: Mapping[str, Any]) -> None:
-        ignored = options["ignore_index"]
-        if (wrong := ((positions < 0) | (positions >= length)) & (positions != ignored)).any():
-            raise ValueError(
-                f"labels holds {positions[wrong].flat[0]}, but there are {length} classes. A label "
-                f"must be below that and not negative, or ignore_index ({ignored})."
-            )
+    def check_positions(self, positions: Any, call: Call) -> None:
+        require_classes(positions, call.rows.length, call.trace.constants["ignore_index"])
 
 
-_OF_ROWS = {"label_smoothing": arguments.Interval(0, 1, "[]"), "z_loss": arguments.NOT_NEGATIVE}
+def require_classes(labels: Any, count: int, ignored: int) -> None:
+    """Raise ValueError unless each label of a NumPy array is one of `count` classes, or ignored."""
+    if (wrong := ((labels < 0) | (labels >= count)) & (labels != ignored)).any():
+        raise ValueError(
+            f"labels holds {labels[wrong].flat[0]}, but there are {count} classes. A label "
+            f"must be below that and not negative, or ignore_index ({ignored})."
+        )
+
+
+OF_ROWS = {"label_smoothing": arguments.Interval(0, 1, "[]"), "z_loss": arguments.NOT_NEGATIVE}
 _OF_ALL, _STATIC = {"denominator": arguments.NOT_NEGATIVE}, ["ignore_index"]
-losses = _OfLabels(_losses, _gradient, _OF_ROWS, _STATIC, per_row=["labels"])
-losses_and_gradient = _OfLabels(_losses_and_gradient, None, _OF_ROWS, _STATIC, ["labels", "share"])
+losses = _OfLabels(_losses, _gradient, OF_ROWS, _STATIC, per_row=["labels"])
+losses_and_gradient = _OfLabels(_losses_and_gradient, None, OF_ROWS, _STATIC, ["labels", "share"])
 total = _OfLabels(_total, None, _OF_ALL, _STATIC)
 share = _OfLabels(_share, None, _OF_ALL, _STATIC)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from samebits.arrays import arguments, dtypes
 from samebits.arrays.finding import library_of
-from samebits.arrays.library import Array
-from samebits.autodiff import checks
+from samebits.arrays.library import Array, differ
+from samebits.autodiff import checks, tape
+from samebits.functions import linear_loss
 from samebits.functions import loss_formulas as formulas
 
 
@@ -27,10 +29,10 @@ def _options(
     }
 
 
-def _wide(logits: Array) -> str:
-    if not hasattr(logits, "dtype"):
-        library_of(logits, "logits")
-    return dtypes.compute_dtype(dtypes.name_of(logits.dtype))
+def _wide(x: Array, name: str = "logits") -> str:
+    if not hasattr(x, "dtype"):
+        library_of(x, name)
+    return dtypes.compute_dtype(dtypes.name_of(x.dtype))
 
 
 def _reduced(
@@ -112,3 +114,40 @@ def cross_entropy_and_grad(
         (-1,), [logits, labels, share], options, both, compiled
     )
     return _reduced(losses, labels, ignore_index, reduction, denominator, compiled), gradient
+
+
+def linear_cross_entropy(
+    x: Array,
+    weight: Array,
+    labels: Any,
+    *,
+    ignore_index: int = -100,
+    label_smoothing: Any = 0.0,
+    z_loss: Any = 0.0,
+    reduction: str = "mean",
+    denominator: Any = None,
+    compiled: bool = True,
+) -> Array:
+    """`cross_entropy(linear(x, weight), labels, ...)`, to the bit, without holding all the logits.
+
+    The gradients have the same bits too. They compute the logits a second time, so forward and
+    backward together take four products, and not three.
+
+    Example:
+        >>> import numpy as np, samebits as sb
+        >>> x, weight = np.ones((2, 8), np.float16), np.zeros((128_256, 8), np.float16)
+        >>> round(float(sb.linear_cross_entropy(x, weight, [7, -100])), 5)
+        11.76178
+    """
+    options = _options(ignore_index, label_smoothing, z_loss, reduction, denominator)
+    wide, labels = _wide(x, "x"), checks.beside(x, "labels", labels)
+    tokens = tuple(labels.shape)
+    if not x.ndim or differ(tuple(x.shape[:-1]), tokens):
+        raise ValueError(
+            f"labels has shape {tokens}, but x has shape {tuple(x.shape)}. Give one label for "
+            "each row of x."
+        )
+    count = math.prod(tokens)
+    rows = [tape.reshape(x, (count, x.shape[-1])), weight, tape.reshape(labels, (count,))]
+    losses = tape.reshape(linear_loss.losses.along(None, rows, options, wide, compiled), tokens)
+    return _reduced(losses, labels, ignore_index, reduction, denominator, compiled)

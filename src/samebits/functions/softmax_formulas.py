@@ -14,6 +14,7 @@ from typing import Any
 from samebits.arrays.arguments import Interval
 from samebits.arrays.library import differ
 from samebits.autodiff import checks
+from samebits.autodiff.call import Call
 from samebits.autodiff.function import Function
 from samebits.graph.elementary import exp_nonpositive, log1p, minus_times_exp
 from samebits.graph.rows import Rows, position, row_length, row_max, row_sum
@@ -148,7 +149,8 @@ class _OfRows(Function):
             checks.require_integer("length", length)
             _require_broadcast("length", length, rows.without_axes, "that of x without the axis")
 
-    def check_positions(self, positions: Any, length: int, options: Mapping[str, Any]) -> None:
+    def check_positions(self, positions: Any, call: Call) -> None:
+        length = call.rows.length
         for extreme in (positions.min(), positions.max()) if positions.size else ():
             if not 0 <= int(extreme) <= length:
                 raise ValueError(f"length must be from 0 to {length}, got {extreme}.")

@@ -42,6 +42,8 @@ class Kernel:
     """Whether a group is a row rather than a block. Such a kernel has no guard."""
     split_axes: frozenset[Hashable] = frozenset()
     """The axes of a mesh of devices over which the reductions over a call reach too."""
+    flushes: bool = True
+    """Whether the subnormal rule holds. If not, the formula must take care of subnormals itself."""
 
     @property
     def roots(self) -> list[Node]:

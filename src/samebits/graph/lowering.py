@@ -39,6 +39,8 @@ def lower(
     def passes(roots: list[Node]) -> list[Node]:
         if compiled:
             roots = rewrite(roots, functools.partial(_take_shortcut, kernel.numerics))
+        if not kernel.flushes:
+            return rewrite(_expand(roots, native), _without_promise)
         if hardware_flush:
             roots = _expand(roots, [*native, nans.CHECK])
             if any(node.op == "call" and node.attr.name == nans.CHECK for node in ordered(roots)):
@@ -54,6 +56,10 @@ def flush_kernel(dtype: str) -> Kernel:
     t = Tracer()
     t.write("flushed", t.read("sum", dtype))
     return t.kernel()
+
+
+def _without_promise(node: Node) -> Node:
+    return node.args[0] if node.op == "at_least" else node
 
 
 def _expand(roots: list[Node], kept: Collection[str]) -> list[Node]:

@@ -29,7 +29,8 @@ class Binding(abc.ABC):
         self._library, self._specs = library, program.specs
         regions = [library.region(array) for array in arrays]
         self._written = frozenset(program.written if in_place else ())
-        self.strides, permuted = _with_rows_apart(program, regions), _permuted(program, regions)
+        self.strides = _with_rows_apart(program, regions) | _viewed(program, regions)
+        permuted = _permuted(program, regions)
         self._strided = [
             i
             for i, region in enumerate(regions)
@@ -96,7 +97,9 @@ def _with_rows_apart(program: Program, regions: list[Region]) -> dict[int, Shape
         and not memory.is_row_major(region)
         and not any(step % region.itemsize for step in region.strides)
     }
-    for launch in program.launches if found else ():
+    read = {r for launch in program.kernels for r in launch.tensors[0]} if found else set()
+    found = {register: strides for register, strides in found.items() if register in read}
+    for launch in program.kernels if found else ():
         shape, axes = launch.rows or ((), ())
         # A row of several axes that end the shape could be read only element by element.
         fills_vectors = launch.rows and (len(axes) == 1 or len(shape) - 1 not in axes)
@@ -104,6 +107,17 @@ def _with_rows_apart(program: Program, regions: list[Region]) -> dict[int, Shape
             if not fills_vectors or register not in launch.tensors[0]:
                 del found[register]
     return found
+
+
+def _viewed(program: Program, regions: list[Region]) -> dict[int, Shape]:
+    """The strides of inputs that need no copy because only views reach them."""
+    return {
+        i: region.strides
+        for i, region in enumerate(regions)
+        if i in program.viewed
+        and not any(step % region.itemsize for step in region.strides)
+        and not (program.viewed[i] and region.strides[-1:] not in ((0,), (region.itemsize,)))
+    }
 
 
 def _permuted(program: Program, regions: list[Region]) -> set[int]:
@@ -124,7 +138,7 @@ def _permuted(program: Program, regions: list[Region]) -> set[int]:
         axes = zip(region.shape, region.strides, strict=True)
         return tuple(step // region.itemsize for n, step in axes if n > 1)
 
-    leaves = [(launch.kernel, leaf) for launch in program.launches for leaf in launch.tensors]
+    leaves = [(launch.kernel, leaf) for launch in program.kernels for leaf in launch.tensors]
     permuted = {r for _, leaf in leaves for r in leaf if order(r)}
     while mixed := [
         leaf

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, cast
 
@@ -12,10 +13,13 @@ from samebits.arrays import dtypes, interrupts
 from samebits.arrays.library import Array, Library, Shape
 from samebits.graph.kernel import Kernel
 from samebits.graph.node import BLOCK, Level, Node
+from samebits.targets import eager_views
 from samebits.targets.eager_rows import run_rows
 from samebits.targets.evaluator import Evaluator
+from samebits.targets.kinds import OUT, Gather, Product, Scatter
 from samebits.targets.program import Launch, Program, Spec
 from samebits.targets.target import Arguments, Executable, Target, Task
+from samebits.targets.views import Name, View
 
 _Shared: TypeAlias = dict[tuple[Any, ...], tuple[Array, list[Array]]]
 """Results that launches have in common, by the ids of their operands, which are kept alive."""
@@ -27,7 +31,7 @@ class Eager(Target):
     def prepare(
         self, program: Program, arguments: Arguments, task: Task, *, in_place: bool
     ) -> Executable:
-        library = self.library
+        library, program = self.library, program.with_all_items()
         interpreter = _interpreter(library, library.device(arguments.arrays[0]))
 
         def execute(arguments: Arguments, numbers: Sequence[Any]) -> Sequence[Array]:
@@ -52,10 +56,36 @@ def _interpreter(library: Library, device: Any) -> Interpreter:
     return Interpreter(library, device)
 
 
+class _Registers(dict[int, Array]):
+    """The present value of each register. A temporary starts as zeros."""
+
+    def __init__(self, evaluator: Evaluator, program: Program) -> None:
+        self._evaluator, self._program = evaluator, program
+
+    def __missing__(self, register: int) -> Array:
+        evaluator, spec = self._evaluator, self._program.specs[register]
+        if alias := self._program.aliases.get(register):
+            return eager_views.read_view(evaluator, self[alias.view.register], *alias)
+        zero = evaluator.array(0, dtypes.real(spec.dtype))
+        return self.setdefault(register, evaluator.xp.broadcast_to(zero, _real_shape(spec)))
+
+    def __setitem__(self, register: int, values: Array) -> None:
+        if alias := self._program.aliases.get(register):
+            self.write(*alias, values)
+        else:
+            super().__setitem__(register, values)
+
+    def write(self, view: View, names: Sequence[Name], values: Array) -> None:
+        """Replace a view's elements by values that have an axis for each name."""
+        if 0 not in values.shape:
+            old = self[view.register]
+            self[view.register] = eager_views.write_view(self._evaluator, old, view, names, values)
+
+
 class Interpreter(Evaluator):
     """Runs programs on the arrays of one library and device, and writes to none of them."""
 
-    rows = run_rows
+    rows, chains, scatter = run_rows, eager_views.run_chains, eager_views.scatter
 
     def finish(self, array: Array) -> Array:
         """A result as the caller gets it."""
@@ -66,14 +96,20 @@ class Interpreter(Evaluator):
     ) -> list[Array]:
         """The program's results."""
         specs = program.specs
-        registers = {
-            i: self.library.split_complex(array) if specs[i].dtype in dtypes.COMPONENTS else array
-            for i, array in enumerate(arrays)
-        }
+        registers = _Registers(self, program)
+        for i, array in enumerate(arrays):
+            is_complex = specs[i].dtype in dtypes.COMPONENTS
+            registers[i] = self.library.split_complex(array) if is_complex else array
         registers.update((register, numbers[key]) for key, register in program.numbers.items())
         shared: _Shared = {}
         for launch in program.launches:
-            self._launch(launch, specs, registers, shared)
+            if isinstance(launch, Launch):
+                self._launch(launch, specs, registers, shared)
+            elif isinstance(launch, Product):
+                self._product(launch, program, registers)
+            else:
+                assert isinstance(launch, Gather | Scatter)
+                self._move_rows(launch, specs, registers)
         return [
             self.library.join_complex(registers[i], specs[i].dtype)
             if specs[i].dtype in dtypes.COMPONENTS
@@ -81,18 +117,41 @@ class Interpreter(Evaluator):
             for i in program.results
         ]
 
+    def _product(self, product: Product, program: Program, registers: _Registers) -> None:
+        out, names = product.out, [name for group in product.groups for name in group]
+        if not math.prod(map(out.length, names)):
+            return
+        offsets, *groups = product.layout(lambda register: program.strides(register, {}))
+        stored, flags = program.specs[out.register].dtype, (product.finishes, product.skips)
+        how = eager_views.Chains(tuple(groups), len(product.terms), product.dtype, stored, *flags)
+        arrays = [
+            registers[x.register] if x and i != OUT else None for i, x in enumerate(product.views)
+        ]
+        registers.write(out, names, self.chains(how, arrays, offsets, product.terms.start))
+
+    def _move_rows(
+        self, launch: Gather | Scatter, specs: list[Spec], registers: _Registers
+    ) -> None:
+        def as_rows(register: int) -> Array:
+            *rest, width = specs[register].shape
+            return self.xp.reshape(registers[register], (math.prod(rest), width))
+
+        indices = self.xp.reshape(registers[launch.indices], (specs[launch.indices].size,))
+        if isinstance(launch, Gather):
+            target, new = launch.rows, eager_views.gather(self, as_rows(launch.table), indices)
+        else:
+            target, (stored, shape) = launch.table, specs[launch.table]
+            how = eager_views.Chains((), math.prod(shape[:-1]), launch.dtype, stored, True, False)
+            new = self.scatter(how, as_rows(launch.rows), indices)
+        registers[target] = self.xp.reshape(new, specs[target].shape)
+
     def _launch(
-        self, launch: Launch, specs: list[Spec], registers: dict[int, Array], shared: _Shared
+        self, launch: Launch, specs: list[Spec], registers: _Registers, shared: _Shared
     ) -> None:
         kernel, xp = self.lower(launch.kernel), self.xp
 
         def read(slot: str, leaf: int) -> Array:
-            register = launch.slots[slot][leaf]
-            if register not in registers:
-                spec = specs[register]
-                zero = self.array(0, dtypes.real(spec.dtype))
-                registers[register] = xp.broadcast_to(zero, _real_shape(spec))
-            return registers[register]
+            return registers[launch.slots[slot][leaf]]
 
         leaves, guard = range(len(launch.ranks)), cast(Node, kernel.guard)
         values: dict[Node, Array] = {}
@@ -130,7 +189,8 @@ class Interpreter(Evaluator):
                     streams = [read(node.attr, leaf) for node in kernel.streams]
                     new = self.elements(kernel, [own[n] for n in kernel.carried], streams, new)
                 results += zip(kernel.element_outputs, new, strict=True)
-            registers.update((launch.slots[output.slot][leaf], x) for output, x in results)
+            for output, x in results:
+                registers[launch.slots[output.slot][leaf]] = x
 
     def _may_hold(self, guard: Array | None) -> bool:
         return guard is None or not self.library.is_readable(guard) or bool(guard)

@@ -57,7 +57,10 @@ def run_rows(
 def _tree_sum(evaluator: Evaluator, x: Array) -> Array:
     """The sum along the first axis, in the order that `graph.rows` defines."""
     xp, dtype = evaluator.xp, dtypes.name_of(x.dtype)
-    add = functools.partial(_add, evaluator, evaluator.lower(_sum_kernel(dtype)))
+
+    def add(a: Array, b: Array) -> Array:
+        """A sum with all that lowering adds to one: its flush, and any guards."""
+        return evaluator.call(_sum_kernel(dtype), {"a": a, "b": b})[0]
 
     def split(x: Array, size: int) -> Array:
         """The first axis as two, the second of this size, padded with zeros."""
@@ -83,9 +86,3 @@ def _sum_kernel(dtype: str) -> Kernel:
     t = Tracer()
     t.write("sum", t.read("a", dtype) + t.read("b", dtype))
     return t.kernel()
-
-
-def _add(evaluator: Evaluator, kernel: Kernel, a: Array, b: Array) -> Array:
-    """A sum with all that lowering adds to one: its flush, and any guards."""
-    given = {node: a if node.attr == "a" else b for node in kernel.inputs}
-    return evaluator.evaluate(kernel.nodes, given, kernel.roots, evaluator.apply)[0]

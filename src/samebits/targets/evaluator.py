@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -87,6 +87,29 @@ class Evaluator:
     def fold(self, add: Callable[[Array, Array], Array], terms: Array) -> Array:
         """The sum along the first axis, from first to last."""
         return functools.reduce(add, (terms[i, ...] for i in range(terms.shape[0])))
+
+    def scan(
+        self,
+        step: Callable[..., tuple[Sequence[Array], Sequence[Array]]],
+        state: Sequence[Array],
+        items: Sequence[Array],
+        sources: Sequence[Array],
+    ) -> tuple[Sequence[Array], Sequence[Array]]:
+        """The last state, and the stacked outputs, of a `step` for each place of some `items`.
+
+        It takes the state and those items, may read `sources`, and returns a state and outputs.
+        """
+        outputs = []
+        for i in range(items[0].shape[0]):
+            state, new = step(state, *(x[i, ...] for x in items))
+            outputs.append(new)
+        return state, [self.xp.stack(column) for column in zip(*outputs, strict=True)]
+
+    def call(self, kernel: Kernel, inputs: Mapping[str, Array]) -> list[Array]:
+        """The outputs of a kernel that works element by element, for the array in each slot."""
+        kernel = self.lower(kernel)
+        given = {node: inputs[node.attr] for node in kernel.inputs}
+        return self.evaluate(kernel.nodes, given, kernel.roots, self.apply)
 
     def evaluate(
         self,

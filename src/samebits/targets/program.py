@@ -1,11 +1,11 @@
-"""Programs: kernels launched one after another over numbered registers."""
+"""Programs: launches, one after another, over numbered registers."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from samebits.arrays import dtypes
@@ -14,6 +14,8 @@ from samebits.arrays.library import Shape, surely
 from samebits.graph.kernel import Kernel
 from samebits.graph.node import BLOCK, Level, Node
 from samebits.graph.rows import Rows
+from samebits.targets.kinds import Gather, Product, Scatter
+from samebits.targets.views import Alias, Lengths, Name, View, row_major
 
 
 class Spec(NamedTuple):
@@ -48,6 +50,19 @@ class Launch:
     """The slots to which several rows add, as `llvm.stacks` has it."""
 
 
+@dataclasses.dataclass(frozen=True)
+class Each:
+    """The same launches for each of some items, such as heads, which share nothing that is written.
+
+    `body(program, views, items)` adds them. A CPU gives each item to a thread, and passes the
+    views without the items' axes, and None for those. Other targets take all items at once.
+    """
+
+    items: Lengths
+    views: Mapping[str, View]
+    body: Callable[[Program, Mapping[str, View], Lengths | None], None]
+
+
 class Program:
     """What a target runs in one call.
 
@@ -60,13 +75,19 @@ class Program:
         self.arity = len(arguments)
         self.numbers: dict[tuple[int, str], int] = {}
         """The register for each position among the call's numbers, and dtype."""
-        self.launches: list[Launch] = []
+        self.launches: list[Launch | Product | Gather | Scatter | Each] = []
         self.results: dict[int, int] = {}
         """The registers that a call returns, each with the argument that it is laid out like."""
         self.tags: dict[int, Hashable] = {}
         """What the caller knows each new result by. An argument is known by its position."""
         self.recycled: dict[int, int] = {}
         """For some new results, an argument whose memory they may take if nobody else needs it."""
+        self.aliases: dict[int, Alias] = {}
+        """The registers by which kernels reach views."""
+        self.scratches: set[int] = set()
+        """The temporaries that need not start as zeros."""
+        self.viewed: dict[int, bool] = {}
+        """The registers that only views reach, each with whether its last axis should be packed."""
 
     def number(self, position: int, dtype: str) -> int:
         """The register for one of the call's numbers, rounded to `dtype`."""
@@ -79,6 +100,49 @@ class Program:
         self.specs.append(Spec(dtype, shape))
         return len(self.specs) - 1
 
+    def scratch(self, dtype: str, lengths: Lengths) -> View:
+        """A temporary that is written before it is read."""
+        self.scratches.add(register := self.temporary(dtype, tuple(lengths.values())))
+        return View.of(register, self.specs[register].shape, lengths)
+
+    def view(self, register: int, names: Iterable[Name], *, for_kernels: bool = False) -> View:
+        """A whole array, which needs no copy for any strides. Kernels want its last axis packed."""
+        self.viewed[register] = for_kernels or self.viewed.get(register, False)
+        return View.of(register, self.specs[register].shape, names)
+
+    def alias(self, view: View, names: Sequence[Name]) -> int:
+        """A register for a view, with an axis for each name."""
+        dtype, shape = self.specs[view.register]
+        if not (view.is_within(shape) and view.axes.keys() <= set(names)):
+            raise AssertionError(f"{view} is not within {shape}, along {names}")
+        register = self.temporary(dtype, tuple(map(view.length, names)))
+        self.aliases[register] = Alias(view, names)
+        return register
+
+    def checked(self, product: Product) -> Product:
+        """A product, once it is seen that no target can run past an array for it."""
+        lengths = {name: product.out.length(name) for name in product.out.axes}
+        for view in filter(None, product.views):
+            for name, axis in view.axes.items():
+                is_summed = name in product.summed and view in (product.a, product.b)
+                if axis.length != (lengths.setdefault if is_summed else lengths.get)(
+                    name, axis.length
+                ):
+                    raise AssertionError(f"the axis {name} has two lengths in {product}")
+            if not view.is_within(self.specs[view.register].shape) or view.axes.keys() - lengths:
+                raise AssertionError(f"{view} does not fit {product}")
+        return product
+
+    def strides(self, register: int, given: Mapping[int, Shape]) -> Shape:
+        """A register's strides in elements. `given` has, in bytes, any that are not row-major."""
+        if alias := self.aliases.get(register):
+            strides = self.strides(alias.view.register, given)
+            return tuple(alias.view.stride(name, strides) for name in alias.names)
+        dtype, shape = self.specs[register]
+        if register in given:
+            return tuple(step // dtypes.itemsize(dtype) for step in given[register])
+        return row_major(shape)
+
     def result(self, spec: Spec, like: int, tag: Hashable) -> int:
         """A register for a new array that the call returns."""
         register = self.temporary(*spec)
@@ -89,6 +153,11 @@ class Program:
     def written(self) -> list[int]:
         """The arguments that get new values."""
         return [register for register in self.results if register < self.arity]
+
+    @property
+    def kernels(self) -> list[Launch]:
+        """The launches that run kernels."""
+        return [launch for launch in self.launches if isinstance(launch, Launch)]
 
     @cached_property
     def picks(self) -> dict[str, list[int]]:
@@ -140,6 +209,17 @@ class Program:
         """A copy with the same registers, for a target to fill with launches of its own."""
         program = copy.copy(self)
         program.specs, program.launches = list(self.specs), []
+        program.aliases, program.scratches = dict(self.aliases), set(self.scratches)
+        return program
+
+    def with_all_items(self) -> Program:
+        """The same program, with the launches for all items at once in place of each `Each`."""
+        program = self.without_launches()
+        for launch in self.launches:
+            if isinstance(launch, Each):
+                launch.body(program, launch.views, launch.items)
+            else:
+                program.launches.append(launch)
         return program
 
     def launch_each(self, leaves: Iterable[tuple[Kernel, Mapping[str, int], int]]) -> None:

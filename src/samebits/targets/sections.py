@@ -1,4 +1,4 @@
-"""Cuts a program into smaller ones that run in turn."""
+"""Cuts a program of kernels into smaller ones that run in turn."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def sections(program: Program, limit: int) -> Iterator[Section]:
     """Sections of about `limit` arrays each. Temporaries are arguments, so that they carry over."""
     work: list[tuple[Launch, int]] = []
     used: set[int] = set()
-    for launch in program.launches:
+    for launch in program.kernels:
         for leaf in range(len(launch.ranks)):
             if len(used) >= limit:
                 yield section(program, work)

@@ -8,7 +8,6 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
-from samebits.arrays import dtypes
 from samebits.arrays.library import Shape
 from samebits.graph.kernel import Kernel, Output
 from samebits.graph.node import ROW_REDUCTIONS, Level, Node, make, rewrite
@@ -79,10 +78,7 @@ def walk_of(program: Program, launch: Launch, kernel: Kernel, given: Mapping[int
 
 
 def _strides(program: Program, register: int, rank: int, given: Mapping[int, Shape]) -> list[int]:
-    dtype, shape = program.specs[register]
-    steps = [math.prod(shape[i + 1 :]) for i in range(len(shape))]
-    if register in given:
-        steps = [step // dtypes.itemsize(dtype) for step in given[register]]
+    shape, steps = program.specs[register].shape, program.strides(register, given)
     return [0] * (rank - len(shape)) + [x * (n != 1) for n, x in zip(shape, steps, strict=True)]
 
 
@@ -103,7 +99,11 @@ def with_segments(whole: Program, strides: Mapping[int, Shape]) -> Program:
     """
     program = whole.without_launches()
     for launch in whole.launches:
-        if not (launch.rows and _is_worth_cutting(program, launch, launch.rows, strides)):
+        if not (
+            isinstance(launch, Launch)
+            and launch.rows
+            and _is_worth_cutting(program, launch, launch.rows, strides)
+        ):
             program.launches.append(launch)
             continue
         first, second = cut(launch.kernel)

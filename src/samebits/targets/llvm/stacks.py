@@ -51,7 +51,9 @@ def with_stacks(whole: Program) -> Program:
 
 
 def _candidates(program: Program) -> Iterator[tuple[Launch, Launch]]:
-    launches = [(x, x.rows) for x in program.launches if x.rows and x.tensors[0]]
+    launches = [(x, x.rows) for x in program.kernels if x.rows and x.tensors[0]]
+    if program.aliases:  # Then different registers may share their memory.
+        return
     for i, (first, rows) in enumerate(launches):
         if rows.axes != (len(rows.shape) - 1,) or rows.count < SPAN or rows.length < TILE:
             continue
@@ -63,7 +65,7 @@ def _candidates(program: Program) -> Iterator[tuple[Launch, Launch]]:
 
 def _needed(program: Program, first: Launch, second: Launch) -> frozenset[str]:
     """The slots of the first launch that anything but the second reads."""
-    others = [x for x in program.launches if x is not first and x is not second]
+    others = [x for x in program.kernels if x is not first and x is not second]
     used = {r for x in others for column in x.slots.values() for r in column} | {*program.results}
     return frozenset(slot for slot, (register,) in first.slots.items() if register in used)
 

@@ -47,7 +47,7 @@ class _Call(Binding):
         self._driver, self._program, self._in_place = driver, program, in_place
         super().__init__(TORCH, program, arrays, in_place)
         self._pack = struct.Struct("".join(_FORMATS[d] for _, d in program.numbers)).pack_into
-        rows = {r for x in program.launches if x.kernel.over_rows for r in x.tensors[0]}
+        rows = {r for x in program.kernels if x.kernel.over_rows for r in x.tensors[0]}
         given = [*range(program.arity), *program.returned(in_place)]
         self._row_tensors = [8 * i for i, register in enumerate(given) if register in rows]
         self._plans: dict[bool, tuple[Plan, list[Callable[..., None]]]] = {}

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -129,6 +130,9 @@ class Guarded(_JaxInterpreter):
     def __init__(self, compiled: bool) -> None:
         super().__init__()
         self._compiled = compiled
+        # A loop of operations is compiled in any case, and so had better be only once.
+        self.chains = jax.jit(self.chains, static_argnums=0)  # type: ignore[method-assign]
+        self.scatter = jax.jit(self.scatter, static_argnums=0)  # type: ignore[method-assign]
         if compiled:  # Leaves of one shape then share one trace.
             self.elements = jax.jit(self.elements, static_argnums=0)  # type: ignore[method-assign]
             self.rows = jax.jit(self.rows, static_argnums=(0, 1))  # type: ignore[method-assign]
@@ -156,6 +160,15 @@ class Guarded(_JaxInterpreter):
                 specs = [layout.spec for layout in layouts]
                 return jax.sharding.auto_axes(compute, out_sharding=specs)(carried, streams, old)  # type: ignore[no-any-return]
         return compute(carried, streams, old)
+
+    def scan(
+        self,
+        step: Callable[..., Any],
+        state: Sequence[Array],
+        items: Sequence[Array],
+        sources: Sequence[Array],
+    ) -> Any:
+        return jax.lax.scan(lambda x, item: step(x, *item), list(state), items)
 
     def fold(self, add: Callable[[Array, Array], Array], terms: Array) -> Array:
         if not self._compiled:

@@ -73,7 +73,7 @@ def _interpret(interpreter: Interpreter, program: Program, *operands: Array) -> 
     for dtype, positions in program.picks.items():
         if positions:
             numbers |= dict(zip([(p, dtype) for p in positions], next(vectors), strict=True))
-    return interpreter.run(program, operands[: program.arity], numbers)
+    return interpreter.run(program.with_all_items(), operands[: program.arity], numbers)
 
 
 def _behind_barriers(operands: Sequence[Array]) -> tuple[Array, ...]:

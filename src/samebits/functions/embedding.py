@@ -1,0 +1,92 @@
+"""Rows of a table, by their indices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from samebits.arrays.library import Array, Shape
+from samebits.autodiff import checks
+from samebits.autodiff.bilinear import Bilinear
+from samebits.autodiff.call import Call
+from samebits.autodiff.launches import widened
+from samebits.autodiff.operation import Work
+from samebits.graph.rows import position
+from samebits.graph.value import convert, where
+from samebits.targets.building import Sweep
+from samebits.targets.kinds import Gather, Scatter
+from samebits.targets.program import Spec
+from samebits.targets.views import View
+
+_MOST_ROWS = 2**31 - 64
+
+
+def _embedding(table: Spec, indices: Spec) -> dict[str, str]:
+    if len(table.shape) != 2:
+        raise ValueError(f"table has shape {table.shape}. Give it the shape [rows, width].")
+    checks.require_integer("indices", indices, "Pass the number of each row that you want.")
+    return {"table": "vd", "indices": "", "result": "d"}
+
+
+class _Embedding(Bilinear):
+    """The indices stand for a factor of zeros and ones, which gets no gradient."""
+
+    indices = ("indices",)
+
+    def result_lengths(self, shapes: Mapping[str, Shape], options: Mapping[str, Any]) -> Shape:
+        return shapes["table"][-1:]
+
+    def check_positions(self, positions: Any, call: Call) -> None:
+        count = (call.operands[0] or ())[-2]
+        if (wrong := (positions < 0) | (positions >= count)).any():
+            raise ValueError(
+                f"indices holds {positions[wrong].flat[0]}, but table has {count} rows. An index "
+                "must be below that, and not negative."
+            )
+
+    def multiply(
+        self, work: Work, role: str, views: Mapping[str, View], addend: View | None
+    ) -> None:
+        program, (table, indices, rows) = work.program, views.values()
+        for view in (table, rows):
+            del program.viewed[view.register]
+        (stored, shape), flat = program.specs[table.register], program.scratch("int32", work.batch)
+        if max(math.prod(shape[:-1]), program.specs[flat.register].size) > _MOST_ROWS:
+            raise ValueError("embedding takes fewer than 2^31 rows and indices. Split them.")
+        tables = [name for name in work.batch if name in table.axes]
+        with Sweep(program, work.batch, tables) as sweep:  # Numbers the rows of all tables in one.
+            index = sweep.read(indices)
+            index = widened(index, "int64" if "int64" in index.dtype else "int32")
+            row = convert(index, "int32") + (position() * shape[-2] if tables else 0)
+            sweep.write(flat, where((index >= 0) & (index < shape[-2]), row, -1))
+        if role == "table":
+            program.launches.append(
+                Scatter(table.register, flat.register, rows.register, work.wide)
+            )
+            return
+        lengths, copies = {**work.batch, "d": shape[-1]}, rows
+        if stored != program.specs[rows.register].dtype:
+            copies = program.scratch(stored, lengths)
+        program.launches.append(Gather(table.register, flat.register, copies.register))
+        if copies is not rows:
+            with Sweep(program, lengths) as sweep:
+                sweep.write(rows, sweep.read(copies))
+
+
+_EMBEDDING = _Embedding(_embedding, per_row=["indices"])
+
+
+def embedding(table: Array, indices: Any, *, dtype: Any = None, compiled: bool = True) -> Array:
+    """The rows of a table, with an axis for each of those of `indices` before the table's last.
+
+    The table's gradient adds up the rows that name each of its own in the order of the indices, in
+    float32 (float64 for a float64 table), and is rounded once. An index out of range is an error.
+    Where it cannot be read, as under `jit` or on a GPU, its row is NaN and gives no gradient.
+
+    Example:
+        >>> import numpy as np, samebits as sb
+        >>> sb.embedding(np.float32([[0, 1], [2, 3]]), [1, 1, 0])[:, 0]
+        array([2., 2., 0.], dtype=float32)
+    """
+    return _EMBEDDING.along(None, [table, indices], {}, dtype, compiled)

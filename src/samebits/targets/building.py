@@ -1,0 +1,143 @@
+"""Adds launches on views to a program: sums of products, and formulas."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from samebits.arrays import dtypes
+from samebits.graph import chains
+from samebits.graph.kernel import Kernel, Output
+from samebits.graph.node import Level, make
+from samebits.graph.rounding import cast
+from samebits.graph.rows import Rows, in_turn, row_sum
+from samebits.graph.value import Value
+from samebits.targets.kinds import Product
+from samebits.targets.program import Program
+from samebits.targets.views import Lengths, Name, View
+
+
+class Sum:
+    """A sum of products whose terms come in order, but in any number of pieces."""
+
+    def __init__(self, program: Program, out: View, dtype: str, *, skips: bool = False) -> None:
+        self._program, self._model = program, Product(out, dtype, skips=skips)
+        self._pieces: list[tuple[int, int]] = []
+        """The number of each one's chain, and its position among the launches."""
+
+    def add(self, a: View, b: View, summed: Sequence[Name], first: int = 0) -> Sum:
+        """Take the terms along some axes, which begin with term number `first` of the sum."""
+        lengths = [(a if name in a.axes else b).length(name) for name in summed]
+        end = first + math.prod(lengths)
+        cuts = range(first - first % chains.CHAIN + chains.CHAIN, end, chains.CHAIN)
+        for begin, stop in itertools.pairwise([first, *cuts, end] if first < end else []):
+            terms = range(begin - first, stop - first)
+            self._append(begin // chains.CHAIN, a=a, b=b, summed=tuple(summed), terms=terms)
+        return self
+
+    def finish(self, addend: View | None = None) -> None:
+        """Lead each piece's sums to the next, and the last one's, plus `addend`, to `out`."""
+        if not self._pieces or (addend and self._pieces[0][0] != self._pieces[-1][0]):
+            self._append(-1)
+        launches, (out, dtype) = self._program.launches, (self._model.out, self._model.dtype)
+        lengths = {name: axis.length for name, axis in out.axes.items()}
+        running: View | None = None
+        total: View | None = None
+        for (chain, i), following in itertools.zip_longest(self._pieces, self._pieces[1:]):
+            start, earlier = (total, addend) if chain < 0 else (running, total or addend)
+            if following is None:
+                target = out
+            elif following[0] == chain:
+                target = running = running or self._program.scratch(dtype, lengths)
+                earlier = None
+            else:
+                target, earlier = total or self._program.scratch(dtype, lengths), total
+                running, total = None, target
+            piece = launches[i]
+            assert isinstance(piece, Product)
+            launches[i] = self._program.checked(
+                dataclasses.replace(
+                    piece, out=target, start=start, addend=earlier, finishes=following is None
+                )
+            )
+
+    def _append(self, chain: int, **fields: object) -> None:
+        self._pieces.append((chain, len(self._program.launches)))
+        self._program.launches.append(dataclasses.replace(self._model, **fields))  # type: ignore[arg-type]
+
+
+def copy(program: Program, source: View | None, target: View) -> None:
+    """Give `target` the values of `source`, subnormals too, or zeros. Their dtype is the same."""
+    dtype = dtypes.compute_dtype(program.specs[target.register].dtype)
+    program.launches.append(program.checked(Product(target, dtype, start=source, finishes=False)))
+
+
+class Sweep:
+    """A kernel over rows under construction, on views. It is launched when its `with` ends."""
+
+    def __init__(self, program: Program, lengths: Lengths, row: Sequence[Name] = ()) -> None:
+        self._program, self._lengths = program, lengths
+        self._rows = Rows(tuple(lengths.values()), tuple(map(list(lengths).index, row)))
+        self._of_rows = {name: n for name, n in lengths.items() if name not in tuple(row)}
+        self._slots: dict[str, int] = {}
+        self._outputs: list[Output] = []
+        self._moves: tuple[list[tuple[View, View]], ...] = [], []
+        """The values of rows must be packed, so they are copied before and after."""
+
+    def read(self, view: View, level: Level = Level.ELEMENT) -> Value:
+        """A view's values as they are stored."""
+        dtype, shape = self._program.specs[view.register]
+        level = level if shape else Level.SHARED
+        return Value(make("input", dtype, attr=self._slot(view, level, False), level=level))
+
+    def write(self, view: View, x: Value, level: Level = Level.ELEMENT) -> None:
+        """Store values, rounded to the view's dtype."""
+        x = cast(x, self._program.specs[view.register].dtype)
+        self._outputs.append(Output(self._slot(view, level, True), level, x.node))
+
+    def _slot(self, view: View, level: Level, is_written: bool) -> str:
+        register = view.register
+        if level is Level.ELEMENT:
+            register = self._program.alias(view, list(self._lengths))
+        elif level is Level.GROUP:
+            packed = self._program.scratch(self._program.specs[register].dtype, self._of_rows)
+            self._moves[is_written].append((packed, view) if is_written else (view, packed))
+            register = packed.register
+        self._slots[slot := str(len(self._slots))] = register
+        return slot
+
+    def __enter__(self) -> Sweep:
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        if error is None and self._outputs:
+            self._move(self._moves[0])
+            kernel = Kernel(tuple(self._outputs), over_rows=True)
+            self._program.launch(kernel, self._slots, rows=self._rows)
+            self._move(self._moves[1])
+
+    def _move(self, pairs: list[tuple[View, View]]) -> None:
+        with Sweep(self._program, self._of_rows) as sweep:
+            for source, target in pairs:
+                sweep.write(target, sweep.read(source))
+
+
+def add_up(program: Program, terms: View, lengths: Lengths, out: View, dtype: str) -> None:
+    """Sum `terms` along the axes that `out` lacks, as `samebits.sum` would."""
+    names = list(lengths)
+    summed = tuple(i for i, name in enumerate(names) if out.length(name) != lengths[name])
+    steps = in_turn(Rows(tuple(lengths.values()), summed))
+    for rows in steps:
+        own, row = dict(zip(names, rows.shape, strict=False)), [names[i] for i in rows.axes]
+        left = {name: n for name, n in own.items() if name not in row}
+        target = out if rows is steps[-1] else program.scratch(dtype, left)
+        with Sweep(program, own, row) as sweep:
+            sweep.write(target, row_sum(cast(sweep.read(terms), dtype)), Level.GROUP)
+        terms = target
+
+
+def blocks(length: int, size: int) -> Iterator[range]:
+    """Spans of at most `size` that cover `range(length)`."""
+    return (range(i, min(i + size, length)) for i in range(0, length, size))

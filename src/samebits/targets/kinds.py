@@ -1,0 +1,128 @@
+"""The launches that run no formula: products, and the moving of rows by their indices."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from samebits.arrays.library import Shape
+from samebits.targets.views import Name, View
+
+_ENOUGH_COLUMNS = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """At most one chain for each element of `out`, as `graph.chains` defines it."""
+
+    out: View
+    dtype: str
+    """The compute dtype."""
+    a: View | None = None
+    b: View | None = None
+    summed: Sequence[Name] = ()
+    terms: range = range(0)
+    """Which places along the `summed` axes it takes, counted in row-major order."""
+    start: View | None = None
+    """What the chain has come to so far, if not +0."""
+    addend: View | None = None
+    """What is added after the last term."""
+    finishes: bool = True
+    """Whether a sum that is zero or subnormal becomes +0. If not, `out` must hold it exactly."""
+    skips: bool = False
+    """Whether a term whose `a` is zero is left out, even if its `b` is infinite or NaN."""
+
+    @property
+    def views(self) -> Sequence[View | None]:
+        """In the order that `Layout` has them."""
+        return self.a, self.b, self.out, self.start, self.addend
+
+    @property
+    def groups(self) -> tuple[list[Name], list[Name], list[Name]]:
+        """The axes of `out` that count as the batch, as rows and as columns."""
+        in_a, in_b = (() if x is None else x.axes for x in (self.a, self.b))
+        batch: list[Name] = []
+        rows: list[Name] = []
+        columns: list[Name] = []
+        for name in reversed(list(self.out.axes)):
+            is_short = math.prod(map(self.out.length, columns)) < _ENOUGH_COLUMNS
+            if name in in_a:
+                (batch if name in in_b else rows).insert(0, name)
+            else:
+                (columns if name in in_b or is_short else rows).insert(0, name)
+        return batch, rows, columns
+
+    def layout(self, strides_of: Callable[[int], Shape]) -> Layout:
+        """Where the elements lie, given the strides of each register, in elements."""
+        views = [(x, strides_of(x.register)) if x else None for x in self.views]
+
+        def merged(names: Sequence[Name]) -> Group:
+            found: list[Run] = []
+            for name in reversed(names):
+                lengths = [x.length(name) for x in self.views if x and name in x.axes] or [1]
+                strides = tuple(x[0].stride(name, x[1]) if x else 0 for x in views)
+                if found and strides == tuple(found[-1].length * x for x in found[-1].strides):
+                    found[-1] = Run(found[-1].length * lengths[0], found[-1].strides)
+                elif lengths[0] != 1:
+                    found.append(Run(lengths[0], strides))
+            return tuple(found) or (Run(1, (0,) * len(views)),)
+
+        offsets = tuple(x[0].offset(x[1]) if x else 0 for x in views)
+        return Layout(offsets, *map(merged, (*self.groups, self.summed)))
+
+
+A, B, OUT, START, ADDEND = range(5)
+
+
+class Run(NamedTuple):
+    """An axis, with its stride in each of a product's views."""
+
+    length: int
+    strides: Shape
+
+
+Group = tuple[Run, ...]
+"""Axes that count as one, the last first."""
+
+
+class Layout(NamedTuple):
+    """An element of a view lies at its offset plus what each of its indices adds, in elements."""
+
+    offsets: Shape
+    batch: Group
+    rows: Group
+    columns: Group
+    terms: Group
+
+
+def size_of(group: Group) -> int:
+    """How many places some axes have together."""
+    return math.prod(run.length for run in group)
+
+
+@dataclasses.dataclass(frozen=True)
+class Gather:
+    """Copies a row of the table for each index. If that is negative, all its bits are ones: NaN.
+
+    The registers are packed, and a row is their last axis. The indices are int32.
+    """
+
+    table: int
+    indices: int
+    rows: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Scatter:
+    """The way back: each row of the table becomes the finished sum of the rows that name it.
+
+    Those are added in their order, in chains. A negative index names none.
+    """
+
+    table: int
+    indices: int
+    rows: int
+    dtype: str
+    """The compute dtype."""
