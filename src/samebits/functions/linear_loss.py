@@ -24,7 +24,7 @@ from samebits.functions.products import require_inputs
 from samebits.graph.node import Level, Node, substitute
 from samebits.graph.rows import position, row_length
 from samebits.graph.value import Value, const
-from samebits.targets.building import Sum, Sweep, blocks
+from samebits.targets.building import Sum, Sweep, blocks, packed
 from samebits.targets.program import Spec
 from samebits.targets.views import Lengths, View
 
@@ -122,6 +122,9 @@ class _LinearLosses(Fused):
         with Sweep(program, {"v": classes}, "v") as sweep:
             sweep.write(views["class"], position())
         cut = _Blocks(work, views, "v")
+        tokens = {name: n for name, n in cut.whole.items() if name != "v"}
+        for role in (x.role for x in work.trace.operands if x.axes == "t"):
+            views[role] = packed(program, views[role], tokens)
         of_x = Sum(program, results["x"], work.wide) if "x" in results else None
         for span in blocks(classes, cut.size):
             own, lengths = cut.logits(span)

@@ -83,8 +83,7 @@ class Sweep:
         self._of_rows = {name: n for name, n in lengths.items() if name not in tuple(row)}
         self._slots: dict[str, int] = {}
         self._outputs: list[Output] = []
-        self._moves: tuple[list[tuple[View, View]], ...] = [], []
-        """The values of rows must be packed, so they are copied before and after."""
+        self._moves: list[tuple[View, View]] = []
 
     def read(self, view: View, level: Level = Level.ELEMENT) -> Value:
         """A view's values as they are stored."""
@@ -101,10 +100,12 @@ class Sweep:
         register = view.register
         if level is Level.ELEMENT:
             register = self._program.alias(view, list(self._lengths))
+        elif level is Level.GROUP and is_written:
+            own = self._program.scratch(self._program.specs[register].dtype, self._of_rows)
+            self._moves.append((own, view))
+            register = own.register
         elif level is Level.GROUP:
-            packed = self._program.scratch(self._program.specs[register].dtype, self._of_rows)
-            self._moves[is_written].append((packed, view) if is_written else (view, packed))
-            register = packed.register
+            register = packed(self._program, view, self._of_rows).register
         self._slots[slot := str(len(self._slots))] = register
         return slot
 
@@ -113,15 +114,22 @@ class Sweep:
 
     def __exit__(self, error: object, *_: object) -> None:
         if error is None and self._outputs:
-            self._move(self._moves[0])
             kernel = Kernel(tuple(self._outputs), over_rows=True)
             self._program.launch(kernel, self._slots, rows=self._rows)
-            self._move(self._moves[1])
+            with Sweep(self._program, self._of_rows) as sweep:
+                for source, target in self._moves:
+                    sweep.write(target, sweep.read(source))
 
-    def _move(self, pairs: list[tuple[View, View]]) -> None:
-        with Sweep(self._program, self._of_rows) as sweep:
-            for source, target in pairs:
-                sweep.write(target, sweep.read(source))
+
+def packed(program: Program, view: View, lengths: Lengths) -> View:
+    """A view's values in a whole temporary, which is where a kernel wants the values of rows."""
+    (dtype, shape), register = program.specs[view.register], view.register
+    is_whole = shape == tuple(lengths.values()) and view == View.of(register, shape, lengths)
+    if is_whole and register in program.scratches:
+        return view
+    with Sweep(program, lengths) as sweep:
+        sweep.write(whole := program.scratch(dtype, lengths), sweep.read(view))
+    return whole
 
 
 def add_up(program: Program, terms: View, lengths: Lengths, out: View, dtype: str) -> None:

@@ -39,9 +39,19 @@ class Machine:
         return 16 if self.has("avx512f") else 8 if self.has("avx") else 4
 
     @property
+    def is_arm(self) -> bool:
+        """Whether it is a 64-bit ARM."""
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def registers(self) -> int:
+        """How many vector registers there are."""
+        return 32 if self.has("avx512f") or self.is_arm else 16
+
+    @property
     def native(self) -> tuple[str, ...]:
         """The composites for which the CPU has an instruction."""
-        converts = self.has("f16c") or self.triple.startswith(("aarch64", "arm64"))
+        converts = self.has("f16c") or self.is_arm
         return ("from_float16", "to_float16") if converts else ()
 
     def assembly(self, source: str) -> str:

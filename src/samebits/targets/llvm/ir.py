@@ -126,27 +126,30 @@ class Routine:
         lanes = first.lanes if lanes is None else lanes
         symbol = f"@llvm.{name}.{first.suffix}"
         return self.let(
-            first.element, lanes, self._call(type_of(first.element, lanes), symbol, args)
+            first.element, lanes, self.declared(type_of(first.element, lanes), symbol, args)
         )
 
-    def _call(self, returned: str, symbol: str, args: Sequence[Local]) -> str:
+    def effect(self, name: str, *args: Local) -> None:
+        """A call of `llvm.<name>` that has no result."""
+        self.do(self.declared("void", f"@llvm.{name}", args))
+
+    def declared(self, returned: str, symbol: str, args: Sequence[Local]) -> str:
+        """The text of a call, whose function the module then declares."""
         self._globals[f"declare {returned} {symbol}({', '.join(a.type for a in args)})"] = None
         return f"call {returned} {symbol}({', '.join(map(str, args))})"
 
     def copy(self, target: Local, source: Local, size: Local) -> None:
         """Copy bytes between places that do not overlap."""
-        args = (target, source, size, literal(0, "i1"))
-        self.do(self._call("void", "@llvm.memcpy.p0.p0.i64", args))
+        self.effect("memcpy.p0.p0.i64", target, source, size, literal(0, "i1"))
 
-    def clear(self, target: Local, size: Local) -> None:
-        """Set bytes to zero."""
-        args = (target, literal(0, "i8"), size, literal(0, "i1"))
-        self.do(self._call("void", "@llvm.memset.p0.i64", args))
+    def clear(self, target: Local, size: Local, byte: int = 0) -> None:
+        """Set bytes to zero, or to another value."""
+        self.effect("memset.p0.i64", target, literal(byte, "i8"), size, literal(0, "i1"))
 
     def prefetch(self, pointer: Local, cache: int) -> None:
         """Ask for a line in the first or second cache. No address can make this hint fault."""
         flags = (literal(x, "i32") for x in (0, 4 - cache, 1))  # To read, how near, data.
-        self.do(self._call("void", "@llvm.prefetch.p0", (pointer, *flags)))
+        self.effect("prefetch.p0", pointer, *flags)
 
     def at(self, pointer: Local, index: Local | int, stride: int = 1) -> Local:
         """The address `index * stride` bytes past `pointer`."""
@@ -172,21 +175,39 @@ class Routine:
         zeros = Local(element, lanes, "zeroinitializer")
         args = (pointer, literal(1, "i32"), self._first(count, lanes), zeros)
         symbol = f"@llvm.masked.load.{zeros.suffix}.p0"
-        return self.let(element, lanes, self._call(zeros.type, symbol, args))
+        return self.let(element, lanes, self.declared(zeros.type, symbol, args))
 
-    def store_array(self, value: Local, pointer: Local, count: Local | None = None) -> None:
-        """The inverse of `load_array`."""
+    def store_array(
+        self, value: Local, pointer: Local, count: Local | None = None, every: int = 1
+    ) -> None:
+        """The inverse of `load_array`. With a count, it can leave out all but `every` so many."""
         if value.element == "i1":
             value = self.cast("zext", value, "i8")
         if count is None:
             self.store(value, pointer)
         else:
-            args = (value, pointer, literal(1, "i32"), self._first(count, value.lanes))
-            self.do(self._call("void", f"@llvm.masked.store.{value.suffix}.p0", args))
+            args = (value, pointer, literal(1, "i32"), self._first(count, value.lanes, every))
+            self.effect(f"masked.store.{value.suffix}.p0", *args)
 
-    def _first(self, count: Local, lanes: int) -> Local:
+    def gather(self, pointer: Local, offsets: Local, element: str) -> Local:
+        """Read an element at each of some offsets, in bytes."""
+        places, like = self._places(pointer, offsets), Local(element, offsets.lanes, "poison")
+        args = (places, literal(1, "i32"), literal(1, "i1", like.lanes), like)
+        symbol = f"@llvm.masked.gather.{like.suffix}.v{like.lanes}p0"
+        return self.let(element, like.lanes, self.declared(like.type, symbol, args))
+
+    def scatter(self, value: Local, pointer: Local, offsets: Local, count: Local) -> None:
+        """The inverse of `gather`, for the first lanes."""
+        args = self._places(pointer, offsets), literal(1, "i32"), self._first(count, value.lanes)
+        self.effect(f"masked.scatter.{value.suffix}.v{value.lanes}p0", value, *args)
+
+    def _places(self, pointer: Local, offsets: Local) -> Local:
+        return self.let("ptr", offsets.lanes, f"getelementptr i8, {pointer}, {offsets}")
+
+    def _first(self, count: Local, lanes: int, every: int = 1) -> Local:
         bound = self.splat(self.cast("trunc", count, "i32"), lanes)
-        return self.op("icmp slt", vector(range(lanes)), bound)
+        numbers = (2**31 - 1 if i % every else i for i in range(lanes))
+        return self.op("icmp slt", vector(numbers), bound)
 
     def word(self, table: Local, index: Local | int, element: str = "i64") -> Local:
         """An entry of a table of 64-bit words."""

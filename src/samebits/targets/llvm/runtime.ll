@@ -2,9 +2,11 @@
 ; plan.py builds the tables, and runtime.py starts the workers. A plan is one block of words that
 ; may lie anywhere: it names its own tables by their offsets, and functions by their numbers.
 
-%Plan = type { i64, i64, i64, i64, i64, i64, i64, i64, i64 }
-;   inputs, results, number of derived addresses and their table, bytes of the frame,
-;   number of stages and their table, bytes of a thread's workspace, most threads of use
+%Plan = type { i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64 }
+;   inputs, results, number of derived addresses and their table, number of stages and their table,
+;   most threads of use, bytes of a thread's workspace, and where in a call's memory there begin:
+;   the frame, the part of that which starts as zeros, and the workspaces
+%Fixed = type { ptr, ptr, ptr, ptr, ptr, i64, ptr, ptr, ptr, ptr }  ; as told at run_in
 %Derived = type { i64, i64 }       ; an earlier entry of the address table, and an offset from it
 %Stage = type { i64, i64, i64 }    ; function, number of chunks, table of each chunk's first piece
 %Piece = type { i64, i64, i64 }    ; record, begin, end
@@ -186,56 +188,68 @@ done:
   ret void
 }
 
-; Runs a plan. Returns false, having written nothing, if there is no memory for the frame.
-; The address table is: frame, null, float32 numbers, float64 numbers, workspaces and the size of
-; one, the plan, inputs, results, derived.
+; Runs a plan. Returns false, having written nothing, if there is no memory for it.
 define zeroext i1 @run(ptr %plan.at, ptr %functions, ptr %inputs, ptr %results, ptr %singles,
                        ptr %doubles, i64 %allowed, ptr %pool) #0 {
 entry:
+  %plan = load %Plan, ptr %plan.at
+  %most = extractvalue %Plan %plan, 6
+  %threads = call i64 @llvm.smin.i64(i64 %allowed, i64 %most)
+  %room = extractvalue %Plan %plan, 7
+  %rooms = mul i64 %room, %threads
+  %fixed.size = extractvalue %Plan %plan, 10
+  %size = add i64 %fixed.size, %rooms
+  %padded.size = add i64 %size, 64
+  %memory = call ptr @malloc(i64 %padded.size)
+  %failed = icmp eq ptr %memory, null
+  br i1 %failed, label %fail, label %go
+fail:
+  ret i1 false
+go:
+  %further = getelementptr i8, ptr %memory, i64 64
+  %aligned = call ptr @llvm.ptrmask.p0.i64(ptr %further, i64 -64)
+  call void @run_in(ptr %aligned, ptr %plan.at, ptr %functions, ptr %inputs, ptr %results,
+                    ptr %singles, ptr %doubles, i64 %threads, ptr %pool)
+  call void @free(ptr %memory)
+  ret i1 true
+}
+
+; Runs a plan in some memory, which begins with the address table. That is: frame, null, float32
+; numbers, float64 numbers, workspaces and the size of one, the plan, its functions, the pool, this
+; function, inputs, results, derived.
+define internal void @run_in(ptr %addresses, ptr %plan.at, ptr %functions, ptr %inputs,
+                             ptr %results, ptr %singles, ptr %doubles, i64 %threads, ptr %pool) #0 {
+fill:
   %job = alloca %Job, align 64
   %plan = load %Plan, ptr %plan.at
-  %most = extractvalue %Plan %plan, 8
-  %threads = call i64 @llvm.smin.i64(i64 %allowed, i64 %most)
   %inputs.count = extractvalue %Plan %plan, 0
   %results.count = extractvalue %Plan %plan, 1
   %derived.count = extractvalue %Plan %plan, 2
   %derived.offset = extractvalue %Plan %plan, 3
   %derived = getelementptr i8, ptr %plan.at, i64 %derived.offset
-  %frame.size = extractvalue %Plan %plan, 4
-  %stages.count = extractvalue %Plan %plan, 5
-  %stages.offset = extractvalue %Plan %plan, 6
+  %stages.count = extractvalue %Plan %plan, 4
+  %stages.offset = extractvalue %Plan %plan, 5
   %stages = getelementptr i8, ptr %plan.at, i64 %stages.offset
-  %given = add i64 %inputs.count, %results.count
-  %entries = add i64 %given, %derived.count
-  %entries.size = mul i64 %entries, 8
-  %table.size = add i64 %entries.size, 56
-  %fixed.size = add i64 %table.size, %frame.size
-  %padded.size = add i64 %fixed.size, 64
   %room = extractvalue %Plan %plan, 7
-  %rooms = mul i64 %room, %threads
-  %size = add i64 %padded.size, %rooms
-  %addresses = call ptr @malloc(i64 %size)
-  %failed = icmp eq ptr %addresses, null
-  br i1 %failed, label %fail, label %fill
-fail:
-  ret i1 false
-fill:
-  call void @llvm.memset.p0.i64(ptr %addresses, i8 0, i64 %fixed.size, i1 false)
-  %unaligned = getelementptr i8, ptr %addresses, i64 %padded.size
-  %workspaces = call ptr @llvm.ptrmask.p0.i64(ptr %unaligned, i64 -64)
-  %workspaces.at = getelementptr ptr, ptr %addresses, i64 4
-  store ptr %workspaces, ptr %workspaces.at
-  %room.at = getelementptr ptr, ptr %addresses, i64 5
-  store i64 %room, ptr %room.at
-  %frame = getelementptr i8, ptr %addresses, i64 %table.size
-  store ptr %frame, ptr %addresses
-  %singles.at = getelementptr ptr, ptr %addresses, i64 2
-  store ptr %singles, ptr %singles.at
-  %doubles.at = getelementptr ptr, ptr %addresses, i64 3
-  store ptr %doubles, ptr %doubles.at
-  %base.entry.at = getelementptr ptr, ptr %addresses, i64 6
-  store ptr %plan.at, ptr %base.entry.at
-  %inputs.at = getelementptr ptr, ptr %addresses, i64 7
+  %frame.offset = extractvalue %Plan %plan, 8
+  %frame = getelementptr i8, ptr %addresses, i64 %frame.offset
+  %zeros.offset = extractvalue %Plan %plan, 9
+  %zeros = getelementptr i8, ptr %addresses, i64 %zeros.offset
+  %workspaces.offset = extractvalue %Plan %plan, 10
+  %workspaces = getelementptr i8, ptr %addresses, i64 %workspaces.offset
+  %zeros.size = sub i64 %workspaces.offset, %zeros.offset
+  call void @llvm.memset.p0.i64(ptr %zeros, i8 0, i64 %zeros.size, i1 false)
+  %with.0 = insertvalue %Fixed zeroinitializer, ptr %frame, 0
+  %with.2 = insertvalue %Fixed %with.0, ptr %singles, 2
+  %with.3 = insertvalue %Fixed %with.2, ptr %doubles, 3
+  %with.4 = insertvalue %Fixed %with.3, ptr %workspaces, 4
+  %with.5 = insertvalue %Fixed %with.4, i64 %room, 5
+  %with.6 = insertvalue %Fixed %with.5, ptr %plan.at, 6
+  %with.7 = insertvalue %Fixed %with.6, ptr %functions, 7
+  %with.8 = insertvalue %Fixed %with.7, ptr %pool, 8
+  %with.9 = insertvalue %Fixed %with.8, ptr @run_in, 9
+  store %Fixed %with.9, ptr %addresses
+  %inputs.at = getelementptr %Fixed, ptr %addresses, i64 1
   %inputs.size = mul i64 %inputs.count, 8
   call void @llvm.memcpy.p0.p0.i64(ptr %inputs.at, ptr %inputs, i64 %inputs.size, i1 false)
   %results.at = getelementptr ptr, ptr %inputs.at, i64 %inputs.count
@@ -279,6 +293,5 @@ stage:
   %s.next = add i64 %s, 1
   br label %staging
 done:
-  call void @free(ptr %addresses)
-  ret i1 true
+  ret void
 }

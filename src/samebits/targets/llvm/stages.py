@@ -5,10 +5,11 @@ from __future__ import annotations
 from samebits.graph.kernel import Kernel, Output
 from samebits.graph.node import Level, Node
 from samebits.targets.llvm.ir import Local, Routine, element_of
+from samebits.targets.llvm.words import Procedure, Word
 
-FRAME, NOWHERE, WORKSPACE, PLAN = 0, 1, 4, 6
-"""Entries of a call's address table: its zeroed working memory, a null pointer, the threads'
-workspaces, which the size of one follows, and the plan."""
+FRAME, NOWHERE, WORKSPACE, PLAN, FUNCTIONS, POOL, RUN, FIRST_INPUT = 0, 1, 4, 6, 7, 8, 9, 10
+"""Entries of a call's address table: its working memory, a null pointer, the threads' workspaces,
+which the size of one follows, the plan, and what it takes to run another plan."""
 
 
 class Columns:
@@ -55,6 +56,23 @@ class Stage(Routine):
         """The address of a leaf's carried scalars, which take 8 bytes each."""
         frame = self.word(self.addresses, FRAME, "ptr")
         return self.at(frame, self.word(record or self.record, Columns.SCRATCH))
+
+
+class WordStage(Procedure):
+    """A stage that runs no kernel."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, "addresses record begin end thread")
+        self.addresses, self.record, self.begin, self.end, thread = self.words
+        self.workspace = self.addresses[WORKSPACE] + self.addresses[WORKSPACE + 1] * thread
+
+    def table(self, offset: Word) -> Word:
+        """The address of one of the plan's tables."""
+        return self.addresses[PLAN] + offset
+
+    def function(self, number: Word) -> Word:
+        """The address of one of the plan's functions."""
+        return self.addresses[FUNCTIONS][number]
 
 
 def load_carried(f: Routine, kernel: Kernel, scratch: Local) -> dict[Node, Local]:

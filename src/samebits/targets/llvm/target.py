@@ -41,7 +41,12 @@ class _Call(Binding):
     def __init__(self, target: Llvm, program: Program, arrays: list[Array], in_place: bool) -> None:
         super().__init__(target.library, program, arrays, in_place)
         self._runtime = runtime_for(target.machine)
-        self._plan = Plan(program, target.machine, in_place=in_place, strides=self.strides)
+        plan = functools.partial(
+            Plan, program, target.machine, in_place=in_place, strides=self.strides
+        )
+        self._plan_for = functools.cache(lambda threads: plan(threads=threads))
+        self._plan = plan() if program.kernels == program.launches else None
+        """That of a program of kernels serves any number of threads as well."""
 
     def allocator(self, spec: Spec) -> Callable[[], Array]:
         return self._library.allocator(spec.shape, spec.dtype)
@@ -53,7 +58,8 @@ class _Call(Binding):
         numbers: Sequence[Any],
         writers: Sequence[Callable[[], object]] = (),
     ) -> None:
-        library, plan, runtime = self._library, self._plan, self._runtime
+        library, runtime = self._library, self._runtime
+        plan = self._plan or self._plan_for(library.threads())
         threads, pool = 1, runtime.pool
         if plan.chunks > 1:
             threads = min(plan.chunks, library.threads())

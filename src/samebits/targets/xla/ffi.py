@@ -55,7 +55,7 @@ def _call_whole(*operands: Array, program: Program) -> list[Array]:
     ]
     aliases = {register: i for i, register in enumerate(order) if register < program.arity}
     aliases |= {argument: order.index(result) for result, argument in program.recycled.items()}
-    plan = Plan(program, host(), in_place=True)
+    plan = Plan(program, host(), in_place=True, threads=JAX.threads())
     _threads.value = max(
         _threads.value, runtime_for(host()).reserve(min(JAX.threads(), plan.chunks))
     )
