@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import sys
 from typing import Any
 
 import array_api_compat
 import numpy as np
 
 from samebits.arrays.library import NUMPY, Library
+from samebits.arrays.modules import imported
 
 _by_type: dict[type, Library] = {np.ndarray: NUMPY}
 
@@ -19,7 +19,7 @@ def find_library(value: object) -> Library | None:
     library = _by_type.get(type(value))
     if library is not None:
         return library
-    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
+    torch, jax = imported("torch"), imported("jax")
     if isinstance(value, np.ndarray | np.generic):
         library = NUMPY
     elif torch is not None and isinstance(value, torch.Tensor):

@@ -7,7 +7,6 @@ import ctypes
 import functools
 import operator
 import os
-import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
@@ -15,6 +14,7 @@ import numpy as np
 
 from samebits.arrays import dtypes
 from samebits.arrays.memory import Region, extent
+from samebits.arrays.modules import imported
 
 Array: TypeAlias = Any
 """An array of NumPy, torch, JAX or any library that follows the array API standard."""
@@ -278,13 +278,13 @@ def differ(a: Shape, b: Shape) -> bool:
 
 def under_dynamo() -> bool:
     """Whether `torch.compile` is tracing the caller."""
-    torch = sys.modules.get("torch")
+    torch = imported("torch")
     return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
 def within_compile() -> bool:
     """Whether `torch.compile` would trace what the caller calls, even if it skips the caller."""
-    torch = sys.modules.get("torch")
+    torch = imported("torch")
     return torch is not None and bool(
         torch.compiler.is_dynamo_compiling()
         or torch._C._dynamo.eval_frame.get_eval_frame_callback()
@@ -293,4 +293,4 @@ def within_compile() -> bool:
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     """Under `torch.compile`, `function` as a break in the graph, with all that it calls."""
-    return sys.modules["torch"].compiler.disable(function)  # type: ignore[no-any-return]
+    return imported("torch").compiler.disable(function)  # type: ignore[no-any-return]

@@ -5,13 +5,13 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, Self, TypeAlias
 
 import optree
 
 from samebits.arrays.finding import find_library
+from samebits.arrays.modules import imported
 
 Tree: TypeAlias = Any
 """Nested dicts, lists and tuples, or any node that JAX knows, with arrays for leaves."""
@@ -78,7 +78,7 @@ class Structure:
 def flatten(tree: Tree) -> tuple[list[Any], Structure]:
     """The leaves of a tree, with the keys of dicts in sorted order, and its structure."""
     leaves, definition = optree.tree_flatten(tree)
-    arrays, jax = _unboxed(leaves), sys.modules.get("jax")
+    arrays, jax = _unboxed(leaves), imported("jax")
     if jax is None or all(map(find_library, arrays)):
         names = _optree_names(definition)
     else:  # The tree may hold nodes that are registered with JAX alone, such as Flax's.
@@ -91,7 +91,7 @@ def flatten(tree: Tree) -> tuple[list[Any], Structure]:
 
 def _without_variables(jax: Any, tree: Tree, paths: list[Any]) -> list[Any]:
     """The paths without the step into a variable of Flax, which shows it to `init` alone."""
-    nnx = sys.modules.get("flax.nnx")
+    nnx = imported("flax.nnx")
     if nnx is None:
         return paths
     nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, nnx.Variable))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 from samebits.arrays import arguments, dtypes
 from samebits.arrays.finding import find_library, library_of
 from samebits.arrays.library import NUMPY, Array, Library, Shape, under_dynamo
+from samebits.arrays.modules import imported
 from samebits.autodiff.tape import untracked
 from samebits.targets.program import Spec
 
@@ -52,7 +52,7 @@ def _refuse(name: str, value: Any) -> Library:
 def beside(first: Any, name: str, indices: Any) -> Array:
     """What `adopt` makes of some indices, in a way that Dynamo can trace."""
     if under_dynamo():
-        return sys.modules["torch"].as_tensor(indices, device=first.device)
+        return imported("torch").as_tensor(indices, device=first.device)
     arrays = {"The first array": untracked(first), name: indices}
     adopt(arrays, [name])
     return arrays[name]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from samebits.arrays import dtypes, trees
 from samebits.arrays.finding import find_library
 from samebits.arrays.library import Library
+from samebits.arrays.modules import imported
 from samebits.arrays.trees import Structure, Tree
 from samebits.checkpoint import elements
 from samebits.checkpoint.elements import Form, Host
@@ -80,7 +80,7 @@ def readable_leaves(tree: Tree) -> dict[str, Leaf]:
 
 
 def _leaf(value: Any, label: str) -> Leaf:
-    jax, distributed = sys.modules.get("jax"), sys.modules.get("torch.distributed.tensor")
+    jax, distributed = imported("jax"), imported("torch.distributed.tensor")
     leaf: Leaf
     if type(value) in _NUMBERS:
         leaf = _NumberLeaf(value)

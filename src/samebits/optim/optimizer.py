@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 import types
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 from samebits.arrays import arguments, interrupts, trees
 from samebits.arrays.finding import find_library, library_of
 from samebits.arrays.library import NUMPY, Array, under_dynamo, untraced
+from samebits.arrays.modules import imported
 from samebits.arrays.trees import Tree
 from samebits.optim import settings
 from samebits.optim.flat import FlatState
@@ -176,7 +176,7 @@ class Optimizer:
 
 def _concrete(weight: Any) -> Any:
     """Zeros in place of a mere shape, sharded as it says."""
-    jax = sys.modules.get("jax")
+    jax = imported("jax")
     return jax.numpy.zeros_like(weight) if jax and type(weight) is jax.ShapeDtypeStruct else weight
 
 

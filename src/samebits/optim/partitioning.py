@@ -6,13 +6,13 @@ the scales of int8 moments have at most the first.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import optree
 
 from samebits.arrays.library import Array
+from samebits.arrays.modules import imported
 from samebits.arrays.trees import Structure, Tree
 
 _NNX_KEYS = ("out_sharding", "optimizer_sharding", "sharding_names")
@@ -20,7 +20,7 @@ _NNX_KEYS = ("out_sharding", "optimizer_sharding", "sharding_names")
 
 def are_possible(structure: Structure) -> bool:
     """Whether a tree of this structure may have annotations. Only JAX flattens Flax's nodes."""
-    return "flax" in sys.modules and not isinstance(structure.definition, optree.PyTreeSpec)
+    return imported("flax") is not None and not isinstance(structure.definition, optree.PyTreeSpec)
 
 
 def copied(source: Tree, tree: Tree) -> Tree:
@@ -34,12 +34,12 @@ def fitted(params: Tree, tree: Tree) -> Tree:
 
 
 def _is_box(node: object) -> bool:
-    nnx, meta = sys.modules.get("flax.nnx"), sys.modules["flax.core.meta"]
+    nnx, meta = imported("flax.nnx"), imported("flax.core.meta")
     return isinstance(node, (meta.Partitioned, nnx.Variable) if nnx else meta.Partitioned)
 
 
 def _map(function: Callable[[Any, Any], Any], source: Tree, tree: Tree) -> Tree:
-    jax = sys.modules["jax"]
+    jax = imported("jax")
     boxes = list(filter(_is_box, jax.tree.leaves(source, is_leaf=_is_box)))
     nodes, definition = jax.tree.flatten(tree, is_leaf=_is_box)
     if len(boxes) != sum(map(_is_box, nodes)):
@@ -50,13 +50,13 @@ def _map(function: Callable[[Any, Any], Any], source: Tree, tree: Tree) -> Tree:
 
 def _holding(box: Any, other: Any) -> Any:
     """A new box like the first, around what the other holds."""
-    flatten = sys.modules["jax"].tree.flatten
+    flatten = imported("jax").tree.flatten
     content = flatten(other, is_leaf=lambda node: node is not other)[0]
     return flatten(box, is_leaf=lambda node: node is not box)[1].unflatten(content)
 
 
 def _fitted(param: Any, other: Any) -> Any:
-    box, leaves = _holding(param, other), sys.modules["jax"].tree.leaves
+    box, leaves = _holding(param, other), imported("jax").tree.leaves
     for weight, array in zip(leaves(param)[:1], leaves(box), strict=False):
         if array.shape[: weight.ndim] == weight.shape:
             continue
@@ -72,6 +72,6 @@ def _cut(annotation: Any, array: Array) -> Any:
     """Scales in a matrix have their weight's rows. Anything else is replicated."""
     annotation = getattr(annotation, "sharding", annotation)  # A Format's layout cannot fit.
     if hasattr(annotation, "spec"):
-        return annotation.update(spec=sys.modules["jax"].P(*_cut(annotation.spec, array)))
+        return annotation.update(spec=imported("jax").P(*_cut(annotation.spec, array)))
     rows: Sequence[Any] = annotation[:1] if array.ndim == 2 else ()
     return (*rows, *[None] * (array.ndim - len(rows)))

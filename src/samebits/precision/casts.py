@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ import optree
 from samebits.arrays import dtypes
 from samebits.arrays.finding import find_library
 from samebits.arrays.library import Array, under_dynamo
+from samebits.arrays.modules import imported
 from samebits.arrays.trees import Box, Tree
 from samebits.autodiff.function import function
 from samebits.graph.value import Value
@@ -25,7 +25,7 @@ def _same(x: Value) -> Value:
 def is_array(x: object) -> bool:
     """Whether `x` is an array of any library."""
     if under_dynamo():
-        return isinstance(x, sys.modules["torch"].Tensor)
+        return isinstance(x, imported("torch").Tensor)
     return find_library(x) is not None
 
 
@@ -72,14 +72,14 @@ def _children(tree: Tree) -> tuple[list[Any], Callable[[list[Any]], Tree]]:
         return list(tree.values()), lambda new: dict(zip(tree, new, strict=True))
     if tree is None or isinstance(tree, int | float | str):
         return [], kind
-    if "torch" in sys.modules:  # It knows the outputs of Hugging Face's models, for one.
-        pytree = sys.modules["torch"].utils._pytree
+    torch = imported("torch")
+    if torch is not None:  # It knows the outputs of Hugging Face's models, for one.
+        pytree = torch.utils._pytree
         if not pytree.tree_is_leaf(tree):
             leaves, spec = pytree.tree_flatten(tree)
             return leaves, spec.unflatten
     if under_dynamo():
         return [], kind
-    leaves, structure = (
-        sys.modules["jax"].tree if "jax" in sys.modules else optree.pytree
-    ).flatten(tree, is_leaf=lambda node: node is not tree)
+    trees = jax.tree if (jax := imported("jax")) else optree.pytree
+    leaves, structure = trees.flatten(tree, is_leaf=lambda node: node is not tree)
     return ([], kind) if len(leaves) == 1 and leaves[0] is tree else (leaves, structure.unflatten)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import threading
 from typing import Any
 
 from samebits.arrays import dtypes
 from samebits.arrays.library import under_dynamo
+from samebits.arrays.modules import imported
 from samebits.precision.names import dtype_name
 
 ABSENT, OFF = "", "off"
@@ -49,7 +49,7 @@ class autocast(contextlib.ContextDecorator):
 
     def __enter__(self) -> None:
         key = None
-        if not under_dynamo() and "jax" in sys.modules:
+        if not under_dynamo() and imported("jax"):
             key = _jax_context()(self._dtype)
             key.__enter__()
         _thread.outer = current(), key, getattr(_thread, "outer", None)
@@ -64,7 +64,7 @@ class autocast(contextlib.ContextDecorator):
 def _jax_context() -> Any:
     """What makes the scope a part of the key of `jax.jit`'s caches."""
     return _contexts.get("jax") or _contexts.setdefault(
-        "jax", sys.modules["jax"].make_user_context(ABSENT)
+        "jax", imported("jax").make_user_context(ABSENT)
     )
 
 

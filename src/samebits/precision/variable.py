@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import sys
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import numpy as np
 from samebits.arrays import arguments, dtypes
 from samebits.arrays.finding import find_library, library_of
 from samebits.arrays.library import Array, Shape, under_dynamo
+from samebits.arrays.modules import imported
 from samebits.arrays.trees import Box
 from samebits.autodiff.vjp import add
 from samebits.precision import scope
@@ -37,7 +37,7 @@ class Variable(Box):
         if not under_dynamo():
             library_of(self.array, "A variable's array")
             self.autocast = arguments.flag("autocast", self.autocast)
-            for library in {"jax", "torch"} & sys.modules.keys():
+            for library in filter(imported, ("jax", "torch")):
                 _register(library)
 
     def _reads_as(self) -> str:
@@ -59,7 +59,7 @@ class Variable(Box):
         if name == dtypes.name_of(self.array.dtype):
             return self.array.dtype
         if under_dynamo():
-            return getattr(sys.modules["torch"], name)
+            return getattr(imported("torch"), name)
         return library_of(self.array, "The variable").dtype(name)
 
     @property
@@ -99,7 +99,7 @@ class Variable(Box):
     def _from_python(self, value: Any, dtype: str) -> Array:
         wide = dtypes.compute_dtype(dtype) if dtype in dtypes.FLOATS else dtype
         if under_dynamo():
-            torch = sys.modules["torch"]
+            torch = imported("torch")
             array = torch.tensor(value, dtype=getattr(torch, wide), device=self.array.device)
             return array if array.ndim else array.expand(self.shape)
         host = np.asarray(value)
@@ -129,7 +129,7 @@ def _unflatten(autocast: bool, children: Any) -> Variable:
 
 @functools.cache
 def _register(library: str) -> None:
-    module = sys.modules[library]
+    module = imported(library)
     if library == "jax":
         module.tree_util.register_pytree_node(Variable, _flatten, _unflatten)
     else:

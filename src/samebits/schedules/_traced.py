@@ -9,7 +9,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, ParamSpec
 
@@ -17,6 +16,7 @@ import numpy as np
 
 from samebits.arrays import arguments, dtypes
 from samebits.arrays.library import Array
+from samebits.arrays.modules import imported
 from samebits.schedules._formulas import Join
 from samebits.schedules._schedule import Position, Schedule
 
@@ -47,7 +47,7 @@ class TracedSchedule(Schedule):
     tracers: tuple[Array, ...]
 
     def __call__(self, step: Any, *, dtype: Any = None, compiled: bool = True) -> Any:
-        jax = sys.modules["jax"]
+        jax = imported("jax")
         name = "float32" if dtype is None else dtypes.name_of(dtype)
         steps = jax.numpy.asarray(list(step) if isinstance(step, range) else step)
         rates = jax.ShapeDtypeStruct(steps.shape, arguments.choice("dtype", name, dtypes.WIDE))
@@ -109,7 +109,7 @@ def joined(schedules: Sequence[Schedule], boundaries: tuple[int, ...]) -> Traced
 
 
 def _is_tracer(value: object) -> bool:
-    return "jax" in sys.modules and isinstance(value, sys.modules["jax"].core.Tracer)
+    return (jax := imported("jax")) is not None and isinstance(value, jax.core.Tracer)
 
 
 def _refuse_derivative(*_: object) -> NoReturn:

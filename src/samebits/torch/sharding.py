@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from samebits.arrays import dtypes
+from samebits.arrays.modules import imported
 from samebits.arrays.torch import TORCH
 from samebits.graph.node import BLOCK, Level
 from samebits.optim import control
@@ -30,7 +30,8 @@ _MODULE = "torch.distributed.tensor"
 
 def is_distributed(x: object) -> bool:
     """Whether `x` is a DTensor."""
-    return _MODULE in sys.modules and isinstance(x, sys.modules[_MODULE].DTensor)
+    module = imported(_MODULE)
+    return module is not None and isinstance(x, module.DTensor)
 
 
 def has_peers() -> bool:
@@ -45,7 +46,8 @@ def whole(x: Any) -> Any:
 
 def flat_type(weights: Sequence[torch.Tensor]) -> type[FlatState]:
     """The kind of flat state for these weights."""
-    sharded = _MODULE in sys.modules and sys.modules[_MODULE].DTensor in set(map(type, weights))
+    module = imported(_MODULE)
+    sharded = module is not None and module.DTensor in set(map(type, weights))
     return ShardedState if sharded else FlatState
 
 
@@ -82,7 +84,7 @@ class _RowSplit:
             return _RowSplit()
         mesh, placements = x.device_mesh, tuple(x.placements)
         axes = [i for i, placement in enumerate(placements) if not placement.is_replicate()]
-        rows = sys.modules[_MODULE].Shard
+        rows = imported(_MODULE).Shard
         if len(axes) > 1 or any(type(placements[i]) is not rows or placements[i].dim for i in axes):
             raise ValueError(
                 f"{label} is placed as {placements}, which is not supported. Use Replicate(), and "
@@ -125,7 +127,7 @@ class _RowSplit:
         if self.mesh is None:
             return part
         stride = torch.empty(shape, device="meta").stride()
-        return sys.modules[_MODULE].DTensor.from_local(
+        return imported(_MODULE).DTensor.from_local(
             part, self.mesh, self.placements, shape=torch.Size(shape), stride=stride
         )
 
