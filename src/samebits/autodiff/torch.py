@@ -37,7 +37,8 @@ def run(call: Call, operands: Sequence[Any]) -> Sequence[Tensor]:
     needs_rules = has_tangents or torch_modes.is_transformed()  # An op has only reverse mode.
     if is_watched and (torch_modes.is_functionalized() or not needs_rules):
         return _as_op(call, operands)
-    return _Rules.apply(call, *operands)  # type: ignore[no-any-return]
+    rules = _Rules if is_watched else _PlainRules
+    return rules.apply(call, *operands)  # type: ignore[no-any-return]
 
 
 def _over_batch(call: Call, operands: Sequence[Any], axes: Sequence[int | None]) -> list[Tensor]:
@@ -89,6 +90,18 @@ class _Rules(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, axes: Any, call: Call, *operands: Any) -> Any:
         return tuple(_over_batch(call, operands, axes[1:])), 0
+
+
+class _PlainRules(_Rules):
+    """Only transforms need `setup_context`, for which torch inspects a signature at each call."""
+
+    setup_context = staticmethod(torch.autograd.Function.setup_context)
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        output = _Rules.forward(*inputs)
+        _Rules.setup_context(ctx, inputs, output)
+        return output
 
 
 def _save(
