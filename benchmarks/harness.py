@@ -12,6 +12,10 @@ PAUSE = 0.02
 """Seconds between turns, for the last rival's worker threads to stop spinning."""
 
 DEVICE = os.environ.get("BENCHMARK_DEVICE", "cpu")
+GRAPHS = os.environ.get("BENCHMARK_GRAPHS") == "1"
+"""Whether CUDA graphs of the calls are timed, which leaves out all the work of the host."""
+CALLS_A_GRAPH = 10
+"""So many that launching the graph takes less time than the shortest kernels."""
 
 
 @dataclasses.dataclass
@@ -28,6 +32,7 @@ class Race:
     turns: int = 15
     before: Callable[[], object] | None = None
     """What runs, untimed, right before each call."""
+    can_be_captured: bool = True
 
 
 def now():
@@ -57,6 +62,21 @@ def median_times(*rivals, turns=15, before=None, seconds_a_turn=0.03):
                 rival()
             record.append((now() - start) / count)
     return [statistics.median(record) for record in times]
+
+
+def replay_times(*rivals, turns):
+    """As `median_times`, from CUDA graphs. The current stream must not be the default one."""
+    import torch
+
+    graphs = [torch.cuda.CUDAGraph() for _ in rivals]
+    for rival, graph in zip(rivals, graphs, strict=True):
+        for _ in range(3):
+            rival()
+        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+            for _ in range(CALLS_A_GRAPH):
+                rival()
+    times = median_times(*(graph.replay for graph in graphs), turns=turns)
+    return [seconds / CALLS_A_GRAPH for seconds in times]
 
 
 def bandwidth():

@@ -13,7 +13,8 @@ import sys
 
 import harness
 
-ON_ANY_DEVICE = ["adamw", "step", "rules", "softmax", "functions", "numerics"]
+IN_GRAPHS = ["adamw", "step", "softmax", "functions"]
+ON_ANY_DEVICE = [*IN_GRAPHS, "rules", "numerics"]
 SUITES = [*ON_ANY_DEVICE, "jax", "schedules"]
 
 
@@ -23,6 +24,10 @@ def measure(suites, threads, only):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
     limit = harness.bandwidth()
     place = f"{threads} thread{'s' * (threads > 1)}" if on_cpu else harness.DEVICE
+    if harness.GRAPHS:  # A backward pass runs on the stream of its forward pass.
+        cuda = importlib.import_module("torch").cuda
+        cuda.set_stream(cuda.Stream(harness.DEVICE))
+        place += ", replaying graphs"
     print(f"\n{place}, memory at {limit / 1e9:.0f} GB/s\n")
     print("| Work | Fastest peer | Ours, ms | Peer, ms | Speed | Aim | Of bandwidth |")
     print("|---" * 7 + "|")
@@ -32,7 +37,13 @@ def measure(suites, threads, only):
             if not re.search(only, race.work):
                 continue
             rivals = race.ours, *race.peers.values()
-            ours, *theirs = harness.median_times(*rivals, turns=race.turns, before=race.before)
+            if not harness.GRAPHS:
+                ours, *theirs = harness.median_times(*rivals, turns=race.turns, before=race.before)
+            elif race.can_be_captured and not race.before:
+                ours, *theirs = harness.replay_times(*rivals, turns=race.turns)
+            else:
+                print(f"| {race.work} | cannot be captured {'| ' * 5}|")
+                continue
             peer, name = min(zip(theirs, race.peers, strict=True))
             target = race.target and (race.target if on_cpu else min(race.target, 1.0))
             aim = f"{target:.2g}{' missed' * (peer / ours < target)}" if target else ""
@@ -47,15 +58,19 @@ def main():
     parser.add_argument("--threads", type=int, nargs="+", help="by default 1 and 2 on a CPU")
     parser.add_argument("--device", default="cpu", help="a device of torch, such as cuda")
     parser.add_argument("--only", default="", help="run only the work whose name has this pattern")
+    parser.add_argument("--graphs", action="store_true", help="time replays of CUDA graphs")
     args = parser.parse_args()
-    allowed = SUITES if args.device == "cpu" else ON_ANY_DEVICE
+    if args.graphs and not args.device.startswith("cuda"):
+        parser.error("--graphs needs --device cuda")
+    allowed = SUITES if args.device == "cpu" else IN_GRAPHS if args.graphs else ON_ANY_DEVICE
     for suite in set(args.suites) - set(allowed):
-        parser.error(f"there is no suite {suite!r} for {args.device}")
+        parser.error(f"there is no suite {suite!r} for {args.device}{' in graphs' * args.graphs}")
     if "BENCHMARK_DEVICE" in os.environ:
         measure(args.suites or allowed, int(os.environ["OMP_NUM_THREADS"]), args.only)
         return
     for threads in args.threads or ([1, 2] if args.device == "cpu" else [1]):
         settings = {"OMP_NUM_THREADS": str(threads), "BENCHMARK_DEVICE": args.device}
+        settings["BENCHMARK_GRAPHS"] = str(int(args.graphs))
         subprocess.run([sys.executable, *sys.argv], env=os.environ | settings, check=True)
 
 

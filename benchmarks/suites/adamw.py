@@ -4,7 +4,7 @@ import random
 from functools import partial
 
 import torch
-from harness import DEVICE, Race
+from harness import DEVICE, GRAPHS, Race
 
 import samebits.torch
 
@@ -26,6 +26,10 @@ def parameters(shapes, dtype):
     return params
 
 
+def fused(params):
+    return torch.optim.AdamW(params, fused=True, capturable=GRAPHS)
+
+
 def compiled(optimizer):
     torch.compiler.reset()
     return torch.compile(lambda: optimizer.step())
@@ -34,7 +38,7 @@ def compiled(optimizer):
 def against_torch(work, shapes, dtype, target, bytes_each=None, compiles=False, **options):
     """`bytes_each` is what a step reads and writes for a parameter."""
     ours = samebits.torch.AdamW(parameters(shapes, dtype), **options)
-    peers = {"torch fused": torch.optim.AdamW(parameters(shapes, dtype), fused=True).step}
+    peers = {"torch fused": fused(parameters(shapes, dtype)).step}
     if compiles:
         peers["torch.compile"] = compiled(torch.optim.AdamW(parameters(shapes, dtype)))
     size = sum(p.numel() for p in ours.param_groups[0]["params"])
@@ -46,9 +50,8 @@ def against_torchao():
 
     ours = samebits.torch.AdamW(parameters(LARGE, torch.bfloat16), **SEVEN_BYTES)
     peer = AdamW8bit(parameters(LARGE, torch.bfloat16))
-    return Race(
-        "AdamW bf16, 7 bytes, 32M", ours.step, {"torchao AdamW8bit": peer.step}, 1.0, turns=3
-    )
+    peers = {"torchao AdamW8bit": peer.step}
+    return Race("AdamW bf16, 7 bytes, 32M", ours.step, peers, 1.0, turns=3, can_be_captured=False)
 
 
 def after_backward(dtype, **options):

@@ -48,9 +48,8 @@ def cross_entropy(peer_name, peer, target):
 def tiny(library):
     x = torch.ones(4, 8)
     ours = partial(sb.softmax, x.numpy() if library == "NumPy" else x)
-    return Race(
-        f"softmax of a tiny {library} array", ours, {"torch": partial(torch.softmax, x, -1)}
-    )
+    peers = {"torch": partial(torch.softmax, x, -1)}
+    return Race(f"softmax of a tiny {library} array", ours, peers, can_be_captured=False)
 
 
 def races():

@@ -7,7 +7,7 @@ from harness import DEVICE, Race
 
 import samebits as sb
 import samebits.torch
-from suites.adamw import LARGE, PARAMETERS, parameters
+from suites.adamw import LARGE, PARAMETERS, fused, parameters
 
 
 def three_calls(dtype):
@@ -15,7 +15,7 @@ def three_calls(dtype):
     params = parameters(LARGE, dtype)
     masters = params if dtype is torch.float32 else parameters(LARGE, torch.float32)
     # With a scale of 1 the same gradients can serve every step. It takes the same work.
-    opt, scaler = torch.optim.AdamW(masters, fused=True), torch.amp.GradScaler(DEVICE, 1.0)
+    opt, scaler = fused(masters), torch.amp.GradScaler(DEVICE, 1.0)
     scaler.scale(torch.ones((), device=DEVICE))
 
     @torch.no_grad()
