@@ -45,8 +45,10 @@ def widening(stored: str, wide: str) -> Kernel:
 @functools.cache
 def narrowing(wide: str, stored: str, finishes: bool) -> Kernel:
     """From "x", a sum, to what is stored. A finished one is +0 if it is zero or subnormal."""
-    x = _read("x", wide)
-    return _kernel(cast(x + 0.0 if finishes else x, stored), flushes=finishes)
+    x, smallest = _read("x", wide), 2.0 ** dtypes.FORMATS[wide].min_exponent
+    if finishes:
+        x = where(abs(x) < smallest, 0, x)
+    return _kernel(cast(x, stored), flushes=wide == "float64" != stored)
 
 
 @functools.cache

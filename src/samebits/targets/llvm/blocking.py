@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from samebits.arrays import dtypes
 from samebits.targets.kinds import OUT, A, B, Group, Layout, Product, Run, size_of
-from samebits.targets.llvm.chains import BAND, PITCH, Tile
+from samebits.targets.llvm.chains import BAND, DEPTH, PITCH, Tile
 from samebits.targets.llvm.panels import Job, Mover, Way, lanes_of
 from samebits.targets.llvm.products import SLACK, TABLES, Record
+from samebits.targets.llvm.streams import Stream
 from samebits.targets.machine import Machine
 
 _CYCLES_A_CHUNK = 100_000
@@ -17,8 +18,7 @@ _CYCLES_A_CHUNK = 100_000
 _MOST_ROWS = 22 * BAND
 _TERMS = 256
 _RIGHT = 1 << 19
-_FEW_TERMS, _FEW_COLUMNS = 256, 16
-_WIDE_TERMS, _WIDE_COLUMNS = 16, 256
+_STREAMED = 1 << 12
 
 
 class Blocking(NamedTuple):
@@ -27,7 +27,7 @@ class Blocking(NamedTuple):
     order: Sequence[int]
     """Which of its views is each of those of `layout`, where the factors may have changed sides."""
     layout: Layout
-    movers: Sequence[Mover | None]
+    movers: Sequence[Mover | Stream | None]
     tiles: Sequence[Tile]
     record: Record[int]
     """Without the offsets of its tables."""
@@ -48,7 +48,7 @@ def blocking(
     batch, rows, columns = map(size_of, how.layout[1:4])
 
     jobs = Job.LOAD, Job.LOAD, Job.FINISH if product.finishes else Job.STORE, Job.LOAD, Job.ADD
-    movers = [
+    movers: list[Mover | Stream | None] = [
         Mover(job, way, dtype, wide) if (dtype := stored[view]) else None
         for job, way, view in zip(jobs, how.ways, order, strict=True)
     ]
@@ -56,14 +56,15 @@ def blocking(
     widths = range(1, min(how.vectors, -(-columns // size)) + 1)
     tiles = [Tile(how.rows, width, wide, how.by_rows, skips) for width in widths]
 
-    if rows > how.rows:
-        term_block = _even(terms, _TERMS, 1 if terms <= _TERMS else 16)
+    if how.streams and isinstance(right_mover := movers[B], Mover):
+        movers[B] = Stream(right_mover, tiles[0])
+        most = size if right_mover.way is Way.ACROSS else _STREAMED
+        term_block, column_block = _even(terms, DEPTH, 16), _even(columns, most, size)
+    else:
+        term_block = _even(terms, _TERMS, 16)
         most = _RIGHT * machine.lanes // 16 // (max(term_block, 128) * itemsize)
         column_block = _even(columns, most, size * how.vectors)
-    elif how.ways[B] is Way.ACROSS:  # Each element is used at once, so memory sets the pace.
-        term_block, column_block = _even(terms, _FEW_TERMS, 16), min(columns, _FEW_COLUMNS)
-    else:
-        term_block, column_block = _even(terms, _WIDE_TERMS, 1), _even(columns, _WIDE_COLUMNS, size)
+    tiles, height = ([], how.rows) if how.streams else (tiles * bool(terms), BAND)
     row_block = _even(rows, _MOST_ROWS, BAND)
     wanted = min(threads, max(1, int(batch * how.cycles // _CYCLES_A_CHUNK)))
     row_block, column_block = _shared(batch, rows, row_block, columns, column_block, wanted, size)
@@ -74,7 +75,10 @@ def blocking(
 
     groups, vector = -(-column_block // size), size * itemsize
     table_size = 8 * _up(max(batch_block, row_block, column_block, term_block) + SLACK, 8)
-    group_step, band = (term_block + size | 1) * vector, (groups * BAND + size) * vector
+    group_step, band = (
+        (term_block + size | 1) * vector * (not how.streams),
+        (groups * height + size) * vector,
+    )
     left = table_size * len(TABLES)
     right = left + _up((BAND + size) * PITCH * itemsize, 64)
     sums, band_step = right + _up(groups * group_step, 64), band * (terms > term_block)
@@ -82,7 +86,7 @@ def blocking(
         *[0] * 6,
         *(batch, rows, columns, product.terms.start, terms),
         *(batch_block, row_block, column_block, term_block, how.rows, how.vectors, how.by_rows),
-        *(table_size, left, right, group_step, sums, band_step),
+        *(how.streams, table_size, left, right, group_step, sums, height * vector, band_step),
     )
     workspace = _up(sums + band + band_step * (-(-row_block // BAND) - 1), 64)
     chunk = units if wanted == 1 else units_a_chunk
@@ -102,6 +106,7 @@ class _Ways:
         moves = [by_rows if self.by_rows else by_terms, _way(B, layout.terms, layout.columns, size)]
         moves += [_way(view, layout.rows, layout.columns, size) for view in (OUT, 3, 4)]
         self.ways = [way for _, way in moves]
+        self.streams = rows <= tallest and self.ways[B] is not Way.APART
         groups = -(-columns // size)
         tiles = -(-rows // self.rows) * -(-groups // self.vectors)
         steps = max(_up(rows, self.rows) * groups / 2, 4 * tiles)  # Each waits for the one before.

@@ -19,7 +19,7 @@ DEPTH = 512
 """The most terms in a panel."""
 PITCH = DEPTH + 16
 """From row to row of a left panel that lies by rows. One that lies by terms has a `BAND`."""
-_UNROLLED, _AHEAD = 2, 6
+_UNROLLED = 2
 
 
 class Tile(NamedTuple):
@@ -89,17 +89,10 @@ class _Writer:
                 (self.right + self.group_step * i).pointer, term.local, self.size * self.bytes
             )
             columns.append(f.load(place, self.element, self.size))
-        row_step, term_step = (PITCH, 1) if tile.by_rows else (1, BAND)
-        first = f.at(self.left.pointer, term.local, term_step * self.bytes)
         for row in range(tile.rows):
-            left = f.splat(f.load(f.at(first, row * row_step, self.bytes), self.element), self.size)
+            left = left_of(f, tile, self.left, row, term, self.size)
             for i, right in enumerate(columns):
-                old = self.cells[row, i].get()
-                new = f.intrinsic("fma", left, right, old)
-                if skips:
-                    is_zero = f.op("fcmp oeq", left if skips == "left" else right, self.zeros)
-                    new = f.select(is_zero, old, new)
-                self.cells[row, i].set(new)
+                step(f, self.cells[row, i], left, right, skips)
 
     def _has_nan(self) -> Local:
         f, sums = self.f, [cell.get() for cell in self.cells.values()]
@@ -108,6 +101,25 @@ class _Writer:
         ]
         lanes = functools.reduce(functools.partial(f.op, "or"), pairs)
         return f.op("icmp ne", f.reshape(lanes, f"i{self.size}", 0), 0)
+
+
+def left_of(f: Routine, tile: Tile, panel: Word, row: int, term: Word, lanes: int) -> Local:
+    """An element of the left panel, in every lane."""
+    (row_step, term_step), size = (
+        (PITCH, 1) if tile.by_rows else (1, BAND),
+        dtypes.itemsize(tile.wide),
+    )
+    place = f.at(f.at(panel.pointer, term.local, term_step * size), row * row_step, size)
+    return f.splat(f.load(place, element_of(tile.wide)), lanes)
+
+
+def step(f: Routine, sums: Cell, left: Local, right: Local, skips: str) -> None:
+    """Take a term into a vector of chains."""
+    new = f.intrinsic("fma", left, right, old := sums.get())
+    if skips:
+        factor = left if skips == "left" else right
+        new = f.select(f.op("fcmp oeq", factor, factor._replace(name="zeroinitializer")), old, new)
+    sums.set(new)
 
 
 @contextlib.contextmanager

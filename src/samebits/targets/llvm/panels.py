@@ -20,7 +20,7 @@ from samebits.targets.llvm.ir import Local, Routine, element_of, literal, vector
 from samebits.targets.llvm.words import Procedure, Word
 from samebits.targets.machine import Machine
 
-_LINES = 16
+LINES = 16
 """So many are read side by side, which keeps as many reads from memory on their way."""
 
 
@@ -58,7 +58,7 @@ class Mover(NamedTuple):
 
     def routines(self, machine: Machine) -> list[Routine]:
         """Its code."""
-        return [_Writer(self, machine).write()]
+        return [MoverWriter(self, machine).write()]
 
 
 def lanes_of(machine: Machine, wide: str) -> int:
@@ -78,7 +78,9 @@ def converted(f: Routine, kernel: Kernel, machine: Machine, x: Local) -> Local:
     return values[kernel.roots[0]]
 
 
-class _Writer:
+class MoverWriter:
+    """Writes a mover's function."""
+
     def __init__(self, mover: Mover, machine: Machine) -> None:
         self.f = Procedure("move", "panel group_step line_step array lines count lanes width")
         self.mover, self.machine, self.size = mover, machine, lanes_of(machine, mover.wide)
@@ -88,13 +90,14 @@ class _Writer:
         self.spacing = 2 if mover.way is Way.ALTERNATE else 1
 
     def write(self) -> Routine:
+        """The function."""
         {Way.ACROSS: self._across, Way.APART: self._apart}.get(self.mover.way, self._along)()
         return self.f
 
     def _along(self) -> None:
         f, size = self.f, self.size
-        with f.spans(self.count, _LINES) as (first, count):
-            for lane, run in self._runs(self.lanes, self.width, in_groups=True):
+        with f.spans(self.count, LINES) as (first, count):
+            for lane, run in self.runs(self.lanes, self.width, in_groups=True):
                 room = (lane + (run or size) < self.width).choose(
                     run or size, (lane * -1 - 1) % size + 1
                 )
@@ -104,21 +107,21 @@ class _Writer:
                     if self.stores:
                         self._store(self._read(own), place, run)
                     else:  # The last group is filled up with zeros, which cost no time.
-                        self._write(self._load(place, run), own, run and room)
+                        self._write(self.load(place, run), own, run and room)
 
     def _across(self) -> None:
         f, size = self.f, self.size
         with f.spans(self.width, size) as (lane, _):
-            for line, run in self._runs(self.lines, self.count, in_groups=False):
+            for line, run in self.runs(self.lines, self.count, in_groups=False):
                 start = self.array + self.lines[line]
                 places = [start + self.lanes[lane + i] for i in range(size)]
                 own = [self._in_panel(line + i, lane) for i in range(size)]
                 if self.stores:  # Backward, since the lanes past the last share its place.
-                    vectors = _transposed(f, list(map(self._read, own)))
+                    vectors = transposed(f, list(map(self._read, own)))
                     for x, place in zip(reversed(vectors), reversed(places), strict=True):
                         self._store(x, place, run)
                 else:
-                    vectors = _transposed(f, [self._load(place, run) for place in places])
+                    vectors = transposed(f, [self.load(place, run) for place in places])
                     for x, place in zip(vectors, own, strict=True):
                         self._write(x, place, None)
 
@@ -132,7 +135,7 @@ class _Writer:
             else:
                 self._write(self._widened(f.gather(start, offsets, element)), own, None)
 
-    def _runs(self, table: Word, end: Word, in_groups: bool) -> Iterator[tuple[Word, Word | None]]:
+    def runs(self, table: Word, end: Word, in_groups: bool) -> Iterator[tuple[Word, Word | None]]:
         """Code for each run of neighbours: once for a whole vector, and once with a length."""
         f, size, cell = self.f, self.size, self.f.variable(literal(0))
         step = self.spacing * dtypes.itemsize(self.mover.stored)
@@ -165,7 +168,8 @@ class _Writer:
             x = self.f.op("fadd", self._read(place), x)
         self.f.store_array(x, place.pointer, count and count.local)
 
-    def _load(self, place: Word, run: Word | None) -> Local:
+    def load(self, place: Word, run: Word | None) -> Local:
+        """A vector of the array, in the compute dtype. Past a `run` it has zeros."""
         f, size, element = self.f, self.size, element_of(self.mover.stored)
         if self.spacing == 1:
             return self._widened(f.load_array(place.pointer, element, size, run and run.local))
@@ -190,7 +194,7 @@ class _Writer:
         return converted(self.f, chains.narrowing(wide, stored, job is Job.FINISH), self.machine, x)
 
 
-def _transposed(f: Routine, vectors: list[Local]) -> list[Local]:
+def transposed(f: Routine, vectors: list[Local]) -> list[Local]:
     """Rounds that interleave pairs: within 128 bits first, where every CPU has instructions."""
     size = len(vectors)
     block = min(size, 4 if vectors[0].element == "float" else 2)

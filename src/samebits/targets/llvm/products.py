@@ -48,12 +48,15 @@ class Record(NamedTuple, Generic[T]):
     tile_rows: T
     tile_vectors: T
     by_rows: T
+    streams: T
+    """Whether the mover of the right factor is a `Stream`, and there are no tiles."""
     # The rest is where things lie in the workspace, which begins with the tables of offsets.
     table_size: T
     left: T
     right: T
     group_step: T
     sums: T
+    sums_step: T
     band_step: T
     """From the sums of a band to those of the next: 0 if each is finished at once."""
 
@@ -132,7 +135,8 @@ class _Writer:
             with f.provided(depth > 0):
                 with f.provided(item.equals(0) | (depth < r.terms)):
                     self._fill("terms", r.term_axes, r.first_term + term, depth)
-                block = self.tables["terms", B], depth, self.tables["columns", B], columns
+            block = self.tables["terms", B], depth, self.tables["columns", B], columns
+            with f.provided((depth > 0) & r.streams.equals(0)):
                 move(B, right, r.group_step, vector_bytes, *block)
             with f.spans(rows, BAND) as (row, height):
                 sums = f.workspace + r.sums + row // BAND * r.band_step
@@ -140,9 +144,7 @@ class _Writer:
 
                 def move_sums(view: int, height: Word) -> None:
                     lines, lanes = self.tables["rows", view] + row * 8, self.tables["columns", view]
-                    move(
-                        view, sums, BAND * vector_bytes, vector_bytes, lines, height, lanes, columns
-                    )
+                    move(view, sums, r.sums_step, vector_bytes, lines, height, lanes, columns)
 
                 with f.provided(term.equals(0) & self._has(START)):
                     move_sums(START, padded)
@@ -154,8 +156,16 @@ class _Writer:
                         otherwise()
                         move(A, left, vector_bytes, BAND * self.bytes, *terms, *own)
                 goes_on = ((term > 0) | self._has(START)).choose(1, 0)
-                with f.provided((depth > 0) | goes_on.equals(0)):
+                with f.either(((depth > 0) & r.streams.equals(0)).local) as otherwise:
                     self._tiles(left, right, sums, height, columns, depth, goes_on)
+                    otherwise()
+                    with f.provided(goes_on.equals(0)):
+                        f.clear(
+                            sums.pointer,
+                            ((columns + self.size - 1) // self.size * r.sums_step).local,
+                        )
+                    with f.provided(depth > 0):
+                        move(B, sums, r.sums_step, left, *block)
                 with f.provided((term + depth).equals(r.terms)):
                     with f.provided(self._has(ADDEND)):
                         move_sums(ADDEND, height)
