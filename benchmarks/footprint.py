@@ -11,7 +11,7 @@ import time
 
 
 def in_new_process(function, *args, **environment):
-    command = [sys.executable, __file__, function.__name__, json.dumps(args)]
+    command = [sys.executable, sys.argv[0], function.__name__, json.dumps(args)]
     return json.loads(subprocess.check_output(command, env=os.environ | environment))
 
 

@@ -1,5 +1,7 @@
 """Times rivals in turns, so that a change in the machine's mood hits them all alike."""
 
+import concurrent.futures
+import ctypes
 import dataclasses
 import gc
 import os
@@ -33,6 +35,8 @@ class Race:
     before: Callable[[], object] | None = None
     """What runs, untimed, right before each call."""
     can_be_captured: bool = True
+    flops: int | None = None
+    """The operations of our call, if arithmetic is what bounds it."""
 
 
 def now():
@@ -77,6 +81,27 @@ def replay_times(*rivals, turns):
                 rival()
     times = median_times(*(graph.replay for graph in graphs), turns=turns)
     return [seconds / CALLS_A_GRAPH for seconds in times]
+
+
+def peak(threads):
+    """The CPU's float32 operations a second, in multiply-adds that wait for nothing."""
+    from samebits.targets.llvm import ir
+    from samebits.targets.machine import host
+
+    f, chains, turns = ir.Routine("peak", {"numbers": "ptr"}), host().registers * 3 // 4, 1 << 22
+    places = [f.at(f.parameters[0], i, 4 * host().lanes) for i in range(chains + 1)]
+    x, *sums = (f.variable(f.load(place, "float", host().lanes)) for place in places)
+    with f.loop(ir.literal(0), ir.literal(turns)):
+        for total in sums:
+            total.set(f.intrinsic("fma", x.get(), x.get(), total.get()))
+    for total, place in zip(sums, places, strict=False):
+        f.store(total.get(), place)
+    code = host().compile(ir.module(f))
+    run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code.address("peak"))
+    zeros = [ctypes.create_string_buffer(4096) for _ in range(threads)]
+    with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+        (seconds,) = median_times(lambda: list(pool.map(run, zeros)))
+    return 2 * threads * turns * chains * host().lanes / seconds
 
 
 def bandwidth():

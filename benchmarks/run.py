@@ -1,4 +1,4 @@
-"""Prints each kernel beside its fastest peer, and beside the bandwidth of the memory.
+"""Prints each kernel beside its fastest peer, and beside the limit of the memory or the CPU.
 
 Each number of threads gets a process of its own, held to that many cores, since JAX has no
 other setting for its threads.
@@ -13,7 +13,7 @@ import sys
 
 import harness
 
-IN_GRAPHS = ["adamw", "step", "softmax", "functions"]
+IN_GRAPHS = ["adamw", "step", "softmax", "functions", "products", "layers"]
 ON_ANY_DEVICE = [*IN_GRAPHS, "rules", "numerics"]
 SUITES = [*ON_ANY_DEVICE, "jax", "schedules"]
 
@@ -22,14 +22,15 @@ def measure(suites, threads, only):
     on_cpu = harness.DEVICE == "cpu"
     if on_cpu and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
-    limit = harness.bandwidth()
+    limit, peak = harness.bandwidth(), on_cpu and harness.peak(threads)
     place = f"{threads} thread{'s' * (threads > 1)}" if on_cpu else harness.DEVICE
+    place += f", arithmetic at {peak / 1e9:.0f} GFLOP/s" * on_cpu
     if harness.GRAPHS:  # A backward pass runs on the stream of its forward pass.
         cuda = importlib.import_module("torch").cuda
         cuda.set_stream(cuda.Stream(harness.DEVICE))
         place += ", replaying graphs"
     print(f"\n{place}, memory at {limit / 1e9:.0f} GB/s\n")
-    print("| Work | Fastest peer | Ours, ms | Peer, ms | Speed | Aim | Of bandwidth |")
+    print("| Work | Fastest peer | Ours, ms | Peer, ms | Speed | Aim | Of the limit |")
     print("|---" * 7 + "|")
     for suite in suites:
         for make in importlib.import_module(f"suites.{suite}").races():
@@ -48,6 +49,7 @@ def measure(suites, threads, only):
             target = race.target and (race.target if on_cpu else min(race.target, 1.0))
             aim = f"{target:.2g}{' missed' * (peer / ours < target)}" if target else ""
             share = f"{race.traffic / ours / limit:.0%}" if race.traffic else ""
+            share = f"{race.flops / ours / peak:.0%}" if race.flops and peak else share
             cells = f"{ours * 1e3:.3g} | {peer * 1e3:.3g} | {peer / ours:.2f} | {aim} | {share}"
             print(f"| {race.work} | {name} | {cells} |", flush=True)
 

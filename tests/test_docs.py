@@ -25,10 +25,11 @@ MODULES = [
 ]
 PUBLIC = {
     "samebits": """LossScale Numerics Optimizer OptimizerState Plateau PlateauState Policy Variable
-        adagrad adam adamw autocast cross_entropy cross_entropy_and_grad digest function gelu
-        layer_norm lion load log_softmax log_softmax_backward logsumexp logsumexp_backward mean ops
-        plateau rms_norm rmsprop rule save schedules sgd sigmoid silu softmax softmax_backward
-        softmin softmin_backward sum tanh vjp""",
+        adagrad adam adamw attention autocast conv cross_entropy cross_entropy_and_grad digest
+        embedding function gelu layer_norm linear linear_cross_entropy lion load log_softmax
+        log_softmax_backward logsumexp logsumexp_backward matmul mean ops plateau rms_norm rmsprop
+        rule save schedules sgd sigmoid silu softmax softmax_backward softmin softmin_backward sum
+        tanh vjp""",
     "samebits.schedules": "Schedule constant cosine exponential from_config join linear wsd",
     "samebits.ops": """Value bias_correction clip cos erf exp expm1 is_finite is_nan log log1p max
         maximum mean min minimum power round_to sigmoid sign sin sqrt stop_gradient sum tanh

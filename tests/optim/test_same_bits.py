@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import samebits as sb
 from samebits.arrays import dtypes
-from samebits.targets.llvm.plan import CHUNK
+from samebits.targets.llvm.tables import CHUNK
 
 from support import (
     HOSTS,

@@ -195,6 +195,10 @@ def formula(name):
     return lambda *given: getattr(sb, name)(*given[:-1], compiled=given[-1])
 
 
+def attention(q, k, v, mask, scale, compiled):
+    return sb.attention(q, k, v, mask=mask, scale=scale, compiled=compiled)
+
+
 def plateau(value, compiled):
     machine = sb.plateau(compiled=compiled)
     return machine.update(machine.init(), value)
@@ -213,6 +217,12 @@ FUNCTIONS = {
     "vjp": (lambda x, grad, compiled: sb.vjp(sb.softmax, x, compiled=compiled)[1](grad), "x x"),
     "logsumexp_backward": (backward("logsumexp_backward"), "x row"),
     **{x: (loss(x), "x labels number") for x in ("cross_entropy", "cross_entropy_and_grad")},
+    "matmul": (formula("matmul"), "x vector"),
+    "linear": (formula("linear"), "x square vector"),
+    "conv": (formula("conv"), "heads window vector"),
+    "embedding": (formula("embedding"), "square labels"),
+    "attention": (attention, "heads heads heads square number"),
+    "linear_cross_entropy": (formula("linear_cross_entropy"), "x square labels"),
     **{name: (stepped(name, False), "x x number") for name in RULES},
     "in place": (stepped("adamw", True), "x x number"),
     "a bias": (stepped("sgd", False), "number number number"),
@@ -239,6 +249,7 @@ USUAL = {
     "cross_entropy_and_grad",
     "rms_norm",
     "sum",
+    "linear",
 }
 """One of each kind. The others share their way to the gate."""
 
@@ -254,6 +265,10 @@ def inputs(roles, shape, seed):
     makers = {
         "x": lambda: np.float32(rng.normal(size=shape)),
         "row": lambda: np.float32(rng.normal(size=shape[:-1])),
+        "vector": lambda: np.float32(rng.normal(size=shape[-1])),
+        "square": lambda: np.float32(rng.normal(size=shape[-1:] * 2)),
+        "heads": lambda: np.float32(rng.normal(size=(2, *shape[-1:] * 2))),
+        "window": lambda: np.float32(rng.normal(size=(*shape[-1:] * 2, 2))),
         "mask": lambda: rng.random(shape) < 0.8,
         "labels": lambda: np.int32(rng.integers(1, shape[-1], shape[:-1])),
         "number": lambda: np.float32(rng.uniform(0.5, 1)),

@@ -135,6 +135,46 @@ def test_no_row_kernel_touches_memory_outside_its_arrays():
     assert set(run_script(FENCES + code)) == {"True"}
 
 
+def test_no_product_touches_memory_outside_its_arrays(full):
+    code = f"""
+        def run(f, *arrays, **options):
+            y, pullback = sb.vjp(f, *arrays, **options)
+            print(all(np.isfinite(x).all() for x in pullback(fenced(y, at_end)) if x is not None))
+        for at_end in (False, True):
+            for dtype in [ml_dtypes.bfloat16, np.float32, np.float64][: {3 if full else 1}]:
+                ones = lambda *shape: fenced(np.ones(shape, dtype), at_end)
+                for m, k, n in [(1, 17, 33), (9, 1, 1), (50, 33, 17)]:
+                    run(sb.linear, ones(m, k), ones(n, k), ones(n))
+                    run(sb.matmul, ones(k, m).T, ones(k, 2 * n - 1)[:, ::2])
+                    run(sb.embedding, ones(m, k), fenced(np.full(n, m - 1), at_end))
+                run(sb.conv, ones(2, 3, 5, 35), ones(9, 3, 3, 3), stride=2)
+                run(sb.conv, ones(2, 3, 7), ones(3, 1, 2), ones(3), padding=1, groups=3)
+                mask = fenced(np.ones(19, bool), at_end)
+                run(sb.attention, ones(2, 9, 5), ones(1, 19, 5), ones(1, 19, 3), mask=mask)
+                labels = fenced(np.full(9, 18), at_end)
+                run(sb.linear_cross_entropy, ones(9, 5), ones(19, 5), labels)
+    """
+    assert set(run_script(FENCES + code)) == {"True"}
+
+
+def test_no_call_holds_all_the_windows_scores_or_logits():
+    code = """
+        import resource
+        peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+        ones = lambda *shape: np.ones(shape, np.float32)
+        for f, arrays, options in [  # Each of those would take at least 500 MB.
+            (sb.conv, [ones(1, 1, 1 << 17), ones(1, 1, 1000)], {"padding": 1}),
+            (sb.attention, [ones(1, 11_500, 1)] * 3, {"causal": True}),
+            (sb.linear_cross_entropy, [ones(4096, 1), ones(32_000, 1), [0] * 4096], {}),
+        ]:
+            before = peak()
+            y, pullback = sb.vjp(f, *arrays, **options)
+            pullback(y)
+            print(peak() - before)
+    """
+    assert max(map(int, run_script(code))) < 150
+
+
 def test_changing_shapes_and_rates_leak_no_memory_and_no_kernels(full):
     code = f"""
         import gc, resource

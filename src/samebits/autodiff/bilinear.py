@@ -85,13 +85,15 @@ class Bilinear(Operation):
                     continue
                 if not is_last or (total and result.role == BIAS):
                     target = program.scratch(work.wide, work.lengths(result, register))
-                self._term(work, result.role, term, target, total)
+                self._term(work, result, term, target, total)
                 total = target
             if total is not out:
                 program.launches.append(program.checked(Product(out, work.wide, start=total)))
 
-    def _term(self, work: Work, role: str, term: list[Port], out: View, total: View | None) -> None:
-        program = work.program
+    def _term(
+        self, work: Work, result: Port, term: list[Port], out: View, total: View | None
+    ) -> None:
+        program, role = work.program, result.role
         if len(term) > 1:
             views = {port.role: work.view(port) for port in term} | {role: out}
             order = [*self.parameters.arrays, RESULT]
@@ -100,7 +102,7 @@ class Bilinear(Operation):
         addend = work.view(term[0], for_kernels=role == BIAS)
         if role == BIAS:
             lengths = work.lengths(term[0], addend.register)
-            add_up(program, addend, lengths, out, work.wide)
+            add_up(program, addend, lengths, out, work.wide, result.axes)
             addend = out
         if total or role != BIAS:
             launch = Product(out, work.wide, start=total, addend=addend)

@@ -124,7 +124,8 @@ class Call(Task):
         for i, axis in enumerate(axes):
             if axis is not None:
                 shapes[i] = batched(self.trace.operands[i], shapes[i])
-                given[i] = xp.reshape(xp.moveaxis(given[i], axis, 0), shapes[i])
+                order = axis, *(k for k in range(given[i].ndim) if k != axis)
+                given[i] = xp.reshape(xp.permute_dims(given[i], order), shapes[i])
         rows = Rows((size, *self.rows.shape), tuple(axis + 1 for axis in self.rows.axes))
         results = tuple(map(batched, self.trace.results, self.results))
         call = dataclasses.replace(self, rows=rows, operands=tuple(shapes), results=results)

@@ -74,6 +74,16 @@ class Operation(Function):
         """Add the launches of a call, or of a derivative's."""
         raise NotImplementedError
 
+    def _within_a_formula(self, given: dict[str, Any], options: dict[str, Any], dtype: Any) -> Any:
+        raise TypeError(
+            f"A formula sees one element, so it cannot call {self.title}. Call it on arrays."
+        )
+
+    @property
+    def title(self) -> str:
+        """The name of the public function."""
+        return self.__name__.lstrip("_")
+
     def prepare(
         self, axes: object, specs: Mapping[str, Spec], flags: Flags, dtype: Any, compiled: bool
     ) -> Call:
@@ -139,13 +149,13 @@ class _Once(Trace):
         return [Value(make("gradient", grads[0].dtype, sources, i)) for i in wanted]
 
     def _pullback(self, wanted: tuple[int, ...], hinted: bool) -> Trace:
-        if self.steps:
-            raise TypeError(self._flaw_of(()))
-        return super()._pullback(wanted, hinted)
+        """`torch.func.grad` asks for the pullback of a pullback, although it never runs that."""
+        trace = super()._pullback(wanted, hinted)
+        return dataclasses.replace(trace, flaw=self._flaw_of(())) if self.steps else trace
 
     def _flaw_of(self, tangents: Sequence[Port]) -> str:
         return (
-            f"{self.function.__name__.lstrip('_')} has first derivatives in reverse mode only. "
+            f"{self.function.title} has first derivatives in reverse mode only. "
             f"For any other, {self.function.unfused}."
         )
 

@@ -132,10 +132,17 @@ def packed(program: Program, view: View, lengths: Lengths) -> View:
     return whole
 
 
-def add_up(program: Program, terms: View, lengths: Lengths, out: View, dtype: str) -> None:
-    """Sum `terms` along the axes that `out` lacks, as `samebits.sum` would."""
+def add_up(
+    program: Program,
+    terms: View,
+    lengths: Lengths,
+    out: View,
+    dtype: str,
+    kept: Sequence[Name] = (),
+) -> None:
+    """Sum `terms` as `samebits.sum` would, along the axes that `out` lacks and are not `kept`."""
     names = list(lengths)
-    summed = tuple(i for i, name in enumerate(names) if out.length(name) != lengths[name])
+    summed = tuple(i for i, name in enumerate(names) if name not in (*out.axes, *kept))
     steps = in_turn(Rows(tuple(lengths.values()), summed))
     for rows in steps:
         own, row = dict(zip(names, rows.shape, strict=False)), [names[i] for i in rows.axes]

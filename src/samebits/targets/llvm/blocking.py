@@ -2,101 +2,122 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+import math
+import operator
 from typing import NamedTuple
 
 from samebits.arrays import dtypes
-from samebits.targets.kinds import OUT, A, B, Group, Layout, Product, Run, size_of
+from samebits.targets.kinds import ADDEND, OUT, START, A, B, Group, Layout, Product, Run, size_of
 from samebits.targets.llvm.chains import BAND, DEPTH, PITCH, Tile
 from samebits.targets.llvm.panels import Job, Mover, Way, lanes_of
-from samebits.targets.llvm.products import SLACK, TABLES, Record
+from samebits.targets.llvm.products import SLACK, TABLES, Driver, Record
+from samebits.targets.llvm.stages import NOWHERE
 from samebits.targets.llvm.streams import Stream
+from samebits.targets.llvm.tables import Tables
 from samebits.targets.machine import Machine
 
 _CYCLES_A_CHUNK = 100_000
 """Less work than this is not worth waking another thread."""
 _MOST_ROWS = 22 * BAND
 _TERMS = 256
-_RIGHT = 1 << 19
+_RIGHT = 1 << 13
+"""Floats in a panel of the right factor, for each lane: half of such a CPU's second cache."""
 _STREAMED = 1 << 12
+"""Columns of a stream that reads along them."""
 
 
-class Blocking(NamedTuple):
-    """How a product is run."""
+def add_product(tables: Tables, product: Product) -> None:
+    """Add a launch to a plan."""
+    program, wide, terms = tables.program, product.dtype, len(product.terms)
+    layout = product.layout(lambda register: program.strides(register, tables.strides))
+    if not all(map(size_of, layout[1:4])):
+        return
+    plain, turned = (_Ways(x, terms, wide, tables.machine) for x in (layout, _transposed(layout)))
+    how, (a, b, *sums) = min(plain, turned, key=lambda x: x.cycles), product.views
+    views, side = ([a, b, *sums], "left") if how is plain else ([b, a, *sums], "right")
+    stored = [view and program.specs[view.register].dtype for view in views]
 
-    order: Sequence[int]
-    """Which of its views is each of those of `layout`, where the factors may have changed sides."""
-    layout: Layout
-    movers: Sequence[Mover | Stream | None]
-    tiles: Sequence[Tile]
-    record: Record[int]
-    """Without the offsets of its tables."""
-    units: int
-    units_a_chunk: int
-    workspace: int
-
-
-def blocking(
-    product: Product, layout: Layout, stored: Sequence[str | None], machine: Machine, threads: int
-) -> Blocking:
-    """The blocking for a product whose views have these dtypes."""
-    wide, terms = product.dtype, len(product.terms)
-    size, itemsize = lanes_of(machine, wide), dtypes.itemsize(wide)
-    ways = [_Ways(x, terms, size, machine) for x in (layout, _transposed(layout))]
-    is_turned = ways[1].cycles < ways[0].cycles
-    how, order = ways[is_turned], (B, A, 2, 3, 4) if is_turned else (A, B, 2, 3, 4)
-    batch, rows, columns = map(size_of, how.layout[1:4])
-
+    tile = Tile(how.rows, 1, wide, how.by_rows, side * product.skips)
     jobs = Job.LOAD, Job.LOAD, Job.FINISH if product.finishes else Job.STORE, Job.LOAD, Job.ADD
-    movers: list[Mover | Stream | None] = [
-        Mover(job, way, dtype, wide) if (dtype := stored[view]) else None
-        for job, way, view in zip(jobs, how.ways, order, strict=True)
+    movers = [(NOWHERE, 0)] * len(views)
+    for i, (view, dtype) in enumerate(zip(views, stored, strict=True)):
+        if view and dtype:
+            mover = Mover(jobs[i], how.ways[i], dtype, wide)
+            part = Stream(mover, tile) if how.streams and i == B else mover
+            movers[i] = tables.start(view), tables.number(part)
+    widest = min(how.vectors, -(-size_of(how.layout.columns) // how.size))
+    widths = range(1, widest + 1) if terms and not how.streams else ()
+    tiles = [tables.number(tile._replace(vectors=width)) for width in widths]
+    sizes = [dtypes.itemsize(dtype or wide) for dtype in stored]
+    axes = [
+        tables.add_axes([(n, *map(operator.mul, strides, sizes)) for n, strides in group])
+        for group in how.layout[1:]
     ]
-    skips = ("right" if is_turned else "left") * product.skips
-    widths = range(1, min(how.vectors, -(-columns // size)) + 1)
-    tiles = [Tile(how.rows, width, wide, how.by_rows, skips) for width in widths]
 
-    if how.streams and isinstance(right_mover := movers[B], Mover):
-        movers[B] = Stream(right_mover, tiles[0])
-        most = size if right_mover.way is Way.ACROSS else _STREAMED
-        term_block, column_block = _even(terms, DEPTH, 16), _even(columns, most, size)
+    blocks = _blocks(how, tables.machine, tables.threads)
+    places, workspace = _places(how, blocks, dtypes.itemsize(wide))
+    counts = *map(size_of, how.layout[1:4]), product.terms.start, terms
+    shape = how.rows, how.vectors, how.by_rows, how.streams
+    record = [tables.add(movers), tables.add(tiles), *axes, *counts, *blocks, *shape, *places]
+    units = math.prod(-(-count // block) for count, block in zip(counts[:3], blocks, strict=False))
+    tables.need_workspace(workspace)
+    chunk = max(1, int(_CYCLES_A_CHUNK * units // (counts[0] * how.cycles)))
+    tables.stage_of(Driver(wide), Record._make(record), units, chunk)
+
+
+class _Blocks(NamedTuple):
+    batch: int
+    rows: int
+    columns: int
+    terms: int
+
+
+def _blocks(how: _Ways, machine: Machine, threads: int) -> _Blocks:
+    batch, rows, columns = map(size_of, how.layout[1:4])
+    if how.streams:
+        most = how.size if how.ways[B] is Way.ACROSS else _STREAMED
+        depth, width = _even(how.terms, DEPTH, 16), _even(columns, most, how.size)
     else:
-        term_block = _even(terms, _TERMS, 16)
-        most = _RIGHT * machine.lanes // 16 // (max(term_block, 128) * itemsize)
-        column_block = _even(columns, most, size * how.vectors)
-    tiles, height = ([], how.rows) if how.streams else (tiles * bool(terms), BAND)
-    row_block = _even(rows, _MOST_ROWS, BAND)
-    wanted = min(threads, max(1, int(batch * how.cycles // _CYCLES_A_CHUNK)))
-    row_block, column_block = _shared(batch, rows, row_block, columns, column_block, wanted, size)
-    blocks = -(-rows // row_block) * -(-columns // column_block)
-    batch_block = min(batch, 256, max(1, int(_CYCLES_A_CHUNK * blocks // how.cycles)))
-    units = blocks * -(-batch // batch_block)
-    units_a_chunk = max(1, int(_CYCLES_A_CHUNK * units // (batch * how.cycles)))
+        depth = _even(how.terms, _TERMS, 16)
+        most = _RIGHT * machine.lanes // max(depth, 128) * how.size
+        width = _even(columns, most // machine.lanes, how.size * how.vectors)
+    threads = min(threads, max(1, int(batch * how.cycles // _CYCLES_A_CHUNK)))
 
-    groups, vector = -(-column_block // size), size * itemsize
-    table_size = 8 * _up(max(batch_block, row_block, column_block, term_block) + SLACK, 8)
-    group_step, band = (
-        (term_block + size | 1) * vector * (not how.streams),
-        (groups * height + size) * vector,
-    )
+    def smaller(whole: int, block: int, unit: int) -> list[int]:
+        counts = range(-(-whole // block), -(-whole // block) + threads)
+        return [min(block, _up(-(-whole // count), unit)) for count in counts]
+
+    def cycles(block: tuple[int, int]) -> float:
+        """Smaller blocks leave threads idle for less long, but need more packing."""
+        units = batch * -(-rows // block[0]) * -(-columns // block[1])
+        return -(-units // threads) * (math.prod(block) / 2 + 12 * sum(block))
+
+    heights = smaller(rows, _even(rows, _MOST_ROWS, BAND), 8)
+    height, width = min(itertools.product(heights, smaller(columns, width, how.size)), key=cycles)
+    items = int(_CYCLES_A_CHUNK // how.cycles) if (height, width) == (rows, columns) else 1
+    return _Blocks(max(1, min(batch, 256, items)), height, width, depth)
+
+
+def _places(how: _Ways, blocks: _Blocks, itemsize: int) -> tuple[list[int], int]:
+    """The end of a `Record`, and the size of the workspace. A mover may write a vector too far."""
+    groups, vector = -(-blocks.columns // how.size), how.size * itemsize
+    height = how.rows if how.streams else BAND
+    table_size = 8 * _up(max(blocks) + SLACK, 8)
+    group_step = 0 if how.streams else (blocks.terms + how.size | 1) * vector
+    band = (groups * height + how.size) * vector
     left = table_size * len(TABLES)
-    right = left + _up((BAND + size) * PITCH * itemsize, 64)
-    sums, band_step = right + _up(groups * group_step, 64), band * (terms > term_block)
-    record = Record(
-        *[0] * 6,
-        *(batch, rows, columns, product.terms.start, terms),
-        *(batch_block, row_block, column_block, term_block, how.rows, how.vectors, how.by_rows),
-        *(how.streams, table_size, left, right, group_step, sums, height * vector, band_step),
-    )
-    workspace = _up(sums + band + band_step * (-(-row_block // BAND) - 1), 64)
-    chunk = units if wanted == 1 else units_a_chunk
-    return Blocking(order, how.layout, movers, tiles, record, units, chunk, workspace)
+    right = left + BAND * PITCH * itemsize
+    sums, band_step = right + _up(groups * group_step, 64), band * (how.terms > blocks.terms)
+    end = sums + band + band_step * ((blocks.rows - 1) // BAND)
+    return [table_size, left, right, group_step, sums, height * vector, band_step], end
 
 
 class _Ways:
     """The tile and the movers for a layout, with a guess at the cycles that an item takes."""
 
-    def __init__(self, layout: Layout, terms: int, size: int, machine: Machine) -> None:
+    def __init__(self, layout: Layout, terms: int, wide: str, machine: Machine) -> None:
+        self.terms, self.size = terms, (size := lanes_of(machine, wide))
         self.layout, rows, columns = layout, size_of(layout.rows), size_of(layout.columns)
         tallest, self.vectors = (8, 3) if machine.registers == 32 else (4, 3)
         self.rows = min(tallest, 1 << (rows - 1).bit_length())
@@ -104,7 +125,7 @@ class _Ways:
         by_terms = _way(A, layout.terms, layout.rows, size, transposes=False)
         self.by_rows = by_rows[0] <= by_terms[0]
         moves = [by_rows if self.by_rows else by_terms, _way(B, layout.terms, layout.columns, size)]
-        moves += [_way(view, layout.rows, layout.columns, size) for view in (OUT, 3, 4)]
+        moves += [_way(view, layout.rows, layout.columns, size) for view in (OUT, START, ADDEND)]
         self.ways = [way for _, way in moves]
         self.streams = rows <= tallest and self.ways[B] is not Way.APART
         groups = -(-columns // size)
@@ -144,27 +165,6 @@ def _transposed(layout: Layout) -> Layout:
 
     (a, b, *rest), batch, rows, columns, terms = layout
     return Layout((b, a, *rest), *map(swapped, (batch, columns, rows, terms)))
-
-
-def _shared(
-    batch: int, rows: int, row_block: int, columns: int, column_block: int, threads: int, size: int
-) -> tuple[int, int]:
-    """Smaller blocks, if those leave threads idle for less long than their packing takes."""
-
-    def cycles(blocks: tuple[int, int]) -> float:
-        height, width = blocks
-        units = batch * -(-rows // height) * -(-columns // width)
-        return -(-units // threads) * (height * width / 2 + 12 * (height + width))
-
-    def smaller(whole: int, block: int, unit: int) -> list[int]:
-        count = -(-whole // block)
-        return [
-            block,
-            *(min(block, _up(-(-whole // (count + i)), unit)) for i in range(1, threads)),
-        ]
-
-    heights, widths = smaller(rows, row_block, 8), smaller(columns, column_block, size)
-    return min(((height, width) for height in heights for width in widths), key=cycles)
 
 
 def _even(whole: int, most: int, unit: int) -> int:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from typing import Generic, NamedTuple, TypeVar
 
 from samebits.arrays import dtypes
 from samebits.graph import chains
+from samebits.targets.kinds import Gather, Scatter
 from samebits.targets.llvm.chains import keeping_subnormals
 from samebits.targets.llvm.ir import Local, Routine, element_of, literal
 from samebits.targets.llvm.panels import converted, lanes_of
-from samebits.targets.llvm.stages import WordStage
+from samebits.targets.llvm.stages import FRAME, NOWHERE, WordStage
+from samebits.targets.llvm.tables import CHUNK, Tables
 from samebits.targets.llvm.words import Word
 from samebits.targets.machine import Machine
 
@@ -27,6 +30,23 @@ class Record(NamedTuple, Generic[T]):
     table_rows: T
     count: T  # type: ignore[assignment]
     width: T
+
+
+def add_stages(tables: Tables, launch: Gather | Scatter) -> None:
+    """Add a launch to a plan."""
+    registers = launch.table, launch.indices, launch.rows
+    table, indices, rows = (tables.program.specs[register] for register in registers)
+    count, width = math.prod(table.shape[:-1]), table.shape[-1]
+    entries, sizes = list(map(tables.place, registers)), [count, indices.size, width]
+    chunk = CHUNK // (width + 1) + 1
+    if isinstance(launch, Gather):
+        gathering = Gathering(dtypes.itemsize(table.dtype))
+        tables.stage_of(gathering, [*entries, NOWHERE, *sizes], indices.size, chunk)
+        return
+    record = [*entries, tables.derive(FRAME, tables.reserve(4 * (count + indices.size))), *sizes]
+    tables.need_workspace(2 * (width + tables.machine.lanes) * dtypes.itemsize(launch.dtype))
+    tables.stage_of(Linking(), record, 1, 1)
+    tables.stage_of(Summing(rows.dtype, launch.dtype, table.dtype), record, count, chunk)
 
 
 class _Stage(WordStage):
@@ -69,11 +89,9 @@ class Gathering(NamedTuple):
 class Linking(NamedTuple):
     """Makes a list of the indices that name each row, in their order. -1 ends it."""
 
-    name: str = "link"
-
     def routines(self, machine: Machine) -> list[Routine]:
         """Its code."""
-        f = _Stage(self.name)
+        f = _Stage("link")
         f.clear(f.links.pointer, (f.r.table_rows * 4).local, byte=-1)
         with f.each(0, f.r.count) as done:
             i = f.r.count - 1 - done

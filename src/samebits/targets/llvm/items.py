@@ -12,8 +12,6 @@ from samebits.targets.machine import Machine
 
 T = TypeVar("T")
 
-MOST_VIEWS = 32
-
 
 class Record(NamedTuple, Generic[T]):
     """The offsets of tables, and then numbers."""
@@ -21,7 +19,6 @@ class Record(NamedTuple, Generic[T]):
     plan: T
     entries: T
     axes: T
-    views: T
     threads: T
     """For the stages of an item."""
 
@@ -29,15 +26,15 @@ class Record(NamedTuple, Generic[T]):
 class Items(NamedTuple):
     """The function of the stage."""
 
-    name: str = "items"
+    views: int
 
     def routines(self, machine: Machine) -> list[Routine]:
         """Its code."""
-        f = WordStage(self.name)
+        f = WordStage("items")
         r: Record[Word] = f.record.record(Record)
-        inputs, offset = Word(f, f.stack(8 * MOST_VIEWS)), Word(f, f.stack(8 * (1 + SLACK)))
+        inputs, offset = Word(f, f.stack(8 * self.views)), Word(f, f.stack(8 * (1 + SLACK)))
         with f.each(f.begin, f.end) as item:
-            with f.each(0, r.views) as view:
+            with f.each(0, Word(f, self.views)) as view:
                 fill_offsets(f, offset, f.table(r.axes), view, item, 1)
                 inputs[view] = f.addresses[f.table(r.entries)[view]] + offset[0]
             plan, known = f.table(r.plan), f.addresses

@@ -166,13 +166,13 @@ class MoverWriter:
     def _write(self, x: Local, place: Word, count: Word | None) -> None:
         if self.mover.job is Job.ADD:
             x = self.f.op("fadd", self._read(place), x)
-        self.f.store_array(x, place.pointer, count and count.local)
+        self.f.store_array(x, place.pointer, _count(count))
 
     def load(self, place: Word, run: Word | None) -> Local:
         """A vector of the array, in the compute dtype. Past a `run` it has zeros."""
         f, size, element = self.f, self.size, element_of(self.mover.stored)
         if self.spacing == 1:
-            return self._widened(f.load_array(place.pointer, element, size, run and run.local))
+            return self._widened(f.load_array(place.pointer, element, size, _count(run)))
         both = f.load_array(
             place.pointer, element, 2 * size, ((run or Word(f, size)) * 2 - 1).local
         )
@@ -181,7 +181,7 @@ class MoverWriter:
     def _store(self, x: Local, place: Word, run: Word | None) -> None:
         f, x = self.f, self._narrowed(x)
         if self.spacing == 1:
-            f.store_array(x, place.pointer, run and run.local)
+            f.store_array(x, place.pointer, _count(run))
         else:
             spread = f.shuffle(x, x, [i // 2 for i in range(2 * self.size)])
             f.store_array(spread, place.pointer, ((run or Word(f, self.size)) * 2).local, every=2)
@@ -192,6 +192,10 @@ class MoverWriter:
     def _narrowed(self, x: Local) -> Local:
         job, _, stored, wide = self.mover
         return converted(self.f, chains.narrowing(wide, stored, job is Job.FINISH), self.machine, x)
+
+
+def _count(run: Word | None) -> Local | None:
+    return run.local if run else None
 
 
 def transposed(f: Routine, vectors: list[Local]) -> list[Local]:

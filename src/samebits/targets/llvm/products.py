@@ -132,9 +132,8 @@ class _Writer:
 
         with f.spans((r.terms > 0).choose(r.terms, 1), r.term_block) as (term, _):
             depth = (r.terms - term).at_most(r.term_block)
-            with f.provided(depth > 0):
-                with f.provided(item.equals(0) | (depth < r.terms)):
-                    self._fill("terms", r.term_axes, r.first_term + term, depth)
+            with f.provided(depth > 0), f.provided(item.equals(0) | (depth < r.terms)):
+                self._fill("terms", r.term_axes, r.first_term + term, depth)
             block = self.tables["terms", B], depth, self.tables["columns", B], columns
             with f.provided((depth > 0) & r.streams.equals(0)):
                 move(B, right, r.group_step, vector_bytes, *block)
