@@ -24,6 +24,7 @@ nav:
       - Your own rule: rules.md
       - Schedules and plateau: schedules.md
       - Functions and gradients: functions.md
+      - Products, convolution, attention: products.md
       - Softmax and cross-entropy: softmax.md
       - Policies and autocast: policies.md
       - Arrays, modes, interruptions: arrays.md

@@ -1,4 +1,4 @@
-"""How the products' time and memory grow, forward and backward. Each row has a process of its own."""
+"""How the products' time and memory grow, forward and backward, each in a process of its own."""
 
 import json
 import sys

@@ -22,7 +22,7 @@ RESNET_18 = [
     (256, 512, 14, 1, 2),
     (512, 512, 7, 3, 1),
 ]
-"""Channels in and out, the input's side, the window's side and the stride, of each distinct layer."""
+"""Of each kind of layer: channels in and out, the input's side, the window's, and the stride."""
 
 
 def race(work, ours, theirs, shapes, target, view=lambda x: x, turns=7):

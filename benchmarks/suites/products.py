@@ -44,7 +44,8 @@ def layer(name, way, dtype):
 def one_row(inputs, outputs, is_transposed, dtype):
     shape = (outputs, inputs) if is_transposed else (inputs, outputs)
     x, weight = (randn(each, DTYPES[dtype]) for each in ((1, inputs), shape))
-    work = f"One row, weight {'[out, in]' if is_transposed else '[in, out]'} {shape[0]}x{shape[1]}, {dtype}"
+    order = "[out, in]" if is_transposed else "[in, out]"
+    work = f"One row, weight {order} {shape[0]}x{shape[1]}, {dtype}"
     return race(work, x, weight.T if is_transposed else weight, 0.85, traffic=weight.nbytes)
 
 
