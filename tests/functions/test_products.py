@@ -413,7 +413,7 @@ def test_mistakes(call, error, message):
 )
 def test_code_for_other_systems_has_vector_multiply_adds(triple, cpu, features, instruction):
     other = machine.Machine(triple, cpu, features)
-    tile = other.assembly(ir.module(*tiles.Tile(4, 3, "float32", True, "").routines(other)))
+    tile = other.assembly(ir.module(*tiles.Tile(4, 3, "float32", 1, "").routines(other)))
     assert tile.count(instruction) >= 12
     driver = other.assembly(ir.module(*products.Driver("float32").routines(other)))
     assert ("FPCR" if other.is_arm else "ldmxcsr") in driver

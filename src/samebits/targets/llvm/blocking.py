@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from samebits.arrays import dtypes
 from samebits.targets.kinds import ADDEND, OUT, START, A, B, Group, Layout, Product, Run, size_of
-from samebits.targets.llvm.chains import BAND, DEPTH, PITCH, Tile
+from samebits.targets.llvm.chains import BAND, Tile
 from samebits.targets.llvm.panels import Job, Mover, Way, lanes_of
 from samebits.targets.llvm.products import SLACK, TABLES, Driver, Record
 from samebits.targets.llvm.stages import NOWHERE
@@ -24,7 +24,7 @@ _TERMS = 256
 _RIGHT = 1 << 13
 """Floats in a panel of the right factor, for each lane: half of such a CPU's second cache."""
 _STREAMED = 1 << 12
-"""Columns of a stream that reads along them."""
+"""Terms and columns in a block of a stream."""
 
 
 def add_product(tables: Tables, product: Product) -> None:
@@ -38,7 +38,7 @@ def add_product(tables: Tables, product: Product) -> None:
     views, side = ([a, b, *sums], "left") if how is plain else ([b, a, *sums], "right")
     stored = [view and program.specs[view.register].dtype for view in views]
 
-    tile = Tile(how.rows, 1, wide, how.by_rows, side * product.skips)
+    tile = Tile(how.rows, 1, wide, how.pitch, side * product.skips)
     jobs = Job.LOAD, Job.LOAD, Job.FINISH if product.finishes else Job.STORE, Job.LOAD, Job.ADD
     movers = [(NOWHERE, 0)] * len(views)
     for i, (view, dtype) in enumerate(zip(views, stored, strict=True)):
@@ -58,7 +58,7 @@ def add_product(tables: Tables, product: Product) -> None:
     blocks = _blocks(how, tables.machine, tables.threads)
     places, workspace = _places(how, blocks, dtypes.itemsize(wide))
     counts = *map(size_of, how.layout[1:4]), product.terms.start, terms
-    shape = how.rows, how.vectors, how.by_rows, how.streams
+    shape = how.rows, how.vectors, how.pitch, how.streams
     record = [tables.add(movers), tables.add(tiles), *axes, *counts, *blocks, *shape, *places]
     units = math.prod(-(-count // block) for count, block in zip(counts[:3], blocks, strict=False))
     tables.need_workspace(workspace)
@@ -76,8 +76,7 @@ class _Blocks(NamedTuple):
 def _blocks(how: _Ways, machine: Machine, threads: int) -> _Blocks:
     batch, rows, columns = map(size_of, how.layout[1:4])
     if how.streams:
-        most = how.size if how.ways[B] is Way.ACROSS else _STREAMED
-        depth, width = _even(how.terms, DEPTH, 16), _even(columns, most, how.size)
+        depth, width = _even(how.terms, _STREAMED, 16), _even(columns, _STREAMED, how.size)
     else:
         depth = _even(how.terms, _TERMS, 16)
         most = _RIGHT * machine.lanes // max(depth, 128) * how.size
@@ -107,7 +106,7 @@ def _places(how: _Ways, blocks: _Blocks, itemsize: int) -> tuple[list[int], int]
     group_step = 0 if how.streams else (blocks.terms + how.size | 1) * vector
     band = (groups * height + how.size) * vector
     left = table_size * len(TABLES)
-    right = left + BAND * PITCH * itemsize
+    right = left + _up(max(height * how.pitch, BAND * _TERMS * (how.pitch == 1)) * itemsize, 64)
     sums, band_step = right + _up(groups * group_step, 64), band * (how.terms > blocks.terms)
     end = sums + band + band_step * ((blocks.rows - 1) // BAND)
     return [table_size, left, right, group_step, sums, height * vector, band_step], end
@@ -121,13 +120,15 @@ class _Ways:
         self.layout, rows, columns = layout, size_of(layout.rows), size_of(layout.columns)
         tallest, self.vectors = (8, 3) if machine.registers == 32 else (4, 3)
         self.rows = min(tallest, 1 << (rows - 1).bit_length())
+        right = _way(B, layout.terms, layout.columns, size)
+        self.streams = rows <= tallest and right[1] is not Way.APART
         by_rows = _way(A, layout.rows, layout.terms, size, transposes=False)
         by_terms = _way(A, layout.terms, layout.rows, size, transposes=False)
-        self.by_rows = by_rows[0] <= by_terms[0]
-        moves = [by_rows if self.by_rows else by_terms, _way(B, layout.terms, layout.columns, size)]
-        moves += [_way(view, layout.rows, layout.columns, size) for view in (OUT, START, ADDEND)]
+        left = by_rows if self.streams or by_rows[0] <= by_terms[0] else by_terms
+        self.pitch = (_STREAMED if self.streams else _TERMS) + 16 if left is by_rows else 1
+        sums = [_way(view, layout.rows, layout.columns, size) for view in (OUT, START, ADDEND)]
+        moves = [left, right, *sums]
         self.ways = [way for _, way in moves]
-        self.streams = rows <= tallest and self.ways[B] is not Way.APART
         groups = -(-columns // size)
         tiles = -(-rows // self.rows) * -(-groups // self.vectors)
         steps = max(_up(rows, self.rows) * groups / 2, 4 * tiles)  # Each waits for the one before.

@@ -15,10 +15,6 @@ from samebits.targets.machine import Machine
 
 BAND = 48
 """The rows of a panel of the left factor, and of one of sums."""
-DEPTH = 512
-"""The most terms in a panel."""
-PITCH = DEPTH + 16
-"""From row to row of a left panel that lies by rows. One that lies by terms has a `BAND`."""
 _UNROLLED = 2
 
 
@@ -28,8 +24,8 @@ class Tile(NamedTuple):
     rows: int
     vectors: int
     wide: str
-    by_rows: bool
-    """Whether the terms of a row lie side by side in the left panel, or the rows of a term."""
+    pitch: int
+    """From row to row of the left panel. If that is 1, it is a `BAND` from term to term."""
     skips: str
     """The factor, "left" or "right", whose zeros leave a term out. Or nothing."""
 
@@ -105,11 +101,8 @@ class _Writer:
 
 def left_of(f: Routine, tile: Tile, panel: Word, row: int, term: Word, lanes: int) -> Local:
     """An element of the left panel, in every lane."""
-    (row_step, term_step), size = (
-        (PITCH, 1) if tile.by_rows else (1, BAND),
-        dtypes.itemsize(tile.wide),
-    )
-    place = f.at(f.at(panel.pointer, term.local, term_step * size), row * row_step, size)
+    term_step, size = BAND if tile.pitch == 1 else 1, dtypes.itemsize(tile.wide)
+    place = f.at(f.at(panel.pointer, term.local, term_step * size), row * tile.pitch, size)
     return f.splat(f.load(place, element_of(tile.wide)), lanes)
 
 

@@ -20,7 +20,7 @@ from samebits.targets.llvm.ir import Local, Routine, element_of, literal, vector
 from samebits.targets.llvm.words import Procedure, Word
 from samebits.targets.machine import Machine
 
-LINES = 16
+_LINES = 16
 """So many are read side by side, which keeps as many reads from memory on their way."""
 
 
@@ -96,7 +96,7 @@ class MoverWriter:
 
     def _along(self) -> None:
         f, size = self.f, self.size
-        with f.spans(self.count, LINES) as (first, count):
+        with f.spans(self.count, _LINES) as (first, count):
             for lane, run in self.runs(self.lanes, self.width, in_groups=True):
                 room = (lane + (run or size) < self.width).choose(
                     run or size, (lane * -1 - 1) % size + 1

@@ -11,7 +11,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from samebits.arrays import dtypes
 from samebits.targets.kinds import ADDEND, OUT, START, A, B
-from samebits.targets.llvm.chains import BAND, PITCH, keeping_subnormals
+from samebits.targets.llvm.chains import BAND, keeping_subnormals
 from samebits.targets.llvm.ir import Routine, literal, vector
 from samebits.targets.llvm.panels import lanes_of
 from samebits.targets.llvm.stages import NOWHERE, WordStage
@@ -47,7 +47,7 @@ class Record(NamedTuple, Generic[T]):
     term_block: T
     tile_rows: T
     tile_vectors: T
-    by_rows: T
+    pitch: T
     streams: T
     """Whether the mover of the right factor is a `Stream`, and there are no tiles."""
     # The rest is where things lie in the workspace, which begins with the tables of offsets.
@@ -150,8 +150,8 @@ class _Writer:
                 with f.provided(depth > 0):
                     own = self.tables["rows", A] + row * 8, padded
                     terms = self.tables["terms", A], depth
-                    with f.either((r.by_rows > 0).local) as otherwise:
-                        move(A, left, vector_bytes, PITCH * self.bytes, *own, *terms)
+                    with f.either((r.pitch > 1).local) as otherwise:
+                        move(A, left, vector_bytes, r.pitch * self.bytes, *own, *terms)
                         otherwise()
                         move(A, left, vector_bytes, BAND * self.bytes, *terms, *own)
                 goes_on = ((term > 0) | self._has(START)).choose(1, 0)
@@ -174,7 +174,7 @@ class _Writer:
         self, left: Word, right: Word, sums: Word, height: Word, columns: Word, *rest: Word
     ) -> None:
         f, r, vector_bytes = self.f, self.r, self.size * self.bytes
-        row_step = (r.by_rows > 0).choose(PITCH * self.bytes, self.bytes)
+        row_step = r.pitch * self.bytes
         groups, cell = (columns + self.size - 1) // self.size, f.variable(literal(0))
         with f.until(cell, groups) as group:
             # Two tiles of a middling width are faster than a wide one and one of a single vector.

@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from samebits.arrays import dtypes
 from samebits.targets.llvm.chains import Tile, left_of, step
-from samebits.targets.llvm.ir import Cell, Local, Routine
-from samebits.targets.llvm.panels import LINES, Mover, MoverWriter, transposed
+from samebits.targets.llvm.ir import Cell, Local, Routine, literal
+from samebits.targets.llvm.panels import Mover, MoverWriter, transposed
 from samebits.targets.llvm.words import Word
 from samebits.targets.machine import Machine
 
-_AHEAD = 512
-"""Bytes by which memory is asked for before it is read."""
+_LINES, _AHEAD = 8, 256
+"""A stream along the lanes reads so many lines side by side, and asks for memory so far ahead."""
+_CACHE_LINE = 64
 
 
 class Stream(NamedTuple):
@@ -36,21 +37,23 @@ class _Writer(MoverWriter):
         self.line_step = Word(self.f, self.size * dtypes.itemsize(self.tile.wide))
 
     def _along(self) -> None:
-        with self.f.spans(self.count, LINES) as (first, count):
+        with self.f.spans(self.count, _LINES) as (first, count):
             for lane, run in self.runs(self.lanes, self.width, in_groups=True):
                 sums, start = self._sums(lane), self.array + self.lanes[lane]
                 with self.f.each(first, first + count) as line:
-                    self._take(sums, line, self._ahead(start + self.lines[line], run))
+                    self.f.prefetch(((place := start + self.lines[line]) + _AHEAD).pointer, 2)
+                    self._take(sums, line, self.load(place, run))
                 self._keep(sums, lane, run)
 
     def _across(self) -> None:
         f, size, step = self.f, self.size, self.line_step
         spare = Word(f, f.stack(size * size * dtypes.itemsize(self.tile.wide)))
         with f.spans(self.width, size) as (lane, _):
-            sums = self._sums(lane)
+            sums, ahead = self._sums(lane), [f.variable(literal(0)) for _ in range(2)]
             for line, run in self.runs(self.lines, self.count, in_groups=False):
                 start = self.array + self.lines[line]
-                loaded = [self._ahead(start + self.lanes[lane + i], run) for i in range(size)]
+                loaded = [self.load(start + self.lanes[lane + i], run) for i in range(size)]
+                self._ask_for(lane + size, *ahead)
                 for i, x in enumerate(transposed(f, loaded)):
                     if run:
                         f.store(x, (spare + step * i).pointer)
@@ -61,9 +64,18 @@ class _Writer(MoverWriter):
                         self._take(sums, line + j, self._read(spare + step * j))
             self._keep(sums, lane, None)
 
-    def _ahead(self, place: Word, run: Word | None) -> Local:
-        self.f.prefetch((place + _AHEAD).pointer, 2)
-        return self.load(place, run)
+    def _ask_for(self, group: Word, lanes: Cell, offsets: Cell) -> None:
+        """As much of the next group as was just read, but lane after lane, as memory likes it."""
+        f, itemsize = self.f, dtypes.itemsize(self.mover.stored)
+        whole = self.size * self.size * itemsize
+        for _ in range(0, whole, piece := min(whole, 4 * _CACHE_LINE)):
+            lane, offset = Word(f, lanes.get()), Word(f, offsets.get())
+            place = self.array + self.lines[0] + self.lanes[group + lane] + offset
+            for i in range(0, piece, _CACHE_LINE):
+                f.prefetch((place + i).pointer, 2)
+            goes_on = offset + piece < self.count * itemsize
+            lanes.set(goes_on.choose(lane, (lane + 1).at_most(self.size - 1)).local)
+            offsets.set(goes_on.choose(offset + piece, 0).local)
 
     def _sums(self, lane: Word) -> list[Cell]:
         rows = (Word(self.f, row) for row in range(self.tile.rows))
