@@ -20,7 +20,7 @@ _FILE, _file_lock = "<samebits>", threading.Lock()
 
 
 def function_of(source: Source, **names: Any) -> Callable[..., None]:
-    """The function that a source defines. `names` join its globals, and must include `times`."""
+    """The function that a source defines. `names` must give it `times`, `fused` and `dot`."""
     # `tl.sum` and `tl.max` can be interpreted only if a variable was set before Triton's import.
     combiners = {"plus": tl.standard._sum_combine, "larger": tl.standard._elementwise_max}
     scope: dict[str, Any] = {"__name__": __name__, "tl": tl, **combiners, **names}
@@ -43,8 +43,9 @@ def compile_for(source: Source, capability: int) -> Any:
     times = triton.JITFunction(_unpacked_product) if capability >= 100 else tl.mul
     with _file_lock:  # Triton reads the text back through `inspect`, once.
         linecache.cache[_FILE] = len(source.text), None, source.text.splitlines(True), _FILE
-        function = triton.JITFunction(function_of(source, times=times))
+        function = triton.JITFunction(function_of(source, times=times, fused=tl.fma, dot=tl.dot))
     options = {"num_warps": source.warps, "enable_fp_fusion": False, "sanitize_overflow": False}
+    options["num_stages"] = source.stages
     if "tl.float64" in source.text:  # Given no limit, ptxas spills to save a few registers.
         options["maxnreg"] = min(_THREAD_REGISTERS, _PROGRAM_REGISTERS // (source.warps * WARP))
     return triton.compile(

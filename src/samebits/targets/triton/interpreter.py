@@ -14,13 +14,17 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import GridExecutor, TensorHandle
 
+from samebits.arrays.library import NUMPY
+from samebits.graph import chains
 from samebits.targets import dispatch
+from samebits.targets.evaluator import Evaluator
 from samebits.targets.triton.compiler import function_of
 from samebits.targets.triton.driver import Driver
 from samebits.targets.triton.source import Source
 from samebits.targets.triton.target import Triton
 
 _lock = threading.RLock()  # The interpreter patches `triton.language` while a kernel runs.
+_EVALUATOR = Evaluator(NUMPY)
 
 
 class Interpreted(Driver):
@@ -35,10 +39,38 @@ class Interpreted(Driver):
             yield
 
     def launcher(self, source: Source, programs: int) -> Callable[..., None]:
-        function = function_of(source, times=operator.mul, range=_range)
+        function = function_of(source, times=operator.mul, fused=_fused, dot=_dot, range=_range)
         # Triton's `InterpretedFunction` would keep every function for good.
         run = GridExecutor(function, inspect.getfullargspec(function).args, (programs,))
         return lambda *words: run(*map(_int64, words))
+
+
+def _fused(a: Any, b: Any, c: Any) -> Any:
+    """The eager target's multiply-add. That of Triton 3.6 would round the product."""
+    wide, call = c.handle.data.dtype.name, _EVALUATOR.call
+    apart = [
+        part for x in (a, b, c) for part in call(chains.unpacking(wide, wide), {"x": x.handle.data})
+    ]
+    slots = [name + part for name in "abc" for part in ("", ".exponent")]
+    apart = call(chains.stepping(wide, False), dict(zip(slots, apart, strict=True)))
+    (sums,) = call(chains.packing(wide), dict(zip(slots[-2:], apart, strict=True)))
+    return tl.tensor(TensorHandle(sums, c.dtype), c.type)
+
+
+def _dot(a: Any, b: Any, c: Any, *, input_precision: str) -> Any:
+    """A GPU's dot of float32. The interpreter's own is NumPy's, which adds in any order.
+
+    A product is exact in float64, and a sum that is rounded to odd there can be rounded again.
+    """
+    sums = c.handle.data
+    for term in a.handle.data.T[:, :, None].astype(np.float64) * b.handle.data[:, None, :]:
+        near = term + sums
+        share = near - term
+        error = (term - (near - share)) + (sums - share)
+        bits = near.view(np.int64)
+        odd = (bits - (np.signbit(error) != np.signbit(near))) | 1
+        sums = np.where(abs(error) > 0, odd, bits).view(np.float64).astype(np.float32)
+    return tl.tensor(TensorHandle(sums, c.dtype), c.type)
 
 
 def _range(*bounds: Any) -> range:

@@ -10,11 +10,13 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from samebits.arrays import dtypes
+from samebits.graph.kernel import Kernel
 from samebits.graph.lowering import LOOSE
 from samebits.graph.node import COMPARISONS, Level, Node
 
 Values: TypeAlias = dict[Node, str]
 """The variable that holds each node."""
+VECTOR_BYTES = 16
 
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "shl": "<<", "sar": ">>"}
 _SYMBOLS |= {"and": "&", "or": "|", "xor": "^", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
@@ -29,6 +31,8 @@ class Source(NamedTuple):
     parameters: tuple[str, ...]
     columns: tuple[str, ...] = ()
     """The words that each leaf has in the table, one column after another."""
+    stages: int = 1
+    """For how many turns of a loop around a dot the loads are under way at once."""
 
 
 def type_of(dtype: str) -> str:
@@ -56,8 +60,8 @@ def pointer(address: str, dtype: str, *, aligned: bool = False) -> str:
 class Routine:
     """One kernel under construction. Every value gets a variable of its own."""
 
-    def __init__(self, name: str, warps: int) -> None:
-        self._name, self._warps = name, warps
+    def __init__(self, name: str, warps: int, stages: int = 1) -> None:
+        self._name, self._warps, self._stages = name, warps, stages
         self._parameters: dict[str, str] = {}
         self._constants: Values = {}
         self._counter = itertools.count()
@@ -125,11 +129,19 @@ class Routine:
         """The variable for a node that works element by element."""
         return self.constant(node) if node.op == "const" else self.let(_expression(node, values))
 
+    def inline(self, kernel: Kernel, x: str) -> str:
+        """The result of a lowered kernel that has one input, and works element by element."""
+        values = {kernel.inputs[0]: x}
+        for node in kernel.nodes:
+            if node not in values:
+                values[node] = self.compute(node, values)
+        return values[kernel.roots[0]]
+
     def source(self, columns: tuple[str, ...] = ()) -> Source:
         """The finished kernel."""
         head = f"def {self._name}({', '.join(self._parameters.values())}):"
         text = "\n".join([head, *self._entry, *self._lines, ""])
-        return Source(self._name, text, self._warps, tuple(self._parameters), columns)
+        return Source(self._name, text, self._warps, tuple(self._parameters), columns, self._stages)
 
 
 def _expression(node: Node, values: Mapping[Node, str]) -> str:

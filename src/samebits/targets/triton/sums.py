@@ -67,9 +67,4 @@ class Sums(NamedTuple):
         return parts
 
     def _flushed(self, expression: str, dtype: str) -> str:
-        kernel = lowered(flush_kernel(dtype))
-        values = {kernel.inputs[0]: self.f.let(expression)}
-        for node in kernel.nodes:
-            if node not in values:
-                values[node] = self.f.compute(node, values)
-        return values[kernel.roots[0]]
+        return self.f.inline(lowered(flush_kernel(dtype)), self.f.let(expression))

@@ -19,7 +19,7 @@ from samebits.targets.program import Program, Spec
 from samebits.targets.survey import surveyor
 from samebits.targets.target import Arguments, Executable, Target, Task
 from samebits.targets.triton.driver import Driver
-from samebits.targets.triton.plan import Plan
+from samebits.targets.triton.plan import Plan, alignment_matters
 
 _FORMATS = {"float32": "f4x", "float64": "d"}  # Each number takes a word.
 
@@ -37,7 +37,7 @@ class Triton(Target):
     def prepare(
         self, program: Program, arguments: Arguments, task: Task, *, in_place: bool
     ) -> Executable:
-        return _Call(self.driver, program, arguments.arrays, in_place)
+        return _Call(self.driver, program.with_all_items(), arguments.arrays, in_place)
 
 
 class _Call(Binding):
@@ -47,10 +47,10 @@ class _Call(Binding):
         self._driver, self._program, self._in_place = driver, program, in_place
         super().__init__(TORCH, program, arrays, in_place)
         self._pack = struct.Struct("".join(_FORMATS[d] for _, d in program.numbers)).pack_into
-        rows = {r for x in program.kernels if x.kernel.over_rows for r in x.tensors[0]}
         given = [*range(program.arity), *program.returned(in_place)]
-        self._row_tensors = [8 * i for i, register in enumerate(given) if register in rows]
-        self._plans: dict[bool, tuple[Plan, list[Callable[..., None]]]] = {}
+        promised = alignment_matters(program)
+        self._low_bytes = [(r, 8 * i) for i, r in enumerate(given) if r in promised]
+        self._plans: dict[tuple[int, ...], tuple[Plan, list[Callable[..., None]]]] = {}
 
     def allocator(self, spec: Spec) -> Callable[[], Array]:
         dtype, device = TORCH.dtype(spec.dtype), self._driver.device
@@ -64,9 +64,9 @@ class _Call(Binding):
         writers: Sequence[Callable[[], object]] = (),
     ) -> None:
         driver, addresses = self._driver, arguments + results
-        aligned = not any(addresses[i] & 15 for i in self._row_tensors)  # The low byte is first.
+        askew = tuple([register for register, i in self._low_bytes if addresses[i] & 15])
         with driver.current():
-            plan, launchers = self._plans.get(aligned) or self._compile(aligned)
+            plan, launchers = self._plans.get(askew) or self._compile(askew)
             room = driver.room(plan.table_size)
             memory, start = None, 0
             if size := room + plan.frame_size:
@@ -80,11 +80,11 @@ class _Call(Binding):
                     launch(*parameters[job.parameters])
                 interrupts.together(writers)
 
-    def _compile(self, aligned: bool) -> tuple[Plan, list[Callable[..., None]]]:
+    def _compile(self, askew: tuple[int, ...]) -> tuple[Plan, list[Callable[..., None]]]:
         """Every kernel is loaded before the first one writes."""
-        plan = Plan(self._program, in_place=self._in_place, strides=self.strides, aligned=aligned)
+        plan = Plan(self._program, in_place=self._in_place, strides=self.strides, askew=askew)
         launchers = [self._driver.launcher(job.source, job.programs) for job in plan.jobs]
-        return self._plans.setdefault(aligned, (plan, launchers))
+        return self._plans.setdefault(askew, (plan, launchers))
 
     def _fill(
         self, memory: torch.Tensor, table: np.ndarray[Any, Any], numbers: Sequence[Any]
