@@ -30,3 +30,11 @@ def gpu(request, monkeypatch):
     with contextlib.nullcontext() if is_real else interpreted():
         yield Gpu("cuda" if is_real else "cpu")
     assert calls
+
+
+@pytest.fixture(scope="module")
+def own_cache(tmp_path_factory):
+    """Triton compiles anew, and leaves nothing in the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
+        yield

@@ -23,6 +23,8 @@ from support import (
     some,
 )
 
+pytestmark = pytest.mark.usefixtures("own_cache")
+
 SHORTCUTS = {
     "fma": r"^(fma|mad)\..*f(32|64)",
     "approximation": r"\.(approx|full)\.",
@@ -30,13 +32,6 @@ SHORTCUTS = {
     "fusable": r"^(add|sub|mul)\.f(32|64)",  # Without `.rn`, the assembler may fuse them.
     "packed product": r"^mul\..*f32x2",  # ptxas 12.9 fuses these in spite of `.rn`.
 }
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _own_cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
-        yield
 
 
 def shortcuts(assembly):
