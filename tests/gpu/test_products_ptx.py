@@ -13,8 +13,8 @@ from support import some
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 
-FORBIDDEN = r"mma|tcgen05|tf32|\.ftz|\.approx|^mul\..*f(32|64)|^(add|sub|fma)\.f(32|64)"
-TENSOR_CORES = r"\b\w*MMA\b"
+FORBIDDEN = r"mma|tcgen05|tf32|\.ftz|\.approx|^(add|sub|mul)\.f(32|64)"
+TENSOR_CORES = r"^(@\S+ )?\w*MMA\b"  # `HFMA2.MMA` only sets a register.
 
 
 def linear(m, k, n, dtype):
