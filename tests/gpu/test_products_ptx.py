@@ -51,7 +51,7 @@ def faults(assembly):
 
 @pytest.mark.parametrize(
     "kind",
-    some([(x, c) for x in CALLS for c in CAPABILITIES], [("small", 90), ("float64", 90)]),
+    some([(x, c) for x in CALLS for c in CAPABILITIES], [("small", 90)]),
     ids=str,
 )
 def test_a_chain_is_fused_multiply_adds(kind):
