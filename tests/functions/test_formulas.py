@@ -218,6 +218,22 @@ def test_vjp_compares_but_does_not_nest():
             sb.vjp(lambda a, inner=inner: product(a, inner(a)[0]), x)
 
 
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda x: x.reshape(3, -1),
+        lambda x: x.reshape((4, 6)).T,
+        lambda x: x.swapaxes(0, -1).reshape(-1),
+        lambda x: x.mT,
+    ],
+)
+def test_vjp_follows_elements_that_move(move):
+    x = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
+    for backend in (HOSTS[1], HOSTS[3], Backend("jax", True)):
+        y, pullback = sb.vjp(move, backend.put(x))
+        assert_same_bits((y, *pullback(y)), (move(x), x))
+
+
 def test_the_largest_value_of_a_row():
     x, f = np.float32([[1, 3, 3], [1, np.nan, 2]]), sb.function(lambda x: ops.max(x))
     y, gradient = with_gradients(f, [x], np.float32([4, 0]))

@@ -49,7 +49,7 @@ def _comparison(compare: Callable[[Any, Any], Array]) -> Callable[[Tracked, Any]
 
 
 class Tracked:
-    """An array whose gradient is wanted. It can be compared, and passed to our functions."""
+    """An array whose gradient is wanted. Our functions take it. It can be compared, and moved."""
 
     __array_ufunc__ = None
 
@@ -58,10 +58,29 @@ class Tracked:
         self.shape, self.dtype = tuple(self.array.shape), self.array.dtype
         self.ndim = len(self.shape)
 
+    def reshape(self, *shape: Any) -> Tracked:
+        """The array's own `reshape`."""
+        return _moved(self, lambda x: x.reshape(*shape), lambda grad: grad.reshape(self.shape))
+
+    def swapaxes(self, first: int, second: int, /) -> Tracked:
+        """The array's own `swapaxes`."""
+        swap = operator.methodcaller("swapaxes", first, second)
+        return _moved(self, swap, swap)
+
+    @property
+    def T(self) -> Tracked:
+        """The axes in reverse."""
+        return _moved(self, lambda x: x.T, lambda grad: grad.T)
+
+    @property
+    def mT(self) -> Tracked:
+        """The last two axes swapped."""
+        return self.swapaxes(-1, -2)
+
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(
-            "samebits.vjp follows only the functions of samebits. Write this operation with "
-            "samebits.function, or use the autodiff of torch or JAX."
+            "samebits.vjp follows only the functions of samebits, reshape, swapaxes, T and mT. "
+            "Write this operation with samebits.function, or use the autodiff of torch or JAX."
         )
 
     __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(_comparison, _COMPARISONS)
@@ -80,8 +99,12 @@ def reshape(x: Any, shape: Shape) -> Any:
         return (
             x.reshape(shape) if hasattr(x, "reshape") else library_of(x, "x").xp.reshape(x, shape)
         )
-    use = Use([x], [reshape(x.array, shape)], lambda grads: [reshape(grads[0], x.shape)])
-    return use.tracked()[0]
+    return _moved(x, lambda array: reshape(array, shape), lambda grad: reshape(grad, x.shape))
+
+
+def _moved(x: Tracked, move: Callable[[Array], Array], undo: Callable[[Array], Array]) -> Tracked:
+    """Moving elements changes no bit, so the library may do it."""
+    return Use([x], [move(x.array)], lambda grads: [undo(grads[0])]).tracked()[0]
 
 
 def record(call: Call, given: Sequence[Any], operands: Sequence[Any]) -> list[Tracked]:

@@ -28,8 +28,9 @@ def vjp(
     """`f(*arrays, **options)`, and a function from its gradient to those of the arrays.
 
     They have the bits that `torch.autograd` and `jax.grad` give, on NumPy too. An array that is
-    not floating-point gets None. `f` is a function of samebits, or calls nothing but those. The
-    gradients of an array that several of them take are added from the last use to the first.
+    not floating-point gets None. `f` is a function of samebits, or calls nothing but those and
+    the arrays' `reshape`, `swapaxes`, `T` and `mT`. The gradients of an array that is used several
+    times are added from the last use to the first.
     Do not change the arrays or the result before you call the pullback, which may hold them.
 
     Example:
