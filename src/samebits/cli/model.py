@@ -1,59 +1,79 @@
-"""A small language model in NumPy: the last few bytes, through one hidden layer, to the next."""
+"""A transformer of one block, written once for every library.
+
+No array goes into two functions, so no library adds gradients in an order of its own.
+`samebits check` ships a digest of this model and its training, so their bits must never change.
+"""
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
-
-import numpy as np
+import functools
+import math
+from typing import Any, NamedTuple, TypeAlias
 
 import samebits as sb
 from samebits.arrays import dtypes
+from samebits.arrays.library import Array
+from samebits.cli import draws
+from samebits.graph.value import Value
 
-Tensor: TypeAlias = np.ndarray[Any, Any]
-Params: TypeAlias = dict[str, Tensor]
+Params: TypeAlias = dict[str, Array]
 
-CONTEXT, EMBEDDING, HIDDEN, VOCABULARY = 8, 16, 256, 256
+HEADS = 4
 
 
-def initial_params(rng: np.random.Generator, dtype: str) -> Params:
-    """Random weights. They are bfloat16 numbers in any dtype, so that all recipes start alike."""
-    width = CONTEXT * EMBEDDING
-    params = {
-        "embedding": rng.normal(size=(VOCABULARY, EMBEDDING)),
-        "hidden.weight": rng.normal(size=(width, HIDDEN)) / width**0.5,
-        "hidden.bias": np.zeros(HIDDEN),
-        "output.weight": rng.normal(size=(HIDDEN, VOCABULARY)) / HIDDEN**0.5,
-        "output.bias": np.zeros(VOCABULARY),
+class Sizes(NamedTuple):
+    """The lengths of a model's weights."""
+
+    width: int
+    hidden: int
+    context: int
+    vocabulary: int
+
+
+def initial_params(sizes: Sizes, dtype: str, seed: int) -> Params:
+    """Random weights. Each is exact in any dtype, so that all recipes start alike."""
+    width, hidden, context, vocabulary = sizes
+    shapes = {
+        "tokens": (vocabulary, width),
+        "positions": (context, width),
+        **dict.fromkeys(["query", "key", "value", "mix"], (width, width)),
+        "up": (hidden, width),
+        "down": (width, hidden),
+        "output": (vocabulary, width),
     }
-    half = dtypes.NUMPY["bfloat16"]
-    return {name: x.astype(half).astype(dtypes.NUMPY[dtype]) for name, x in params.items()}
+    params = {}
+    for name, shape in shapes.items():
+        digits = draws.integers(f"{name}, seed {seed}", math.prod(shape), 255) - 127
+        root = 1 << shape[1].bit_length() // 2  # A power of two near the root of a row's length.
+        params[name] = (digits / (128 * root)).reshape(shape).astype(dtypes.NUMPY[dtype])
+    return params
 
 
-def loss_and_grads(
-    params: Params, contexts: Tensor, labels: Tensor, scale: float = 1.0
-) -> tuple[float, Params]:
-    """The mean loss in nats a byte, and `scale` times its gradients in the weights' dtype.
+@sb.function(static=["copies"])
+def _add_and_norm(stream: Value, branch: Value, *, copies: int = 1) -> Any:
+    """The residual sum, and a copy of its norm for each use."""
+    stream = stream + branch
+    return stream, *[sb.rms_norm(stream)] * copies
 
-    Matrix products run in float32 on the stored weights, as they do in mixed-precision hardware.
-    """
-    w = {name: x.astype(np.float32) for name, x in params.items()}
-    inputs = w["embedding"][contexts].reshape(len(labels), -1)
-    hidden = np.maximum(inputs @ w["hidden.weight"] + w["hidden.bias"], 0)
-    logits = hidden @ w["output.weight"] + w["output.bias"]
 
-    loss, d_logits = sb.cross_entropy_and_grad(logits, labels)
-    d_logits *= scale
+def logits(params: Params, tokens: Array, compiled: bool = True) -> Array:
+    """For each of [batch, context] tokens, the scores of the next."""
+    add_and_norm = functools.partial(_add_and_norm, compiled=compiled)
 
-    d_hidden = (d_logits @ w["output.weight"].T) * (hidden > 0)
-    d_inputs = d_hidden @ w["hidden.weight"].T
-    cells = contexts.reshape(-1, 1).astype(np.intp) * EMBEDDING + np.arange(EMBEDDING)
-    d_embedding = np.bincount(cells.ravel(), d_inputs.ravel(), VOCABULARY * EMBEDDING)
-    grads = {
-        "embedding": d_embedding.reshape(VOCABULARY, EMBEDDING),
-        "hidden.weight": inputs.T @ d_hidden,
-        "hidden.bias": d_hidden.sum(axis=0),
-        "output.weight": hidden.T @ d_logits,
-        "output.bias": d_logits.sum(axis=0),
-    }
-    with np.errstate(over="ignore"):  # A scaled gradient may overflow float16.
-        return float(loss), {name: x.astype(params[name].dtype) for name, x in grads.items()}
+    def linear(x: Array, name: str) -> Array:
+        return sb.linear(x, params[name], compiled=compiled)
+
+    def heads(x: Array, name: str) -> Array:
+        return linear(x, name).reshape(*tokens.shape, HEADS, -1).swapaxes(1, 2)
+
+    stream = sb.embedding(params["tokens"], tokens, compiled=compiled)
+    stream, *copies = add_and_norm(stream, params["positions"], copies=3)
+    x = sb.attention(*map(heads, copies, ["query", "key", "value"]), causal=True, compiled=compiled)
+    stream, x = add_and_norm(stream, linear(x.swapaxes(1, 2).reshape(stream.shape), "mix"))
+    _, x = add_and_norm(stream, linear(sb.silu(linear(x, "up"), compiled=compiled), "down"))
+    return linear(x, "output")
+
+
+def loss(params: Params, tokens: Array, labels: Array, compiled: bool = True) -> Array:
+    """The mean loss in nats a token."""
+    return sb.cross_entropy(logits(params, tokens, compiled), labels, compiled=compiled)

@@ -11,10 +11,9 @@ from typing import BinaryIO
 
 import numpy as np
 
-from samebits.cli.model import CONTEXT, Tensor
+from samebits.arrays.library import Array
 
-WINDOW = CONTEXT + 1
-MIN_BYTES = 20 * WINDOW
+MIN_BYTES = 180
 MAX_STREAM = 1 << 30
 """The most bytes taken from a pipe or a device, which must be kept in memory."""
 SMALL = 1 << 24
@@ -29,17 +28,17 @@ class Text:
         if self.size < MIN_BYTES:
             raise ValueError(f"it has {self.size} bytes. Give a file of at least {MIN_BYTES}.")
 
-    def windows(self, starts: Tensor) -> tuple[Tensor, Tensor]:
-        """The contexts that begin at `starts`, and the byte after each."""
-        data = b"".join(map(self._window, starts.tolist()))
-        if len(data) < WINDOW * len(starts):
+    def windows(self, starts: Array, length: int) -> tuple[Array, Array]:
+        """So many bytes from each of `starts` on, and the byte that follows each of those."""
+        data = b"".join(self._read(start, length + 1) for start in starts.tolist())
+        if len(data) < (length + 1) * len(starts):
             raise OSError("The text file has shrunk. Train on a copy that nothing writes to.")
-        rows = np.frombuffer(data, np.uint8).reshape(-1, WINDOW)
-        return rows[:, :-1], rows[:, -1].copy()
+        rows = np.frombuffer(data, np.uint8).reshape(len(starts), -1)
+        return rows[:, :-1].astype(np.int32), rows[:, 1:].astype(np.int32)
 
-    def _window(self, start: int) -> bytes:
+    def _read(self, start: int, count: int) -> bytes:
         self._file.seek(start)
-        return self._file.read(WINDOW)
+        return self._file.read(count)
 
 
 @contextlib.contextmanager

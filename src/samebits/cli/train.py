@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import os
+import platform
 import statistics
 from pathlib import Path
 from typing import Annotated
@@ -15,10 +16,9 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Column, Table
 
-import samebits as sb
-from samebits.cli import backends, training
-from samebits.cli.text import opening
-from samebits.cli.training import RECIPES, Outcome
+from samebits.cli import backends, replay, sampling, training
+from samebits.cli.text import Text, opening
+from samebits.cli.training import RECIPES, Outcome, Run
 
 
 def train(
@@ -31,14 +31,14 @@ def train(
         ),
     ] = None,
     recipe: Annotated[str, typer.Option(help=f"One of {', '.join(RECIPES)}.")] = "master",
-    steps: Annotated[int, typer.Option(min=1, max=2**31 - 1, help="Steps in a run.")] = 4000,
+    steps: Annotated[int, typer.Option(min=1, max=2**31 - 1, help="Steps in a run.")] = 1000,
     seeds: Annotated[int, typer.Option(min=1, help="Average over this many runs.")] = 1,
     compare: Annotated[bool, typer.Option("--compare", help="Train every recipe.")] = False,
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Draw the loss curves.")
     ] = None,
 ) -> None:
-    """Train a small language model, then show that every installed library gives the same bits.
+    """Train a small transformer, then show that every installed library gives the same bits.
 
     Exits with 1 if the digests differ.
     """
@@ -46,25 +46,46 @@ def train(
         raise typer.BadParameter(f"choose from {', '.join(RECIPES)}.", param_hint="--recipe")
     if plot is not None:
         _check_plot(plot)
-    console = Console(highlight=False)
+    console, first = Console(highlight=False, markup=False, emoji=False), Run(recipe, steps, 0)
 
-    outcomes: dict[str, list[Outcome]] = {name: [] for name in (RECIPES if compare else [recipe])}
     with contextlib.ExitStack() as stack:
         try:
             text = stack.enter_context(opening(text_file))
         except ValueError as error:
             raise typer.BadParameter(str(error), param_hint="TEXT_FILE") from None
-        progress = stack.enter_context(Progress(console=Console(stderr=True), transient=True))
-        bar = progress.add_task("", total=len(outcomes) * seeds * steps)
-        for name, runs in outcomes.items():
+        outcomes = _train(text, list(RECIPES) if compare else [recipe], steps, seeds)
+        title = f"{steps:,} steps of AdamW on {text.size:,} bytes of text"
+        console.print(_results(outcomes, title))
+        if plot is not None:
+            _draw(outcomes, plot)
+        outcome = outcomes[recipe][0]
+        sample = sampling.printable(sampling.sample(outcome.params, text), console.encoding)
+        console.print(f"Sample: {sample}\n")
+        console.print(f"Digest of the run ({recipe}, seed 0):\n{outcome.digests[steps]}")
+        if text_file is None:
+            console.print(
+                f"The text is the documentation of Python {platform.python_version()}. Another "
+                "version has another text, and so another digest."
+            )
+        if not _replay(console, first, text, outcome):
+            raise typer.Exit(1)
+
+
+def _progress() -> Progress:
+    return Progress(console=Console(stderr=True), transient=True)
+
+
+def _train(text: Text, recipes: list[str], steps: int, seeds: int) -> dict[str, list[Outcome]]:
+    outcomes = {}
+    with _progress() as progress:
+        bar = progress.add_task("", total=len(recipes) * seeds * steps)
+        for name in recipes:
             progress.update(bar, description=f"Training ({name})")
-            for seed in range(seeds):
-                runs.append(training.run(text, name, steps, seed, lambda: progress.advance(bar)))
-    console.print(_results(outcomes, f"{steps:,} steps of AdamW on {text.size:,} bytes of text"))
-    if plot is not None:
-        _draw(outcomes, plot)
-    if not _replay(console, recipe, steps, outcomes[recipe][0]):
-        raise typer.Exit(1)
+            outcomes[name] = [
+                training.train(Run(name, steps, seed), text, lambda: progress.advance(bar))
+                for seed in range(seeds)
+            ]
+    return outcomes
 
 
 def _results(outcomes: dict[str, list[Outcome]], title: str) -> Table:
@@ -80,28 +101,28 @@ def _results(outcomes: dict[str, list[Outcome]], title: str) -> Table:
     return table
 
 
-def _replay(console: Console, recipe: str, steps: int, outcome: Outcome) -> bool:
-    """Print the digests of the run's first steps, taken again everywhere. Are they all equal?"""
-    title = f"Digests after replaying the first {len(outcome.first_grads)} gradients"
-    table, rows = (
-        Table("Library", "Eager", "Compiled", title=title, box=box.SIMPLE),
-        dict[str, list[str]](),
-    )
-    for backend in backends.installed(accelerators=False):
-        if backend.device == "cpu" and backend.target != "xla":
-            opt = training.optimizer(recipe, steps, seed=0, compiled=backend.compiled)
-            params = backend.put(outcome.first_params)
-            state = opt.init(params)
-            for grads in outcome.first_grads:
-                params, state = opt.step(params, backend.put(grads), state)
-            rows.setdefault(f"{backend.library} {backend.version}", []).append(
-                sb.digest((params, state))
-            )
-    for library, row in rows.items():
-        table.add_row(library, *(digest[:20] for digest in row))
+def _replay(console: Console, run: Run, text: Text, outcome: Outcome) -> bool:
+    """Print the digests of the run's first steps, taken again everywhere. Are all the run's own?"""
+    steps, expected = min(outcome.digests.items())
+    title = f"Forward, backward and update again, up to step {steps}"
+    table, same = Table("Library", "Mode", "Threads", "Digest", title=title, box=box.SIMPLE), True
+    with _progress() as progress:
+        found = list(backends.installed(accelerators=False))
+        replays = list(replay.replays(found))
+        bar = progress.add_task("", total=len(replays) * steps)
+        for way in replays:
+            progress.update(bar, description="Replaying on {}, {}".format(*way.cells))
+            digest = way.digest(run, text, steps, lambda: progress.advance(bar))
+            table.add_row(*way.cells, digest[:20], style=None if digest == expected else "red")
+            same &= digest == expected
+    console.print()
     console.print(table)
-    same = len(set().union(*rows.values())) == 1
-    console.print("[green]The same bits everywhere." if same else "[red]The digests differ.")
+    for library in (backend.library for backend in found if backend.device != "cpu"):
+        console.print(f"{library} cannot start, and was left out. `samebits check` tells why.")
+    if same:
+        console.print("The same bits everywhere.", style="green")
+    else:
+        console.print(f"The digests differ. The run had {expected[:20]}.", style="red")
     return same
 
 

@@ -1,21 +1,30 @@
-"""Trains the small model under a recipe."""
+"""Trains the transformer under a recipe."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 import samebits as sb
 from samebits.arrays import trees
-from samebits.cli import model
-from samebits.cli.model import Params, Tensor
+from samebits.arrays.library import Array
+from samebits.arrays.trees import Tree
+from samebits.cli import draws, model
+from samebits.cli.gradients import gradients
+from samebits.cli.model import Params
 from samebits.cli.text import Text
 from samebits.optim.settings import Options
 
-BATCH = 128
-REPLAYED_STEPS = 20
+SIZES = model.Sizes(width=64, hidden=256, context=64, vocabulary=256)
+BATCH = 4
+"""Windows of text in a step. An eager step takes seconds, in proportion to this."""
+HELD_OUT = 128
+"""The most windows on which the loss is measured."""
+REPLAYED_STEPS = 2
 POINTS = 20
 """How often in a run the held-out loss is measured."""
 
@@ -31,6 +40,44 @@ RECIPES: dict[str, tuple[str, Options]] = {
 """The dtype of the weights and the optimizer's options. "nearest" is plain bfloat16 training."""
 
 
+class Run(NamedTuple):
+    """All that the bits of a run depend on, beside its text."""
+
+    recipe: str
+    steps: int
+    seed: int
+
+    def start(self, sizes: model.Sizes) -> dict[str, Tree]:
+        """The first weights and the optimizer's state, in NumPy."""
+        params = model.initial_params(sizes, RECIPES[self.recipe][0], self.seed)
+        return {"params": params, "state": self._optimizer(compiled=True).init(params)}
+
+    def batch(self, text: Text, step: int) -> tuple[Array, Array]:
+        """The tokens and labels of a step, from the first nine tenths of `text`."""
+        places = _seen(text) - SIZES.context
+        starts = draws.integers(f"step {step}, seed {self.seed}", BATCH, places)
+        return text.windows(starts, SIZES.context)
+
+    def stepper(self, compiled: bool) -> Callable[[dict[str, Tree]], dict[str, Tree]]:
+        """Forward, backward and update: from "params", "state" and "batch" to the next two."""
+        opt = self._optimizer(compiled)
+
+        def step(x: dict[str, Tree]) -> dict[str, Tree]:
+            tokens, labels = x["batch"]
+            loss = functools.partial(model.loss, tokens=tokens, labels=labels, compiled=compiled)
+            grads = gradients(loss, x["params"], x["state"].loss_scale)
+            params, state = opt.step(x["params"], grads, x["state"])
+            return {"params": params, "state": state}
+
+        return step
+
+    def _optimizer(self, compiled: bool) -> sb.Optimizer:
+        options: Options = {"seed": self.seed, "compiled": compiled, **RECIPES[self.recipe][1]}
+        return sb.adamw(
+            sb.schedules.cosine(1.5e-3, self.steps, 1.5e-4, warmup_ratio=0.02), **options
+        )
+
+
 @dataclasses.dataclass
 class Outcome:
     """What a run leaves behind."""
@@ -39,8 +86,9 @@ class Outcome:
     """The held-out loss after some of the steps."""
     bytes_each: float
     """Bytes of weights, gradients and state for each parameter."""
-    first_params: Params
-    first_grads: list[Params]
+    params: Params
+    digests: dict[int, str]
+    """Of the weights and the optimizer's state, after the replayed steps and after the last."""
 
     @property
     def loss(self) -> float:
@@ -48,35 +96,31 @@ class Outcome:
         return self.curve[max(self.curve)]
 
 
-def optimizer(recipe: str, steps: int, seed: int, *, compiled: bool = True) -> sb.Optimizer:
-    """The optimizer of a recipe, for a run of so many steps."""
-    options: Options = {"seed": seed, "compiled": compiled, **RECIPES[recipe][1]}
-    options["overrides"] = {"*.bias": {"weight_decay": 0.0}}
-    schedule = sb.schedules.cosine(6e-4, steps, 6e-5, warmup_ratio=0.02)
-    return sb.adamw(schedule, **options)
-
-
-def run(text: Text, recipe: str, steps: int, seed: int, advance: Callable[[], object]) -> Outcome:
-    """Train on the first nine tenths of `text`, and measure the loss on the rest."""
-    seen = text.size * 9 // 10
-    last = text.size - seen - model.CONTEXT - 1
-    held_out = text.windows(seen + np.unique(np.linspace(0, last, 8192).astype(int)))
-    rng = np.random.default_rng(seed)
-    first_params = model.initial_params(rng, RECIPES[recipe][0])
-    params = {name: x.copy() for name, x in first_params.items()}
-    opt = optimizer(recipe, steps, seed)
-    state = opt.init(params)
-
-    curve, first_grads = {}, []
-    for step in range(1, steps + 1):
-        starts: Tensor = rng.integers(seen - model.CONTEXT, size=BATCH)
-        _, grads = model.loss_and_grads(params, *text.windows(starts), float(state.loss_scale))
-        params, state = opt.step(params, grads, state, donate=True)
-        if step <= REPLAYED_STEPS:
-            first_grads.append(grads)
-        if step % max(1, steps // POINTS) == 0 or step == steps:
-            curve[step] = model.loss_and_grads(params, *held_out)[0]
+def train(run: Run, text: Text, advance: Callable[[], object]) -> Outcome:
+    """Train with NumPy, and measure the loss on the last tenth of `text`."""
+    now, take_step, held_out = run.start(SIZES), run.stepper(compiled=True), _held_out(text)
+    curve, digests = {}, {}
+    for step in range(1, run.steps + 1):
+        now = take_step(now | {"batch": run.batch(text, step)})
+        if step in (REPLAYED_STEPS, run.steps):
+            digests[step] = sb.digest(now)
+        if step % max(1, run.steps // POINTS) == 0 or step == run.steps:
+            curve[step] = float(model.loss(now["params"], *held_out))
         advance()
+    params = grads = now["params"]
+    size = sum(x.nbytes for x in trees.flatten((params, grads, now["state"]))[0])
+    return Outcome(curve, size / sum(x.size for x in params.values()), params, digests)
 
-    size = sum(x.nbytes for x in trees.flatten((params, grads, state))[0])
-    return Outcome(curve, size / sum(x.size for x in params.values()), first_params, first_grads)
+
+def _seen(text: Text) -> int:
+    return text.size * 9 // 10
+
+
+def _held_out(text: Text) -> tuple[Array, Array]:
+    """Windows that are spread over the last tenth. Labels that lie before it are ignored."""
+    length, last = SIZES.context, text.size - SIZES.context - 1
+    stride = max(length, (text.size - _seen(text)) // HELD_OUT)
+    starts = np.arange(last, _seen(text) - length - 1, -stride)[:HELD_OUT]
+    tokens, labels = text.windows(starts, length)
+    labels[starts[:, None] + np.arange(1, length + 1) < _seen(text)] = -100
+    return tokens, labels

@@ -1,0 +1,15 @@
+"""Random integers that no generator, and no version of a library, has a hand in."""
+
+from __future__ import annotations
+
+import hashlib
+
+import numpy as np
+
+from samebits.arrays.library import Array
+
+
+def integers(key: str, count: int, below: int) -> Array:
+    """Integers from 0 up to `below`, hashed from a key."""
+    words = np.frombuffer(hashlib.shake_128(key.encode()).digest(8 * count), "<i8")
+    return words % np.int64(below)
