@@ -1,6 +1,7 @@
 """`samebits check`, and with it the digests that guard the bits from release to release."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import json
@@ -41,8 +42,8 @@ def numpy_alone(monkeypatch):
     monkeypatch.setattr(backends, "installed", lambda: found)
 
 
-def test_every_backend_has_the_shipped_digests():
-    result = check("--json")
+def test_every_backend_has_the_shipped_digests(full):
+    result = check("--json", *["--full"] * full)
     report = json.loads(result.stdout)
     assert [row["mismatches"] for row in report["backends"] if row["mismatches"]] == []
     assert (result.exit_code, report["same"]) == (0, True)
@@ -53,6 +54,17 @@ def test_every_backend_has_the_shipped_digests():
         *itertools.product(["NumPy", "torch", "JAX"], ["eager", "llvm"]),
         ("JAX", "xla"),
     ]
+
+
+def test_only_xla_on_a_cpu_is_spared_the_long_cases(monkeypatch):
+    found = list(backends.installed(accelerators=False))
+    found.append(dataclasses.replace(found[-1], device="gpu:0"))
+    monkeypatch.setattr(backends, "installed", lambda: found)
+    monkeypatch.setattr(cases, "cases", lambda: {"a": cases.Case(lambda *_: {}, {}, is_long=True)})
+    for flags, counts in ([], [1, 1, 1, 1, 0, 1, 0, 1]), (["--full"], [1] * 8):
+        assert [
+            x["cases"] for x in json.loads(check("--json", *flags).stdout)["backends"]
+        ] == counts
 
 
 def test_every_rule_has_a_case():
@@ -71,7 +83,7 @@ def test_every_storage_has_a_case(monkeypatch):
 
     monkeypatch.setattr(sb.Optimizer, "step", step)
     for case in cases.cases().values():
-        if "params" in case.inputs:
+        if "grads" in case.inputs:
             case.function(case.inputs, True)
     assert {x["weights"] for x in used} == WEIGHT_STORAGES.keys()
     assert {x["moments"] for x in used} == MOMENT_STORAGES.keys()
@@ -86,6 +98,7 @@ def loosen(monkeypatch, flags):
 
 
 def test_a_kernel_that_may_reassociate_is_found(numpy_alone, monkeypatch):
+    only(monkeypatch, "adamw")
     loosen(monkeypatch, "reassoc contract")
     result = check()
     assert result.exit_code == 1
@@ -143,6 +156,7 @@ def test_a_platform_that_cannot_start_is_reported(platform):
 
 
 def test_another_digest_and_an_error_are_reported(numpy_alone, monkeypatch):
+    only(monkeypatch, "softmax", "softmin", "casts")
     shipped = cases.digests()
     monkeypatch.setattr(cases, "digests", lambda: shipped | {"casts": "0"})
     monkeypatch.setattr(sb, "softmin", None)

@@ -18,6 +18,7 @@ import samebits as sb
 from samebits.arrays import dtypes
 from samebits.arrays.trees import Tree
 from samebits.autodiff.function import Function
+from samebits.cli import draws, model, training
 
 _SHAPE = (4, 45)
 _LARGE = (32, 1000)
@@ -32,6 +33,8 @@ class Case(NamedTuple):
     inputs: dict[str, Tree]
     rounds: int = 1
     needs_float64: bool = False
+    is_long: bool = False
+    """Whether XLA takes many seconds to compile its operations."""
 
 
 def digests() -> dict[str, str]:
@@ -161,6 +164,57 @@ def _more(x: dict[str, Tree], compiled: bool) -> dict[str, Tree]:
     return {"results": _more_operations(x["x"], x["angles"], compiled=compiled)}
 
 
+def _product(function: Callable[..., Any], *arrays: Any, **options: Any) -> Case:
+    def both_ways(x: dict[str, Tree], compiled: bool) -> dict[str, Tree]:
+        y, pullback = sb.vjp(function, *x["arrays"], compiled=compiled, **options)
+        return {"y": y, "grads": [grad for grad in pullback(x["grad"]) if grad is not None]}
+
+    y = function(*arrays, compiled=False, **options)
+    inputs = {"arrays": list(arrays), "grad": _numbers("gradients", y.dtype.name, shape=y.shape)}
+    return Case(both_ways, inputs, needs_float64=y.dtype == np.float64)
+
+
+def _products() -> dict[str, Case]:
+    def arrays(dtype: str, *shapes: Any, lowest: int = -3, top: int = 1) -> list[Any]:
+        return [_numbers(f"array {i}", dtype, lowest, top, x) for i, x in enumerate(shapes)]
+
+    # Most products of these are subnormal, and their sums lie on both sides of the least normal.
+    a, b = arrays("float32", (4, 45), (45, 19), lowest=-66, top=-62)
+    # And here a factor is subnormal itself.
+    a[0], b[:, 0] = (
+        _numbers("row", "float32", 0, 3, 45),
+        _numbers("column", "float32", -130, -127, 45),
+    )
+    thirds = [x / 3 for x in arrays("float64", (5, 5), (5, 5))]  # They have all 53 digits.
+    indices = np.array([2, 0, 2, 2, 3, 0], np.int32)
+    short = {
+        "matmul, subnormal terms": _product(sb.matmul, a, b),
+        "embedding": _product(sb.embedding, *arrays("bfloat16", _SHAPE), indices),
+    }
+    long = {
+        "matmul, float64": _product(sb.matmul, *thirds),
+        "linear": _product(sb.linear, *arrays("float16", (4, 45), (19, 45), (19,), lowest=-20)),
+        "conv": _product(
+            sb.conv, *arrays("bfloat16", (2, 4, 5, 5), (4, 2, 3, 3)), padding=1, groups=2
+        ),
+        "attention": _product(
+            sb.attention, *arrays("float32", (2, 4, 4), (1, 4, 4), (1, 4, 4)), causal=True
+        ),
+        "linear_cross_entropy": _product(
+            sb.linear_cross_entropy, *arrays("bfloat16", (4, 8), (45, 8)), indices[:4] * 22
+        ),
+    }
+    return short | {name: case._replace(is_long=True) for name, case in long.items()}
+
+
+def _transformer() -> Case:
+    """The model and the step of `samebits train`, through each library's own autodiff."""
+    run, sizes = training.Run("master", steps=3, seed=0), model.Sizes(8, 8, 8, 8)
+    rows = draws.integers("text", 2 * 9, sizes.vocabulary).astype(np.int32).reshape(2, 9)
+    inputs = run.start(sizes) | {"batch": (rows[:, :-1], rows[:, 1:])}
+    return Case(lambda x, compiled: run.stepper(compiled)(x), inputs, run.steps, is_long=True)
+
+
 @functools.cache
 def cases() -> dict[str, Case]:
     """Every case by its name."""
@@ -198,4 +252,6 @@ def cases() -> dict[str, Case]:
             {"x": _numbers("inputs", "float32"), "angles": _numbers("angles", "float32", 0, 99)},
         ),
         **{name: _formula(name, formula) for name, formula in formulas().items()},
+        **_products(),
+        "transformer": _transformer(),
     }

@@ -36,13 +36,16 @@ class Result(NamedTuple):
 
 def check(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    full: Annotated[
+        bool, typer.Option("--full", help="Also run what takes XLA minutes to compile for a CPU.")
+    ] = False,
 ) -> None:
     """Run fixed inputs on every library, device and target, and compare with the shipped digests.
 
     Exits with 1 if any bit differs, and otherwise with 2 if a case cannot run.
     """
     with Console(stderr=True).status("Checking"):
-        results = _run_all(list(backends.installed()))
+        results = _run_all(list(backends.installed()), full)
     report, expected = _report(results), cases.digests()
     if as_json:
         typer.echo(json.dumps(report, indent=2))
@@ -73,7 +76,15 @@ def run(case: Case, backend: Backend) -> Result:
     return Result(sb.digest(arrays), arrays)
 
 
-def _run_all(found: list[Backend]) -> dict[Backend, dict[str, Result]]:
+def _applies(case: Case, backend: Backend, full: bool) -> bool:
+    """On a CPU, JAX mostly runs our native kernels, so the long cases can spare its other ways."""
+    if case.needs_float64 and backend.with_float64 is None:
+        return False
+    is_spared = (backend.library, backend.device) == ("JAX", "cpu") and backend.target != "llvm"
+    return full or not (case.is_long and is_spared)
+
+
+def _run_all(found: list[Backend], full: bool) -> dict[Backend, dict[str, Result]]:
     """Most of the time goes into compilers, which can work side by side."""
     with concurrent.futures.ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
         futures: dict[Backend, dict[str, concurrent.futures.Future[Result]]] = {
@@ -81,7 +92,7 @@ def _run_all(found: list[Backend]) -> dict[Backend, dict[str, Result]]:
         }
         for name, case in cases.cases().items():
             for backend in found:
-                if backend.with_float64 is not None or not case.needs_float64:
+                if _applies(case, backend, full):
                     futures[backend][name] = pool.submit(run, case, backend)
         try:
             return {b: {name: x.result() for name, x in row.items()} for b, row in futures.items()}
