@@ -64,6 +64,9 @@ class Bilinear(Operation):
         nodes = [port.node for port in operands]
         return _total([term for term in (nodes[2:], nodes[:2]) if term], wide)
 
+    def separable(self, trace: Trace) -> str:
+        return "".join(port.axes for port in trace.results)
+
     def multiply(
         self, work: Work, role: str, views: Mapping[str, View], addend: View | None
     ) -> None:

@@ -84,6 +84,10 @@ class Operation(Function):
         """The name of the public function."""
         return self.__name__.lstrip("_")
 
+    def separable(self, trace: Trace) -> str:
+        """The letters along which a part of a result needs only the same part of each operand."""
+        raise NotImplementedError
+
     def prepare(
         self, axes: object, specs: Mapping[str, Spec], flags: Flags, dtype: Any, compiled: bool
     ) -> Call:

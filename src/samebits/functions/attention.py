@@ -70,6 +70,9 @@ class _Attention(Fused):
             for name in ("shift", "total")
         )
 
+    def separable(self, trace: Trace) -> str:
+        return "h" if trace.steps or trace.constants["causal"] else "hi"
+
     def launch(self, work: Work) -> None:
         program, is_backward = work.program, bool(work.trace.steps)
         ports = {

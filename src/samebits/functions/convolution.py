@@ -12,6 +12,7 @@ from samebits.arrays import arguments
 from samebits.arrays.library import Array, Shape, surely
 from samebits.autodiff.bilinear import Bilinear
 from samebits.autodiff.operation import Work
+from samebits.autodiff.trace import Trace
 from samebits.functions.products import require_bias_vector, require_outputs
 from samebits.targets.building import Sum, copy
 from samebits.targets.program import Program, Spec
@@ -131,6 +132,9 @@ class _Conv(Bilinear):
                     f"{axis.span} places. It must cover at least 1, and fit x with its padding."
                 )
         return (outputs, *(axis.outputs for axis in axes))
+
+    def separable(self, trace: Trace) -> str:
+        return "o" if trace.constants["groups"] == 1 else ""
 
     def multiply(
         self, work: Work, role: str, views: Mapping[str, View], addend: View | None

@@ -12,6 +12,7 @@ from samebits.autodiff.bilinear import Bilinear
 from samebits.autodiff.call import Call
 from samebits.autodiff.launches import widened
 from samebits.autodiff.operation import Work
+from samebits.autodiff.trace import Trace
 from samebits.graph.rows import position
 from samebits.graph.value import convert, where
 from samebits.targets.building import Sweep
@@ -44,6 +45,9 @@ class _Embedding(Bilinear):
                 f"indices holds {positions[wrong].flat[0]}, but table has {count} rows. An index "
                 "must be below that, and not negative."
             )
+
+    def separable(self, trace: Trace) -> str:
+        return "d"
 
     def multiply(
         self, work: Work, role: str, views: Mapping[str, View], addend: View | None

@@ -94,6 +94,9 @@ class _LinearLosses(Fused):
         hints = enumerate(_of_logits(trace).hints)
         return tuple(port._replace(role=f"hint {i}", axes="t") for i, port in hints)
 
+    def separable(self, trace: Trace) -> str:
+        return "t"
+
     def launch(self, work: Work) -> None:
         views = {port.role: work.view(port) for port in work.trace.operands}
         results = {port.role: work.view(port, register) for port, register in work.results}
