@@ -104,7 +104,7 @@ class Bilinear(Operation):
             return
         addend = work.view(term[0], for_kernels=role == BIAS)
         if role == BIAS:
-            lengths = work.lengths(term[0], addend.register)
+            lengths = {**work.batch, **{name: addend.length(name) for name in term[0].axes}}
             add_up(program, addend, lengths, out, work.wide, result.axes)
             addend = out
         if total or role != BIAS:
