@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -50,6 +50,13 @@ class Jax(Library):
     def varying_axes(self, array: Array) -> frozenset[Hashable] | None:
         is_tracked = jax.config.check_vma  # type: ignore[attr-defined]
         return jax.typeof(array).manual_axis_type.varying if is_tracked else None
+
+    def varying_alike(self, arrays: Sequence[Array]) -> list[Array]:
+        """In `shard_map`, the arrays with types that vary along every axis that any of them does."""
+        each = [self.varying_axes(x) or frozenset() for x in arrays]
+        missing = [tuple(sorted(frozenset().union(*each) - own, key=str)) for own in each]
+        pairs = zip(arrays, missing, strict=True)
+        return [jax.lax.pcast(x, axes, to="varying") if axes else x for x, axes in pairs]
 
     def is_readable(self, array: Array) -> bool:
         if self.is_traced(array) or array.is_deleted():

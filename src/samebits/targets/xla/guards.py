@@ -168,7 +168,8 @@ class Guarded(_JaxInterpreter):
         items: Sequence[Array],
         sources: Sequence[Array],
     ) -> Any:
-        return jax.lax.scan(lambda x, item: step(x, *item), list(state), items)
+        state = JAX.varying_alike([*state, *items, *sources])[: len(state)]
+        return jax.lax.scan(lambda x, item: step(x, *item), state, items)
 
     def fold(self, add: Callable[[Array, Array], Array], terms: Array) -> Array:
         if not self._compiled:

@@ -20,7 +20,7 @@ from samebits.arrays.library import Array
 from samebits.targets.eager import Interpreter
 from samebits.targets.program import Program
 from samebits.targets.target import Arguments, Executable, Target, Task
-from samebits.targets.xla import ffi
+from samebits.targets.xla import devices, ffi
 from samebits.targets.xla.guards import Guarded, Smooth
 
 _INTERPRETERS = {compiled: Guarded(compiled) for compiled in (False, True)}
@@ -109,9 +109,19 @@ _program_p.multiple_results = True
 
 def _bind(program: Program, *operands: Array) -> list[Array]:
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in operands)]
-    if any(mesh.explicit_axes or mesh.manual_axes for mesh in meshes):
+    is_typed = any(mesh.explicit_axes or mesh.manual_axes for mesh in meshes)
+    if is_typed and not _is_local(program, operands):
         return _as_operations(*operands, program=program)  # They work out the results' shardings.
     return list(_program_p.bind(*operands, program=program))
+
+
+def _is_local(program: Program, operands: Sequence[Array]) -> bool:
+    """Whether each device of a `shard_map` runs it alone, and all results vary as all operands."""
+    return (
+        jax.sharding.get_abstract_mesh().are_all_axes_manual
+        and len(set(map(JAX.varying_axes, operands))) == 1
+        and not any(launch.kernel.split_axes for launch in program.kernels)
+    )
 
 
 def _as_operations(*operands: Array, program: Program) -> list[Array]:
@@ -121,14 +131,18 @@ def _as_operations(*operands: Array, program: Program) -> list[Array]:
 @_program_p.def_abstract_eval
 def _result_types(*operands: Any, program: Program) -> list[Any]:
     specs = [program.specs[register] for register in program.results]
-    return [jax.core.ShapedArray(spec.shape, JAX.dtype(spec.dtype)) for spec in specs]
+    mapped = (x for x in operands if x.sharding.mesh.manual_axes)
+    like = next(mapped, jax.core.ShapedArray((), bool))
+    whole = jax.NamedSharding(like.sharding.mesh, jax.P())
+    return [
+        like.update(shape=shape, dtype=JAX.dtype(dtype), weak_type=False, sharding=whole)
+        for dtype, shape in specs
+    ]
 
 
 def _lower_on_cpu(context: Any, *operands: Any, program: Program) -> Any:
-    module = context.module_context
     # A native call would gather sharded arrays, and means nothing to another process.
-    is_local = getattr(module.axis_context, "num_devices", None) == 1
-    native = is_local and not module.lowering_parameters.for_export and ffi.works()
+    native = devices.is_one(context) and not devices.is_export(context) and ffi.works()
     function = ffi.call if native else _as_operations
     return mlir.lower_fun(function, multiple_results=True)(context, *operands, program=program)
 
