@@ -10,13 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, xla
 
 from samebits.arrays.jax import JAX
 from samebits.arrays.library import Array
 from samebits.autodiff.call import Call
+from samebits.autodiff.jax_lowering import is_placed, lower_elsewhere, lower_on_cpu, run_whole
+from samebits.autodiff.parts import axes_of
 from samebits.autodiff.trace import Port
-from samebits.graph.node import Level
+from samebits.targets.views import Name
 
 _function_p = Primitive("samebits_function")
 _function_p.multiple_results = True
@@ -26,7 +28,7 @@ def run(call: Call, operands: Sequence[Any]) -> Sequence[Array]:
     """The call's results, on any mesh and under any transformation."""
     meshes = [jax.typeof(x).sharding.mesh for x in operands if isinstance(x, jax.Array)]
     mesh = max(meshes, key=lambda mesh: len(mesh.explicit_axes))
-    if not (mesh.explicit_axes or any(isinstance(x, jax.core.Tracer) for x in operands)):
+    if not (mesh.explicit_axes or is_placed(call) or any(map(JAX.is_traced, operands))):
         return call.run(operands)
     ports = call.trace.operands
     operands = [
@@ -42,39 +44,31 @@ def run(call: Call, operands: Sequence[Any]) -> Sequence[Array]:
 
 def _bind(call: Call, operands: Sequence[Array]) -> list[Array]:
     """In `shard_map`, all operands come to vary alike. JAX then sums a shared one's gradient."""
-    each = [JAX.varying_axes(x) or frozenset() for x in operands]
-    missing = [tuple(sorted(frozenset().union(*each) - own, key=str)) for own in each]
-    pairs = zip(operands, missing, strict=True)
-    given = [jax.lax.pcast(x, axes, to="varying") if axes else x for x, axes in pairs]
-    return list(_function_p.bind(*given, call=call))
-
-
-def _axes(call: Call, port: Port, rank: int) -> list[int]:
-    """Which axes of the call's shape an operand or a result has."""
-    shape, reduced = call.rows
-    axes = [i for i in range(len(shape)) if port.level is Level.ELEMENT or i not in reduced]
-    return axes[len(axes) - rank :]
+    return list(_function_p.bind(*JAX.varying_alike(operands), call=call))
 
 
 def _spec(call: Call, operands: Sequence[Array], result: Port, shape: Sequence[int]) -> Any:
     """Each axis of a result is split as it is in the first operand that splits it."""
-    split: dict[int, Any] = {}
+    split: dict[Name, Any] = {}
     taken: set[Any] = set()
     for port, x in zip(call.trace.operands, operands, strict=True):
-        for axis, entry in zip(
-            _axes(call, port, x.ndim), jax.typeof(x).sharding.spec, strict=False
-        ):
+        pairs = zip(axes_of(call, port, x.ndim), jax.typeof(x).sharding.spec, strict=False)
+        for axis, entry in pairs:
             names = set(entry if isinstance(entry, tuple) else [entry]) - {None}
-            if names and axis not in split and not names & taken:
+            is_lost = isinstance(axis, str) and axis not in result.axes
+            if names and not (is_lost or axis in split or names & taken):
                 split[axis], taken = entry, taken | names
-    pairs = zip(_axes(call, result, len(shape)), shape, strict=True)
-    return jax.P(*[None if length == 1 else split.get(axis) for axis, length in pairs])
+    lengths = zip(axes_of(call, result, len(shape)), shape, strict=True)
+    return jax.P(*[None if length == 1 else split.get(axis) for axis, length in lengths])
 
 
 def _evaluate(*operands: Any, call: Call) -> Sequence[Array]:
-    """JAX's rules may pass on an array of NumPy, or a Python number."""
-    pairs = zip(operands, call.operands, strict=True)
-    return call.run([x if shape is None else jnp.asarray(x) for x, shape in pairs])
+    if not is_placed(call):
+        return run_whole(*operands, call=call)
+    for x, port in zip(operands, call.trace.operands, strict=True):
+        if isinstance(x, jax.Array):
+            JAX.require(x, port.name)
+    return xla.apply_primitive(_function_p, *operands, call=call)  # type: ignore[no-any-return]
 
 
 def _result_types(*operands: Any, call: Call) -> list[Any]:
@@ -126,7 +120,8 @@ def _batch(operands: Sequence[Array], axes: Sequence[Any], *, call: Call) -> Any
 
 _function_p.def_impl(_evaluate)
 _function_p.def_abstract_eval(_result_types)
-mlir.register_lowering(_function_p, mlir.lower_fun(_evaluate, multiple_results=True))
+mlir.register_lowering(_function_p, lower_elsewhere)
+mlir.register_lowering(_function_p, lower_on_cpu, platform="cpu")
 ad.primitive_jvps[_function_p] = _jvp
 ad.primitive_transposes[_function_p] = _transpose
 batching.primitive_batchers[_function_p] = _batch

@@ -1,0 +1,129 @@
+"""How XLA gets the call of an operation: natively on each CPU device, and else as operations."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import mlir
+
+from samebits.arrays.library import Array
+from samebits.autodiff.call import Call
+from samebits.autodiff.operation import Operation
+from samebits.autodiff.parts import Piece, pieces
+from samebits.targets.kinds import Gather
+from samebits.targets.program import Launch, Spec
+from samebits.targets.views import Name
+from samebits.targets.xla import devices, ffi, partitioning
+
+
+def is_placed(call: Call) -> bool:
+    """Whether a call is so slow as operations that it must always wait to see its devices."""
+    return call.compiled and isinstance(call.trace.function, Operation)
+
+
+def run_whole(*operands: Any, call: Call) -> Sequence[Array]:
+    """The call's one program. JAX's rules may pass on an array of NumPy, or a Python number."""
+    pairs = zip(operands, call.operands, strict=True)
+    given = [x if shape is None else jnp.asarray(x) for x, shape in pairs]
+    if isinstance(call.trace.function, Operation) and any(map(_symbols, given)):
+        return _by_pieces(_over_symbols, *given, call=call)
+    return call.run(given)
+
+
+def lower_on_cpu(context: Any, *operands: Any, call: Call) -> Any:
+    """The primitive's rule for a CPU."""
+    function: Callable[..., Sequence[Array]] = run_whole
+    is_spread = not (devices.is_one(context) or devices.is_export(context))
+    if is_placed(call) and is_spread and ffi.works():
+        call.trace.require_sound()
+        if devices.is_mapped(context):
+            function = _on_gathered
+        else:
+            context = devices.with_stand_ins(context)
+            function = functools.partial(_by_pieces, _over_devices)
+    return mlir.lower_fun(function, multiple_results=True)(context, *operands, call=call)
+
+
+def lower_elsewhere(context: Any, *operands: Any, call: Call) -> Any:
+    """The primitive's rule for an accelerator."""
+    if is_placed(call) and not devices.is_export(context) and _has_chains(call):
+        _warn_of_emulation()
+    return mlir.lower_fun(run_whole, multiple_results=True)(context, *operands, call=call)
+
+
+def _has_chains(call: Call) -> bool:
+    pairs = zip(call.trace.operands, call.operands, strict=True)
+    program = call.build([Spec(port.dtype, shape) for port, shape in pairs if shape is not None])
+    return not all(isinstance(launch, Launch | Gather) for launch in program.launches)
+
+
+@functools.cache
+def _warn_of_emulation() -> None:
+    warnings.warn(
+        "samebits has no native products for JAX on an accelerator, so it emulates each fused "
+        "multiply-add with XLA's operations. That gives the same bits, but is hundreds of times "
+        "slower. Put the arrays on a CPU device, or use torch on a GPU. To keep the emulation "
+        "without this warning, pass compiled=False.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+
+
+def _by_pieces(run: Callable[..., Sequence[Array]], *operands: Array, call: Call) -> list[Array]:
+    found: dict[int, Array] = {}
+    for piece in pieces(call):
+        results = run(piece, [operands[i] for i in piece.operands])
+        found.update(zip(piece.results, results, strict=True))
+    return [found[i] for i in range(len(found))]
+
+
+def _on_gathered(*operands: Array, call: Call) -> Sequence[Array]:
+    return partitioning.gathered(call.run, operands)
+
+
+def _over_devices(piece: Piece, operands: Sequence[Array]) -> Sequence[Array]:
+    def part(counts: Mapping[Name, int], arrays: Sequence[Array]) -> Sequence[Array]:
+        return piece.cut(lambda axis, length: length // counts.get(axis, 1)).run(arrays)
+
+    trace = piece.call.trace
+    label = repr((piece.call, trace.signature, trace.steps, piece.results))
+    return partitioning.partitioned(part, operands, piece.axes, label)
+
+
+def _symbols(x: Any) -> list[int]:
+    """The axes whose lengths `jax.export` leaves open."""
+    return [i for i, length in enumerate(jnp.shape(x)) if jax.export.is_symbolic_dim(length)]
+
+
+def _over_symbols(piece: Piece, operands: Sequence[Array]) -> Sequence[Array]:
+    """A program needs fixed lengths, so this maps one for a single place over each open axis."""
+    call, count, lengths = piece.call, len(operands), dict[Name, Any]()
+    for port, x, axes in zip(call.trace.operands, operands, piece.axes, strict=False):
+        for i in _symbols(x):
+            if axes[i] is None or lengths.setdefault(axes[i], x.shape[i]) != x.shape[i]:
+                raise TypeError(
+                    f"{call.trace.function.__name__.lstrip('_')} cannot take the symbolic length "
+                    f"{x.shape[i]} in {port.name}. Export with fixed lengths along all axes but "
+                    "the batch, and along that too if a gradient is summed over it."
+                )
+    run = piece.cut(lambda axis, length: 1 if axis in lengths else length).run
+    for name in lengths:
+        places = [axes.index(name) if name in axes else None for axes in piece.axes]
+        run = _mapped(run, places[:count], places[count:])
+    return run(operands)
+
+
+def _mapped(run: Any, ins: list[Any], outs: list[Any]) -> Any:
+    """`run`, whose arrays have one place along some axis of each, for any number of places."""
+
+    def one(*arrays: Array) -> list[Array]:
+        pairs = zip(arrays, ins, strict=True)
+        results = run([x if i is None else jnp.expand_dims(x, i) for x, i in pairs])
+        return list(map(jnp.squeeze, results, outs))
+
+    return lambda arrays: jax.vmap(one, tuple(ins), outs)(*arrays)
