@@ -52,7 +52,7 @@ class Jax(Library):
         return jax.typeof(array).manual_axis_type.varying if is_tracked else None
 
     def varying_alike(self, arrays: Sequence[Array]) -> list[Array]:
-        """In `shard_map`, the arrays with types that vary along every axis that any of them does."""
+        """In `shard_map`, the arrays, typed to vary along every axis that any of them does."""
         each = [self.varying_axes(x) or frozenset() for x in arrays]
         missing = [tuple(sorted(frozenset().union(*each) - own, key=str)) for own in each]
         pairs = zip(arrays, missing, strict=True)

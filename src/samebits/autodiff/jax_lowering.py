@@ -45,7 +45,7 @@ def lower_on_cpu(context: Any, *operands: Any, call: Call) -> Any:
             function = _on_gathered
         else:
             context = devices.with_stand_ins(context)
-            function = functools.partial(_by_pieces, _over_devices)
+            function = _on_parts
     return mlir.lower_fun(function, multiple_results=True)(context, *operands, call=call)
 
 
@@ -74,7 +74,7 @@ def _warn_of_emulation() -> None:
     )
 
 
-def _by_pieces(run: Callable[..., Sequence[Array]], *operands: Array, call: Call) -> list[Array]:
+def _by_pieces(run: Callable[..., Sequence[Array]], *operands: Any, call: Call) -> list[Array]:
     found: dict[int, Array] = {}
     for piece in pieces(call):
         results = run(piece, [operands[i] for i in piece.operands])
@@ -86,7 +86,12 @@ def _on_gathered(*operands: Array, call: Call) -> Sequence[Array]:
     return partitioning.gathered(call.run, operands)
 
 
-def _over_devices(piece: Piece, operands: Sequence[Array]) -> Sequence[Array]:
+def _on_parts(*operands: Array, call: Call) -> Sequence[Array]:
+    """The pieces take the same packed operands, so that XLA gathers each only once."""
+    return _by_pieces(_over_devices, *map(partitioning.pack, operands), call=call)
+
+
+def _over_devices(piece: Piece, operands: Sequence[partitioning.Packed]) -> Sequence[Array]:
     def part(counts: Mapping[Name, int], arrays: Sequence[Array]) -> Sequence[Array]:
         return piece.cut(lambda axis, length: length // counts.get(axis, 1)).run(arrays)
 

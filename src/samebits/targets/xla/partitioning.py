@@ -6,7 +6,7 @@ import collections
 import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -24,8 +24,20 @@ Part: TypeAlias = Callable[[Mapping[Name, int], Sequence[Array]], Sequence[Array
 """Takes the number of parts along some axes, and one part of each operand."""
 
 
+class Packed(NamedTuple):
+    """An array as integers, since XLA may flush floats that it moves between CPU devices."""
+
+    bits: Array
+    dtype: Any
+
+
+def pack(x: Array) -> Packed:
+    """An array, ready to be moved."""
+    return Packed(_bits(x), x.dtype)
+
+
 def partitioned(
-    part: Part, operands: Sequence[Array], axes: Sequence[Axes], label: str
+    part: Part, operands: Sequence[Packed], axes: Sequence[Axes], label: str
 ) -> Sequence[Array]:
     """The results of `part`, split as XLA wants the first. The operands are moved to suit that.
 
@@ -33,7 +45,8 @@ def partitioned(
     `label` tells the function from others in JAX's persistent cache, which cannot see into it.
     """
     count, has_x64 = len(operands), jax.enable_x64.value
-    stored, returned = [x.dtype for x in operands], jax.eval_shape(lambda x: part({}, x), operands)
+    moved, stored = zip(*operands, strict=True)
+    returned = jax.eval_shape(lambda x: part({}, list(map(_as, x, stored))), moved)
 
     def run(counts: Mapping[Name, int], arrays: Sequence[Array]) -> tuple[Array, ...]:
         # XLA calls back while it compiles, when other settings may hold than did while tracing.
@@ -57,13 +70,13 @@ def partitioned(
         """Only for GSPMD. Shardy follows the rule."""
         return plan(given, 0)[2][count:]
 
-    function: Any = custom_partitioning(lambda *arrays: run({}, arrays))  # type: ignore[no-untyped-call]
+    function: Any = custom_partitioning(lambda *arrays: run({}, arrays))
     rule, whole = _rule(axes, count)
     function.def_partition(
         partition, infer, decode_shardings=False, sharding_rule=rule, need_replication_factors=whole
     )
     with set_xla_metadata(samebits=hashlib.sha256(label.encode()).hexdigest()[:32]):
-        results = function(*map(_bits, operands))
+        results = function(*moved)
     return [_as(bits, x.dtype) for bits, x in zip(results, returned, strict=True)]
 
 
@@ -85,7 +98,6 @@ def gathered(
 
 
 def _bits(x: Array) -> Array:
-    """Floats travel as integers, since XLA may flush those that it moves between CPU devices."""
     layout = dtypes.FORMATS.get(dtypes.name_of(x.dtype))
     return JAX.bitcast(x, layout.integer) if layout else x
 
@@ -127,5 +139,5 @@ def _layout(sharding: Any, axes: Axes) -> tuple[Any, dict[Name, tuple[str, ...]]
         if step.any() and (name := axes[step.nonzero()[0][0]]) is not None:
             steps[name][axis] = step.sum()
     kinds = (jax.sharding.AxisType.Auto,) * len(sizes)
-    mesh = jax.sharding.Mesh(np.reshape(devices, tuple(sizes.values())), tuple(sizes), kinds)  # type: ignore[arg-type]
+    mesh = jax.sharding.Mesh(np.reshape(devices, tuple(sizes.values())), tuple(sizes), kinds)
     return mesh, {k: tuple(sorted(x, key=x.__getitem__, reverse=True)) for k, x in steps.items()}
