@@ -21,8 +21,9 @@ def is_mapped(context: Any) -> bool:
 def is_one(context: Any) -> bool:
     """Whether one device holds all of each array, so that XLA has nothing to partition."""
     axes = context.module_context.axis_context
-    if is_mapped(context):
-        return set(axes.manual_axes) == set(axes.mesh.axis_names)
+    if is_mapped(context):  # In nested maps, JAX 0.10.0 lists only the axes of the innermost.
+        manual = {*axes.manual_axes, *jax.sharding.get_abstract_mesh().manual_axes}
+        return manual == set(axes.mesh.axis_names)
     return getattr(axes, "num_devices", None) == 1
 
 
