@@ -174,6 +174,15 @@ def test_what_a_mask_hides_changes_nothing(rng, compiled, queries):
     assert_same_bits(results()[0], y)
 
 
+def test_a_heads_mask_has_the_same_gradient_alone(rng):
+    given = [*arrays(rng, 40, 40, (2, 2), (3,)), np.float32(rng.normal(size=(2, 1, 1)))]
+    both, one = (
+        with_gradients(attend, [q, k, v, mask], grad)[-1]
+        for q, k, v, grad, mask in (given, [x[..., 1:, :, :] for x in given])
+    )
+    assert_same_bits(one, both[1:])
+
+
 def test_vmap_over_the_scale_and_the_keys(rng):
     q, k, v, _ = map(torch.tensor, arrays(rng, 5, 7))
     scales = torch.tensor([0.5, 2.0])

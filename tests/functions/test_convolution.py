@@ -130,6 +130,11 @@ def test_other_ways_to_say_the_same(rng):
     assert not sb.vjp(sb.conv, x[:0], w, padding=1)[1](np.ones((0, 4, 7, 7), np.float32))[1].any()
 
 
+def test_an_axis_may_be_nothing_but_padding():
+    x, w = np.ones((2, 0, 7), np.float32), np.ones((1, 2, 1, 2), np.float32)
+    assert_same_bits(sb.conv(x, w, padding=[(1, 0), 0]), np.zeros((1, 1, 6), np.float32))
+
+
 def test_padding_keeps_subnormals():
     x, w = np.float32([[1e-40, 3e-41]]), np.float32([[[2.0**100]]])
     for compiled in (False, True):

@@ -347,6 +347,34 @@ def test_vmap_gives_each_samples_gradients(rng):
         assert_same_bits([each[i, j] for each in actual], gradients(x[i], indices[i], table[j]))
 
 
+SHARED = {
+    "linear": (sb.linear, [(2, 3), (4, 3), (4,)]),
+    "conv": (conv, [(1, 2, 4), (2, 2, 2), (2,)]),
+    "embedding": (sb.embedding, [(3, 2), (4,)]),
+    "attention": (sb.attention, [(2, 3, 2), (1, 3, 2), (1, 3, 2)]),
+    "loss": (sb.linear_cross_entropy, [(4, 2), (3, 2), (4,)]),
+}
+
+
+@pytest.mark.parametrize("name", SHARED)
+def test_vmap_over_any_one_array_or_the_gradient(rng, name):
+    f, shapes = SHARED[name]
+    batches = [torch.tensor(normal(rng, (3, *shape))) for shape in shapes]
+    floats = len(shapes) - (name in ("embedding", "loss"))
+    batches[floats:] = [torch.tensor(rng.integers(3, size=x.shape)) for x in batches[floats:]]
+    batches.append(torch.tensor(normal(rng, (3, *f(*(x[0] for x in batches)).shape))))
+
+    def gradients(*given):
+        return torch.func.vjp(lambda *x: f(*x, *given[floats:-1]), *given[:floats])[1](given[-1])
+
+    for i in range(len(batches)):
+        axes = tuple(0 if k == i else None for k in range(len(batches)))
+        given = [x if k == i else x[0] for k, x in enumerate(batches)]
+        actual = torch.func.vmap(gradients, axes)(*given)
+        given[i] = given[i][2]
+        assert_same_bits([x[2] for x in actual], gradients(*given), f"array {i}:")
+
+
 def test_torch_compile_takes_all_of_them_in_one_graph_for_any_length(rng):
     def model(table, w, kernel, tokens):
         x = sb.conv(sb.embedding(table, tokens).mT, kernel, padding=[(2, 0)], groups=2).mT

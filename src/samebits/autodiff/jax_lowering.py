@@ -112,7 +112,7 @@ def _over_symbols(piece: Piece, operands: Sequence[Array]) -> Sequence[Array]:
         for i in _symbols(x):
             if axes[i] is None or lengths.setdefault(axes[i], x.shape[i]) != x.shape[i]:
                 raise TypeError(
-                    f"{call.trace.function.__name__.lstrip('_')} cannot take the symbolic length "
+                    f"{call.trace.function.title} cannot take the symbolic length "
                     f"{x.shape[i]} in {port.name}. Export with fixed lengths along all axes but "
                     "the batch, and along that too if a gradient is summed over it."
                 )

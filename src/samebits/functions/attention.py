@@ -108,8 +108,8 @@ class _Attention(Fused):
                 copy(program, None, work.view(port, register))
             return
         program.launches.append(Each(items, x, maths.backward if is_backward else maths.forward))
-        for terms in sums:
-            add_up(program, *terms, work.wide)
+        for terms, whole, out in sums:  # A part on one device may have only one of the heads.
+            add_up(program, terms, whole, out, work.wide, [k for k, n in whole.items() if n == 1])
 
 
 def _earlier(program: Program, queries: int, keys: int) -> View:

@@ -193,7 +193,9 @@ def _padded(program: Program, x: View, margins: Mapping[str, tuple[int, int, int
     lengths |= {name: sum(parts) for name, parts in margins.items()}
     padded = program.scratch(program.specs[x.register].dtype, lengths)
     copy(program, None, padded)
-    copy(program, x, padded.part(**{k: range(i, i + n) for k, (i, n, _) in margins.items()}))
+    inside = {name: range(before, before + n) for name, (before, n, _) in margins.items()}
+    if all(inside.values()):
+        copy(program, x, padded.part(**inside))
     return padded
 
 

@@ -15,7 +15,7 @@ from samebits.autodiff.operation import Work
 from samebits.autodiff.trace import Trace
 from samebits.graph.rows import position
 from samebits.graph.value import convert, where
-from samebits.targets.building import Sweep
+from samebits.targets.building import Sweep, copy
 from samebits.targets.kinds import Gather, Scatter
 from samebits.targets.program import Spec
 from samebits.targets.views import View
@@ -64,18 +64,18 @@ class _Embedding(Bilinear):
             index = widened(index, "int64" if "int64" in index.dtype else "int32")
             row = convert(index, "int32") + (position() * shape[-2] if tables else 0)
             sweep.write(flat, where((index >= 0) & (index < shape[-2]), row, -1))
+        lengths, dtype = {**work.batch, "d": shape[-1]}, program.specs[rows.register].dtype
         if role == "table":
-            program.launches.append(
-                Scatter(table.register, flat.register, rows.register, work.wide)
-            )
+            if any(rows.length(name) != n for name, n in lengths.items()):  # Only under vmap.
+                shared, rows = rows, program.scratch(dtype, lengths)
+                copy(program, shared, rows)
+            program.move_rows(Scatter(table.register, flat.register, rows.register, work.wide))
             return
-        lengths, copies = {**work.batch, "d": shape[-1]}, rows
-        if stored != program.specs[rows.register].dtype:
-            copies = program.scratch(stored, lengths)
-        program.launches.append(Gather(table.register, flat.register, copies.register))
-        if copies is not rows:
+        found = rows if dtype == stored else program.scratch(stored, lengths)
+        program.move_rows(Gather(table.register, flat.register, found.register))
+        if found is not rows:
             with Sweep(program, lengths) as sweep:
-                sweep.write(rows, sweep.read(copies))
+                sweep.write(rows, sweep.read(found))
 
 
 _EMBEDDING = _Embedding(_embedding, per_row=["indices"])

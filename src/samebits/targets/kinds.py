@@ -73,7 +73,7 @@ class Product:
         return Layout(offsets, *map(merged, (*self.groups, self.summed)))
 
 
-A, B, OUT, START, ADDEND = range(5)
+A, B, OUT, START, ADDEND = VIEWS = range(5)
 
 
 class Run(NamedTuple):

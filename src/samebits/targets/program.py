@@ -133,6 +133,13 @@ class Program:
                 raise AssertionError(f"{view} does not fit {product}")
         return product
 
+    def move_rows(self, launch: Gather | Scatter) -> None:
+        """Add a gather or a scatter, once it is seen to have a row for each index."""
+        table, indices, rows = (self.specs[r] for r in (launch.table, launch.indices, launch.rows))
+        if indices.dtype != "int32" or rows.size != indices.size * table.shape[-1]:
+            raise AssertionError(f"{rows} are not the rows of {table} for {indices}")
+        self.launches.append(launch)
+
     def strides(self, register: int, given: Mapping[int, Shape]) -> Shape:
         """A register's strides in elements. `given` has, in bytes, any that are not row-major."""
         if alias := self.aliases.get(register):

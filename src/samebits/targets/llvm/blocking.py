@@ -21,6 +21,7 @@ _CYCLES_A_CHUNK = 100_000
 """Less work than this is not worth waking another thread."""
 _MOST_ROWS = 22 * BAND
 _TERMS = 256
+_PA = _PB = 1
 _RIGHT = 1 << 13
 """Floats in a panel of the right factor, for each lane: half of such a CPU's second cache."""
 _STREAMED = 1 << 12
@@ -59,6 +60,7 @@ def add_product(tables: Tables, product: Product) -> None:
     places, workspace = _places(how, blocks, dtypes.itemsize(wide))
     counts = *map(size_of, how.layout[1:4]), product.terms.start, terms
     shape = how.rows, how.vectors, how.pitch, how.streams
+    shape += _PA * 64 // sizes[A], _PB * 64 // sizes[B], how.ways[B] is Way.ACROSS
     record = [tables.add(movers), tables.add(tiles), *axes, *counts, *blocks, *shape, *places]
     units = math.prod(-(-count // block) for count, block in zip(counts[:3], blocks, strict=False))
     tables.need_workspace(workspace)
@@ -102,7 +104,7 @@ def _places(how: _Ways, blocks: _Blocks, itemsize: int) -> tuple[list[int], int]
     """The end of a `Record`, and the size of the workspace. A mover may write a vector too far."""
     groups, vector = -(-blocks.columns // how.size), how.size * itemsize
     height = how.rows if how.streams else BAND
-    table_size = 8 * _up(max(blocks) + SLACK, 8)
+    table_size = 8 * _up(max(*blocks, 2 * blocks.terms) + SLACK, 8)
     group_step = 0 if how.streams else (blocks.terms + how.size | 1) * vector
     band = (groups * height + how.size) * vector
     left = table_size * len(TABLES)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from samebits.arrays import dtypes
+from samebits.targets.llvm.ahead import EVERY
 from samebits.targets.llvm.ir import Cell, Local, Routine, element_of, literal
 from samebits.targets.llvm.panels import lanes_of
 from samebits.targets.llvm.words import Procedure, Word
@@ -15,7 +16,6 @@ from samebits.targets.machine import Machine
 
 BAND = 48
 """The rows of a panel of the left factor, and of one of sums."""
-_UNROLLED = 2
 
 
 class Tile(NamedTuple):
@@ -36,13 +36,14 @@ class Tile(NamedTuple):
 
 class _Writer:
     def __init__(self, tile: Tile, machine: Machine) -> None:
-        self.f = Procedure("tile", "left right group_step sums count goes_on")
+        self.f = Procedure("tile", "left right group_step sums count goes_on wanted offsets")
         self.tile, self.size, self.element = (
             tile,
             lanes_of(machine, tile.wide),
             element_of(tile.wide),
         )
-        self.left, self.right, self.group_step, self.sums, self.count, self.goes_on = self.f.words
+        self.left, self.right, self.group_step, self.sums, self.count = self.f.words[:5]
+        self.goes_on, self.wanted, self.offsets = self.f.words[5:]
         self.bytes = dtypes.itemsize(tile.wide)
         self.zeros = Local(self.element, self.size, "zeroinitializer")
         self.cells: dict[tuple[int, int], Cell] = {
@@ -52,10 +53,11 @@ class _Writer:
         }
 
     def write(self) -> Routine:
-        f, whole = self.f, self.count - self.count % _UNROLLED
+        f, whole = self.f, self.count - self.count % EVERY
         self._start()
-        with f.spans(whole, _UNROLLED) as (term, _):
-            for i in range(_UNROLLED):
+        with f.spans(whole, EVERY) as (term, _):
+            f.prefetch((self.wanted + self.offsets[term // EVERY]).pointer, 2)
+            for i in range(EVERY):
                 self._step(term + i)
         with f.each(whole, self.count) as term:
             self._step(term)

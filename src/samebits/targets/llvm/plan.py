@@ -105,7 +105,7 @@ def _add_kernel(tables: Tables, launch: Launch) -> None:
     if launch.rows:
         walk = stacked(walk_of(tables.program, launch, kernel, tables.strides), kernel, launch)
         rows = batching(kernel, walk, launch, CHUNK)
-        axes = [_add_axes(tables, axes) for x in walk.tensors for axes in (x.outer, x.positions)]
+        axes = [_add_walk(tables, axes) for x in walk.tensors for axes in (x.outer, x.positions)]
         geometries = [tables.add([*rows.geometry, *axes])]
         tables.need_workspace(rows.workspace)
     code = _compile(kernel, tables.machine, rows.variant if rows else None)
@@ -131,7 +131,7 @@ def _add_kernel(tables: Tables, launch: Launch) -> None:
         tables.stage((code, "elements"), leaves, CHUNK)
 
 
-def _add_axes(tables: Tables, axes: Axes) -> int:
+def _add_walk(tables: Tables, axes: Axes) -> int:
     return tables.add([len(axes), *(x % 2**64 for axis in axes for x in axis)])
 
 

@@ -7,10 +7,12 @@ from which each tile takes them up again, so no block changes the order of a cha
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from samebits.arrays import dtypes
-from samebits.targets.kinds import ADDEND, OUT, START, A, B
+from samebits.targets.kinds import ADDEND, OUT, START, VIEWS, A, B
+from samebits.targets.llvm.ahead import AT_ONCE, Cursor, Span
 from samebits.targets.llvm.chains import BAND, keeping_subnormals
 from samebits.targets.llvm.ir import Routine, literal, vector
 from samebits.targets.llvm.panels import lanes_of
@@ -20,10 +22,11 @@ from samebits.targets.machine import Machine
 
 T = TypeVar("T")
 
-VIEWS = 5
-SLACK = 32
+SLACK = AT_ONCE
 """Entries by which a table goes on past its end."""
 _MOST_AXES = 64
+_SOON = 6 * BAND
+"""So many rows before the end of a block, the next of the right factor is asked for."""
 
 
 class Record(NamedTuple, Generic[T]):
@@ -50,6 +53,10 @@ class Record(NamedTuple, Generic[T]):
     pitch: T
     streams: T
     """Whether the mover of the right factor is a `Stream`, and there are no tiles."""
+    left_line: T
+    right_line: T
+    """How many elements of a factor share a cache line, or 0 if it is not asked for ahead."""
+    right_is_across: T
     # The rest is where things lie in the workspace, which begins with the tables of offsets.
     table_size: T
     left: T
@@ -72,7 +79,7 @@ class Driver(NamedTuple):
 
 
 TABLES = [
-    *(("batch", view) for view in range(VIEWS)),
+    *(("batch", view) for view in VIEWS),
     *(("rows", view) for view in (A, OUT, START, ADDEND)),
     *(("columns", view) for view in (B, OUT, START, ADDEND)),
     *(("terms", view) for view in (A, B)),
@@ -82,110 +89,134 @@ TABLES = [
 class _Writer:
     def __init__(self, wide: str, machine: Machine) -> None:
         self.f = f = WordStage("product")
+        self.r: Record[Word] = f.record.record(Record)
         self.machine, self.size, self.bytes = (
             machine,
             lanes_of(machine, wide),
             dtypes.itemsize(wide),
         )
-        self.r: Record[Word] = f.record.record(Record)
+        self.vector = self.size * self.bytes
         self.tables = {key: f.workspace + self.r.table_size * i for i, key in enumerate(TABLES)}
-        self.entries = [f.table(self.r.views)[2 * view] for view in range(VIEWS)]
+        self.entries = [f.table(self.r.views)[2 * view] for view in VIEWS]
+        self.left, self.right = f.workspace + self.r.left, f.workspace + self.r.right
 
     def write(self) -> Routine:
         f, r = self.f, self.r
         with keeping_subnormals(f, self.machine), f.each(f.begin, f.end) as unit:
-            spans = []
-            blocks = (r.columns, r.column_block), (r.rows, r.row_block), (r.batch, r.batch_block)
-            for whole, block in blocks:
-                count = (whole + block - 1) // block
-                first, unit = unit % count * block, unit // count
-                spans.append((first, (whole - first).at_most(block)))
-            for name, axes, span in zip(
-                ("columns", "rows", "batch"),
-                (r.column_axes, r.row_axes, r.batch_axes),
-                spans,
-                strict=True,
-            ):
-                self._fill(name, axes, *span)
-            with f.each(0, spans[2][1]) as item:
-                self._item(item, spans[1][1], spans[0][1])
+            counts = []
+            for name, axes, whole, block in [
+                ("columns", r.column_axes, r.columns, r.column_block),
+                ("rows", r.row_axes, r.rows, r.row_block),
+                ("batch", r.batch_axes, r.batch, r.batch_block),
+            ]:
+                blocks = (whole + block - 1) // block
+                first, unit = unit % blocks * block, unit // blocks
+                counts.append((whole - first).at_most(block))
+                self._fill(name, axes, first, counts[-1])
+            self.columns, self.rows, items = counts
+            self.groups = (self.columns + self.size - 1) // self.size
+            with f.each(0, items) as item:
+                self.item = item
+                with f.spans((r.terms > 0).choose(r.terms, 1), r.term_block) as (term, _):
+                    self._block(term, (r.terms - term).at_most(r.term_block))
         return f
 
     def _fill(self, name: str, axes: Word, first: Word, count: Word) -> None:
+        f = self.f
         for view in (view for kind, view in TABLES if kind == name):
-            with self.f.provided(self._has(view)):
-                fill_offsets(
-                    self.f, self.tables[name, view], self.f.table(axes), view, first, count
-                )
+            with f.provided(self._has(view)):
+                fill_offsets(f, self.tables[name, view], f.table(axes), view, first, count)
 
     def _has(self, view: int) -> Word:
         return self.entries[view] > NOWHERE
 
-    def _item(self, item: Word, rows: Word, columns: Word) -> None:
-        f, r, vector_bytes = self.f, self.r, self.size * self.bytes
-        left, right = f.workspace + r.left, f.workspace + r.right
+    def _array(self, view: int) -> Word:
+        return self.f.addresses[self.entries[view]] + self.tables["batch", view][self.item]
 
-        def move(view: int, *panel_then_block: Word | int) -> None:
-            array = f.addresses[self.entries[view]] + self.tables["batch", view][item]
-            mover = f.function(f.table(r.views)[2 * view + 1])
-            mover(*panel_then_block[:3], array, *panel_then_block[3:])
+    def _move(self, view: int, panel: Sequence[Word | int], lines: Span, lanes: Span) -> None:
+        mover = self.f.function(self.f.table(self.r.views)[2 * view + 1])
+        mover(*panel, self._array(view), *lines, *lanes)
 
-        with f.spans((r.terms > 0).choose(r.terms, 1), r.term_block) as (term, _):
-            depth = (r.terms - term).at_most(r.term_block)
-            with f.provided(depth > 0), f.provided(item.equals(0) | (depth < r.terms)):
-                self._fill("terms", r.term_axes, r.first_term + term, depth)
-            block = self.tables["terms", B], depth, self.tables["columns", B], columns
-            with f.provided((depth > 0) & r.streams.equals(0)):
-                move(B, right, r.group_step, vector_bytes, *block)
-            with f.spans(rows, BAND) as (row, height):
-                sums = f.workspace + r.sums + row // BAND * r.band_step
-                padded = (height + r.tile_rows - 1) & (r.tile_rows * -1)
-
-                def move_sums(view: int, height: Word) -> None:
-                    lines, lanes = self.tables["rows", view] + row * 8, self.tables["columns", view]
-                    move(view, sums, r.sums_step, vector_bytes, lines, height, lanes, columns)
-
-                with f.provided(term.equals(0) & self._has(START)):
-                    move_sums(START, padded)
+    def _block(self, term: Word, depth: Word) -> None:
+        """Takes some terms into all sums of the unit. The tables have the next block's too."""
+        f, r = self.f, self.r
+        later = (r.terms - term - depth).at_most(r.term_block)
+        with f.provided((depth > 0) & (self.item.equals(0) | (depth < r.terms))):
+            self._fill("terms", r.term_axes, r.first_term + term, depth + later)
+        terms = {view: Span(self.tables["terms", view], depth) for view in (A, B)}
+        following = {view: Span(x.table + depth * 8, later) for view, x in terms.items()}
+        columns = Span(self.tables["columns", B], self.columns)
+        has_tiles = (depth > 0) & r.streams.equals(0)
+        with f.provided(has_tiles):
+            self._move(B, (self.right, r.group_step, self.vector), terms[B], columns)
+        right = Cursor(
+            f, self._array(B), (following[B], columns), r.right_is_across > 0, r.right_line
+        )
+        with f.spans(self.rows, BAND) as (row, height):
+            sums = f.workspace + r.sums + row // BAND * r.band_step
+            padded = (height + r.tile_rows - 1) & (r.tile_rows * -1)
+            goes_on = ((term > 0) | self._has(START)).choose(1, 0)
+            with f.provided(term.equals(0) & self._has(START)):
+                self._move_sums(START, sums, row, padded)
+            with f.provided(depth > 0):
+                self._pack_left(Span(self.tables["rows", A] + row * 8, padded), terms[A])
+            with f.either(has_tiles.local) as otherwise:
+                is_last = self.rows < row + BAND + 1
+                first = is_last.choose(0, row + BAND)
+                band = Span(self.tables["rows", A] + first * 8, (self.rows - first).at_most(BAND))
+                own = Span(*(is_last.choose(*x) for x in zip(following[A], terms[A], strict=True)))
+                left = Cursor(f, self._array(A), (band, own), r.pitch.equals(1), r.left_line)
+                self._tiles(sums, height, (depth, goes_on), left, right, self.rows - row < _SOON)
+                otherwise()
+                with f.provided(goes_on.equals(0)):
+                    f.clear(sums.pointer, (self.groups * r.sums_step).local)
                 with f.provided(depth > 0):
-                    own = self.tables["rows", A] + row * 8, padded
-                    terms = self.tables["terms", A], depth
-                    with f.either((r.pitch > 1).local) as otherwise:
-                        move(A, left, vector_bytes, r.pitch * self.bytes, *own, *terms)
-                        otherwise()
-                        move(A, left, vector_bytes, BAND * self.bytes, *terms, *own)
-                goes_on = ((term > 0) | self._has(START)).choose(1, 0)
-                with f.either(((depth > 0) & r.streams.equals(0)).local) as otherwise:
-                    self._tiles(left, right, sums, height, columns, depth, goes_on)
-                    otherwise()
-                    with f.provided(goes_on.equals(0)):
-                        f.clear(
-                            sums.pointer,
-                            ((columns + self.size - 1) // self.size * r.sums_step).local,
-                        )
-                    with f.provided(depth > 0):
-                        move(B, sums, r.sums_step, left, *block)
-                with f.provided((term + depth).equals(r.terms)):
-                    with f.provided(self._has(ADDEND)):
-                        move_sums(ADDEND, height)
-                    move_sums(OUT, height)
+                    self._move(B, (sums, r.sums_step, self.left), terms[B], columns)
+            with f.provided(later.equals(0)):
+                with f.provided(self._has(ADDEND)):
+                    self._move_sums(ADDEND, sums, row, height)
+                self._move_sums(OUT, sums, row, height)
+
+    def _pack_left(self, rows: Span, terms: Span) -> None:
+        with self.f.either((self.r.pitch > 1).local) as otherwise:
+            self._move(A, (self.left, self.vector, self.r.pitch * self.bytes), rows, terms)
+            otherwise()
+            self._move(A, (self.left, self.vector, BAND * self.bytes), terms, rows)
+
+    def _move_sums(self, view: int, sums: Word, row: Word, height: Word) -> None:
+        rows = Span(self.tables["rows", view] + row * 8, height)
+        columns = Span(self.tables["columns", view], self.columns)
+        self._move(view, (sums, self.r.sums_step, self.vector), rows, columns)
 
     def _tiles(
-        self, left: Word, right: Word, sums: Word, height: Word, columns: Word, *rest: Word
+        self,
+        sums: Word,
+        height: Word,
+        steps: Sequence[Word],
+        left: Cursor,
+        right: Cursor,
+        is_soon: Word,
     ) -> None:
-        f, r, vector_bytes = self.f, self.r, self.size * self.bytes
-        row_step = r.pitch * self.bytes
-        groups, cell = (columns + self.size - 1) // self.size, f.variable(literal(0))
-        with f.until(cell, groups) as group:
+        f, r, cell = self.f, self.r, self.f.variable(literal(0))
+        wanted = f.variable(self._array(B).local), f.variable(self.tables["terms", B].local)
+        with f.until(cell, self.groups) as group:
             # Two tiles of a middling width are faster than a wide one and one of a single vector.
-            more = groups - group
-            count = more.equals(r.tile_vectors + 1).choose(
-                (more + 1) // 2, more.at_most(r.tile_vectors)
-            )
-            tile = f.function(f.table(r.tiles)[count - 1])
+            more, most = self.groups - group, r.tile_vectors
+            count = more.equals(most + 1).choose((more + 1) // 2, more.at_most(most))
+            tile, panel = f.function(f.table(r.tiles)[count - 1]), self.right + group * r.group_step
             with f.spans(height, r.tile_rows) as (row, _):
-                own = sums + (group * BAND + row) * vector_bytes
-                tile(left + row * row_step, right + group * r.group_step, r.group_step, own, *rest)
+                with f.either((left.is_open() & (r.left_line > 0)).local) as otherwise:
+                    left.take(*wanted)
+                    otherwise()
+                    with f.provided(right.is_open() & is_soon & (r.right_line > 0)):
+                        right.take(*wanted)
+                own, ahead = (
+                    sums + (group * BAND + row) * self.vector,
+                    (Word(f, x.get()) for x in wanted),
+                )
+                tile(
+                    self.left + row * r.pitch * self.bytes, panel, r.group_step, own, *steps, *ahead
+                )
             cell.set((group + count).local)
 
 

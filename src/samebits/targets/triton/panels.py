@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 
 from samebits.arrays import dtypes
-from samebits.targets.kinds import OUT, START, B, Group, Run, size_of
+from samebits.targets.kinds import OUT, START, VIEWS, B, Group, Run, size_of
 from samebits.targets.triton.tiling import (
     BATCH,
     COLUMNS,
@@ -24,7 +24,6 @@ from samebits.targets.triton.tiling import (
 _WORTH_A_COPY = 1 << 26
 """Multiply-adds that take about as long as a launch."""
 _PITCH = 32
-_VIEWS = range(5)
 
 
 def arranged(product: Contraction, room: Callable[[int], tuple[int, int]]) -> list[Contraction]:
@@ -54,11 +53,11 @@ def _with_panel(product: Contraction, room: Callable[[int], tuple[int, int]]) ->
     def moving(i: int) -> Group:
         pairs = zip(groups[i], new[i], strict=True)
         found = [(a.length, {START: a.strides[B], OUT: b.strides[B]}) for a, b in pairs]
-        return tuple(Run(n, tuple(x.get(view, 0) for view in _VIEWS)) for n, x in found)
+        return tuple(Run(n, tuple(x.get(view, 0) for view in VIEWS)) for n, x in found)
 
     copy = Contraction(
         {START: product.operands[B], OUT: panel},
-        (moving(BATCH), moving(TERMS), moving(COLUMNS), (Run(1, (0,) * len(_VIEWS)),)),
+        (moving(BATCH), moving(TERMS), moving(COLUMNS), (Run(1, (0,) * len(VIEWS)),)),
         (spans[BATCH], spans[TERMS], spans[COLUMNS], range(0)),
         product.dtype,
     )
