@@ -105,9 +105,9 @@ def test_threads_take_effect_and_are_restored(before, monkeypatch):
         monkeypatch.delenv("OMP_NUM_THREADS")
     counts, own, real = set(), torch.get_num_threads(), plan.Plan.__init__
 
-    def note(self, *arguments, threads=0, outer=None, **options):
-        real(self, *arguments, threads=threads or 1, outer=outer, **options)
-        if threads and outer is None and self.chunks > 1:
+    def note(self, *arguments, threads=0, called=None, **options):
+        real(self, *arguments, threads=threads or 1, called=called, **options)
+        if threads and called is None and self.chunks > 1:
             counts.add(threads)
 
     def stepper(run, compiled):

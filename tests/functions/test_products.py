@@ -129,7 +129,7 @@ def assert_edges(dtype, lengths, layouts, sizes):
 @pytest.mark.parametrize("dtype", some(dtypes.FLOATS, ["float32", "bfloat16"]))
 def test_sizes_around_every_edge_in_every_layout(dtype, full):
     sizes = list(itertools.product(ROWS, COLUMNS)) * (7 if full else 1)
-    lengths = [0, 1, 15, 16, 17, 33, 257] if dtype == "float64" else [0, 1, 15, 16, 17, 257, 531]
+    lengths = [0, 1, 15, 16, 17, 33, 385] if dtype == "float64" else [0, 1, 15, 16, 17, 384, 385]
     assert_edges(dtype, lengths, list(itertools.product(LAYOUTS, repeat=2)), sizes)
 
 
@@ -158,7 +158,12 @@ def test_linear_and_its_gradients(rng, dtype, backend):
 
 @pytest.mark.parametrize("count", [1, 2, 3, 7])
 def test_any_number_of_threads_and_many_blocks(rng, monkeypatch, count):
-    for shapes in [(1100, 300), (300, 600)], [(1, 600), (600, 4200)], [(900, 3, 5), (900, 5, 6)]:
+    for shapes in (
+        [(1100, 400), (400, 800)],
+        [(1, 600), (600, 4200)],
+        [(3, 4200), (4200, 40)],
+        [(900, 3, 5), (900, 5, 6)],
+    ):
         a, b = (normal(rng, shape) for shape in shapes)
         with threads(count, monkeypatch):
             y, other = sb.matmul(a, b), sb.matmul(*map(torch.from_numpy, (a, b)))

@@ -20,12 +20,11 @@ from samebits.targets.machine import Machine
 _CYCLES_A_CHUNK = 100_000
 """Less work than this is not worth waking another thread."""
 _MOST_ROWS = 22 * BAND
-_TERMS = 256
-_PA = _PB = 1
-_RIGHT = 1 << 13
-"""Floats in a panel of the right factor, for each lane: half of such a CPU's second cache."""
-_STREAMED = 1 << 12
-"""Terms and columns in a block of a stream."""
+_TERMS = 384
+_RIGHT = 11 << 10
+"""Floats in a panel of the right factor, for each lane: most of such a CPU's second cache."""
+_STREAMED, _STREAM_SUMS = 1 << 12, 1 << 15
+"""Terms and sums in a block of a stream."""
 
 
 def add_product(tables: Tables, product: Product) -> None:
@@ -60,7 +59,6 @@ def add_product(tables: Tables, product: Product) -> None:
     places, workspace = _places(how, blocks, dtypes.itemsize(wide))
     counts = *map(size_of, how.layout[1:4]), product.terms.start, terms
     shape = how.rows, how.vectors, how.pitch, how.streams
-    shape += _PA * 64 // sizes[A], _PB * 64 // sizes[B], how.ways[B] is Way.ACROSS
     record = [tables.add(movers), tables.add(tiles), *axes, *counts, *blocks, *shape, *places]
     units = math.prod(-(-count // block) for count, block in zip(counts[:3], blocks, strict=False))
     tables.need_workspace(workspace)
@@ -78,7 +76,8 @@ class _Blocks(NamedTuple):
 def _blocks(how: _Ways, machine: Machine, threads: int) -> _Blocks:
     batch, rows, columns = map(size_of, how.layout[1:4])
     if how.streams:
-        depth, width = _even(how.terms, _STREAMED, 16), _even(columns, _STREAMED, how.size)
+        depth = _even(how.terms, _STREAMED, 16)
+        width = _even(columns, _STREAM_SUMS // how.rows, how.size)
     else:
         depth = _even(how.terms, _TERMS, 16)
         most = _RIGHT * machine.lanes // max(depth, 128) * how.size
@@ -104,7 +103,7 @@ def _places(how: _Ways, blocks: _Blocks, itemsize: int) -> tuple[list[int], int]
     """The end of a `Record`, and the size of the workspace. A mover may write a vector too far."""
     groups, vector = -(-blocks.columns // how.size), how.size * itemsize
     height = how.rows if how.streams else BAND
-    table_size = 8 * _up(max(*blocks, 2 * blocks.terms) + SLACK, 8)
+    table_size = 8 * _up(max(blocks) + SLACK, 8)
     group_step = 0 if how.streams else (blocks.terms + how.size | 1) * vector
     band = (groups * height + how.size) * vector
     left = table_size * len(TABLES)

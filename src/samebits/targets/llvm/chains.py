@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from samebits.arrays import dtypes
-from samebits.targets.llvm.ahead import EVERY
 from samebits.targets.llvm.ir import Cell, Local, Routine, element_of, literal
 from samebits.targets.llvm.panels import lanes_of
 from samebits.targets.llvm.words import Procedure, Word
@@ -16,6 +15,10 @@ from samebits.targets.machine import Machine
 
 BAND = 48
 """The rows of a panel of the left factor, and of one of sums."""
+_UNROLLED = 2
+"""With more, LLVM runs out of registers."""
+_AHEAD = 512
+"""Bytes by which the right panel is called from the second cache."""
 
 
 class Tile(NamedTuple):
@@ -36,14 +39,13 @@ class Tile(NamedTuple):
 
 class _Writer:
     def __init__(self, tile: Tile, machine: Machine) -> None:
-        self.f = Procedure("tile", "left right group_step sums count goes_on wanted offsets")
+        self.f = Procedure("tile", "left right group_step sums count goes_on")
         self.tile, self.size, self.element = (
             tile,
             lanes_of(machine, tile.wide),
             element_of(tile.wide),
         )
-        self.left, self.right, self.group_step, self.sums, self.count = self.f.words[:5]
-        self.goes_on, self.wanted, self.offsets = self.f.words[5:]
+        self.left, self.right, self.group_step, self.sums, self.count, self.goes_on = self.f.words
         self.bytes = dtypes.itemsize(tile.wide)
         self.zeros = Local(self.element, self.size, "zeroinitializer")
         self.cells: dict[tuple[int, int], Cell] = {
@@ -53,11 +55,10 @@ class _Writer:
         }
 
     def write(self) -> Routine:
-        f, whole = self.f, self.count - self.count % EVERY
+        f, whole = self.f, self.count - self.count % _UNROLLED
         self._start()
-        with f.spans(whole, EVERY) as (term, _):
-            f.prefetch((self.wanted + self.offsets[term // EVERY]).pointer, 2)
-            for i in range(EVERY):
+        with f.spans(whole, _UNROLLED) as (term, _):
+            for i in range(_UNROLLED):
                 self._step(term + i)
         with f.each(whole, self.count) as term:
             self._step(term)
@@ -86,6 +87,7 @@ class _Writer:
             place = f.at(
                 (self.right + self.group_step * i).pointer, term.local, self.size * self.bytes
             )
+            f.prefetch(f.at(place, _AHEAD), 1)
             columns.append(f.load(place, self.element, self.size))
         for row in range(tile.rows):
             left = left_of(f, tile, self.left, row, term, self.size)

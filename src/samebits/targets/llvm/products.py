@@ -12,7 +12,6 @@ from typing import Generic, NamedTuple, TypeVar
 
 from samebits.arrays import dtypes
 from samebits.targets.kinds import ADDEND, OUT, START, VIEWS, A, B
-from samebits.targets.llvm.ahead import AT_ONCE, Cursor, Span
 from samebits.targets.llvm.chains import BAND, keeping_subnormals
 from samebits.targets.llvm.ir import Routine, literal, vector
 from samebits.targets.llvm.panels import lanes_of
@@ -22,11 +21,9 @@ from samebits.targets.machine import Machine
 
 T = TypeVar("T")
 
-SLACK = AT_ONCE
+SLACK = 32
 """Entries by which a table goes on past its end."""
 _MOST_AXES = 64
-_SOON = 6 * BAND
-"""So many rows before the end of a block, the next of the right factor is asked for."""
 
 
 class Record(NamedTuple, Generic[T]):
@@ -53,10 +50,6 @@ class Record(NamedTuple, Generic[T]):
     pitch: T
     streams: T
     """Whether the mover of the right factor is a `Stream`, and there are no tiles."""
-    left_line: T
-    right_line: T
-    """How many elements of a factor share a cache line, or 0 if it is not asked for ahead."""
-    right_is_across: T
     # The rest is where things lie in the workspace, which begins with the tables of offsets.
     table_size: T
     left: T
@@ -84,6 +77,13 @@ TABLES = [
     *(("columns", view) for view in (B, OUT, START, ADDEND)),
     *(("terms", view) for view in (A, B)),
 ]
+
+
+class Span(NamedTuple):
+    """Some entries of a table of offsets."""
+
+    table: Word
+    count: Word  # type: ignore[assignment]
 
 
 class _Writer:
@@ -114,6 +114,7 @@ class _Writer:
                 counts.append((whole - first).at_most(block))
                 self._fill(name, axes, first, counts[-1])
             self.columns, self.rows, items = counts
+            self.padded = ((self.rows - 1) % BAND // r.tile_rows + 1) * r.tile_rows
             self.groups = (self.columns + self.size - 1) // self.size
             with f.each(0, items) as item:
                 self.item = item
@@ -138,41 +139,31 @@ class _Writer:
         mover(*panel, self._array(view), *lines, *lanes)
 
     def _block(self, term: Word, depth: Word) -> None:
-        """Takes some terms into all sums of the unit. The tables have the next block's too."""
+        """Takes some terms into all sums of the unit."""
         f, r = self.f, self.r
-        later = (r.terms - term - depth).at_most(r.term_block)
         with f.provided((depth > 0) & (self.item.equals(0) | (depth < r.terms))):
-            self._fill("terms", r.term_axes, r.first_term + term, depth + later)
+            self._fill("terms", r.term_axes, r.first_term + term, depth)
         terms = {view: Span(self.tables["terms", view], depth) for view in (A, B)}
-        following = {view: Span(x.table + depth * 8, later) for view, x in terms.items()}
         columns = Span(self.tables["columns", B], self.columns)
         has_tiles = (depth > 0) & r.streams.equals(0)
         with f.provided(has_tiles):
             self._move(B, (self.right, r.group_step, self.vector), terms[B], columns)
-        right = Cursor(
-            f, self._array(B), (following[B], columns), r.right_is_across > 0, r.right_line
-        )
         with f.spans(self.rows, BAND) as (row, height):
             sums = f.workspace + r.sums + row // BAND * r.band_step
-            padded = (height + r.tile_rows - 1) & (r.tile_rows * -1)
+            padded = (height < BAND).choose(self.padded, BAND)
             goes_on = ((term > 0) | self._has(START)).choose(1, 0)
             with f.provided(term.equals(0) & self._has(START)):
                 self._move_sums(START, sums, row, padded)
             with f.provided(depth > 0):
                 self._pack_left(Span(self.tables["rows", A] + row * 8, padded), terms[A])
             with f.either(has_tiles.local) as otherwise:
-                is_last = self.rows < row + BAND + 1
-                first = is_last.choose(0, row + BAND)
-                band = Span(self.tables["rows", A] + first * 8, (self.rows - first).at_most(BAND))
-                own = Span(*(is_last.choose(*x) for x in zip(following[A], terms[A], strict=True)))
-                left = Cursor(f, self._array(A), (band, own), r.pitch.equals(1), r.left_line)
-                self._tiles(sums, height, (depth, goes_on), left, right, self.rows - row < _SOON)
+                self._tiles(sums, height, depth, goes_on)
                 otherwise()
                 with f.provided(goes_on.equals(0)):
                     f.clear(sums.pointer, (self.groups * r.sums_step).local)
                 with f.provided(depth > 0):
                     self._move(B, (sums, r.sums_step, self.left), terms[B], columns)
-            with f.provided(later.equals(0)):
+            with f.provided((term + depth).equals(r.terms)):
                 with f.provided(self._has(ADDEND)):
                     self._move_sums(ADDEND, sums, row, height)
                 self._move_sums(OUT, sums, row, height)
@@ -188,35 +179,16 @@ class _Writer:
         columns = Span(self.tables["columns", view], self.columns)
         self._move(view, (sums, self.r.sums_step, self.vector), rows, columns)
 
-    def _tiles(
-        self,
-        sums: Word,
-        height: Word,
-        steps: Sequence[Word],
-        left: Cursor,
-        right: Cursor,
-        is_soon: Word,
-    ) -> None:
+    def _tiles(self, sums: Word, height: Word, depth: Word, goes_on: Word) -> None:
         f, r, cell = self.f, self.r, self.f.variable(literal(0))
-        wanted = f.variable(self._array(B).local), f.variable(self.tables["terms", B].local)
         with f.until(cell, self.groups) as group:
             # Two tiles of a middling width are faster than a wide one and one of a single vector.
             more, most = self.groups - group, r.tile_vectors
             count = more.equals(most + 1).choose((more + 1) // 2, more.at_most(most))
             tile, panel = f.function(f.table(r.tiles)[count - 1]), self.right + group * r.group_step
             with f.spans(height, r.tile_rows) as (row, _):
-                with f.either((left.is_open() & (r.left_line > 0)).local) as otherwise:
-                    left.take(*wanted)
-                    otherwise()
-                    with f.provided(right.is_open() & is_soon & (r.right_line > 0)):
-                        right.take(*wanted)
-                own, ahead = (
-                    sums + (group * BAND + row) * self.vector,
-                    (Word(f, x.get()) for x in wanted),
-                )
-                tile(
-                    self.left + row * r.pitch * self.bytes, panel, r.group_step, own, *steps, *ahead
-                )
+                left, own = row * r.pitch * self.bytes, (group * BAND + row) * self.vector
+                tile(self.left + left, panel, r.group_step, sums + own, depth, goes_on)
             cell.set((group + count).local)
 
 

@@ -37,13 +37,20 @@ class _Writer(MoverWriter):
         self.line_step = Word(self.f, self.size * dtypes.itemsize(self.tile.wide))
 
     def _along(self) -> None:
-        with self.f.spans(self.count, _LINES) as (first, count):
-            for lane, run in self.runs(self.lanes, self.width, in_groups=True):
-                sums, start = self._sums(lane), self.array + self.lanes[lane]
-                with self.f.each(first, first + count) as line:
-                    self.f.prefetch(((place := start + self.lines[line]) + _AHEAD).pointer, 2)
-                    self._take(sums, line, self.load(place, run))
-                self._keep(sums, lane, run)
+        f, whole = self.f, self.count - self.count % _LINES
+        with f.spans(whole, _LINES) as (first, _):
+            self._some_lines([first + i for i in range(_LINES)])
+        with f.each(whole, self.count) as line:
+            self._some_lines([line])
+
+    def _some_lines(self, lines: list[Word]) -> None:
+        starts = [self.array + self.lines[line] for line in lines]
+        for lane, run in self.runs(self.lanes, self.width, in_groups=True):
+            sums, offset = self._sums(lane), self.lanes[lane]
+            for line, start in zip(lines, starts, strict=True):
+                self.f.prefetch((start + offset + _AHEAD).pointer, 1)
+                self._take(sums, line, self.load(start + offset, run))
+            self._keep(sums, lane, run)
 
     def _across(self) -> None:
         f, size, step = self.f, self.size, self.line_step
