@@ -8,7 +8,7 @@ from footprint import in_new_process, peak_bytes
 
 
 def layer(name, dtype, *sizes):
-    """Seconds for the first call and for the second, the growth of peak memory, and a digest."""
+    """Seconds for a call, the growth of peak memory, and a digest."""
     import numpy as np
 
     import samebits as sb
@@ -41,9 +41,11 @@ def layer(name, dtype, *sizes):
 
     run(*call(64, 64, 64))  # Loads the compiler, so that only the arrays count below.
     given, before = call(*sizes), peak_bytes()
-    first = run(*given)[0]
-    second, results = run(*given)
-    return first, second, peak_bytes() - before, sb.digest(results)[:8]
+    seconds, results = run(*given)
+    if seconds < 20:  # Else compiling and planning hardly count.
+        del results
+        seconds, results = run(*given)
+    return seconds, peak_bytes() - before, sb.digest(results)[:8]
 
 
 ROWS = [
@@ -61,11 +63,11 @@ ROWS = [
 
 
 def main():
-    print("| Function | Dtype | Sizes | First call, s | Second, s | Peak MB | Digest |")
-    print("|---" * 7 + "|")
+    print("| Function | Dtype | Sizes | Seconds | Peak MB | Digest |")
+    print("|---" * 6 + "|")
     for name, dtype, *sizes in ROWS:
-        first, second, peak, digest = in_new_process(layer, name, dtype, *sizes)
-        cells = f"{first:.3g} | {second:.3g} | {peak / 1e6:.0f} | {digest}"
+        seconds, peak, digest = in_new_process(layer, name, dtype, *sizes)
+        cells = f"{seconds:.3g} | {peak / 1e6:.0f} | {digest}"
         print(f"| {name} | {dtype} | {'x'.join(map(str, sizes))} | {cells} |", flush=True)
 
 

@@ -72,6 +72,8 @@ def main():
         return
     for threads in args.threads or ([1, 2] if args.device == "cpu" else [1]):
         settings = {"OMP_NUM_THREADS": str(threads), "BENCHMARK_DEVICE": args.device}
+        # NumPy's threads would spin through the next rival's turn. This is 2^24 cycles.
+        settings["OPENBLAS_THREAD_TIMEOUT"] = "24"
         settings["BENCHMARK_GRAPHS"] = str(int(args.graphs))
         subprocess.run([sys.executable, *sys.argv], env=os.environ | settings, check=True)
 

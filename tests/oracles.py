@@ -32,6 +32,14 @@ def fma(a, b, c):
     return result
 
 
+def dot(a, b):
+    """One chain of float32."""
+    fmaf, total = ctypes.CFUNCTYPE(*[ctypes.c_float] * 4)(("fmaf", _LIBM)), 0.0
+    for pair in zip(a.tolist(), b.tolist(), strict=True):
+        total = fmaf(*pair, total)
+    return np.float32(total)
+
+
 def wide(x):
     return x if x.dtype == np.float64 else x.astype(np.float32)
 

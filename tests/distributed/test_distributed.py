@@ -104,6 +104,7 @@ def test_fsdp1_is_refused():
         samebits.torch.Adam([weight]).step()
 
 
+@pytest.mark.full
 def test_the_example(tmp_path):
     example = WORKER.parents[2] / "examples" / "train_fsdp2.py"
     launch = [

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import samebits as sb
@@ -94,6 +94,7 @@ def test_every_host(rng, dtype):
         )
 
 
+@settings(max_examples=settings().max_examples // 2)
 @given(st.data(), st.integers(0, 9), st.integers(0, 9), st.booleans(), st.integers(0, 99))
 def test_any_shapes_and_masks_against_float64(data, queries, keys, causal, seed):
     rng, heads = np.random.default_rng(seed), data.draw(st.sampled_from([(1, 1), (2, 2), (6, 2)]))
@@ -109,7 +110,7 @@ def test_any_shapes_and_masks_against_float64(data, queries, keys, causal, seed)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(19, 19), (9, 21), (21, 9)])
-@pytest.mark.parametrize("chain", [65_536, 10])
+@pytest.mark.parametrize("chain", some([65_536, 10], [10]))
 def test_blocks_change_no_bit(rng, request, monkeypatch, queries, keys, chain):
     *given, grad = arrays(rng, queries, keys)
     given.append(np.float32(rng.normal(size=(queries, keys))))

@@ -2,7 +2,9 @@
 
 import functools
 import itertools
+import re
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -173,11 +175,13 @@ def test_any_number_of_threads_and_many_blocks(rng, monkeypatch, count):
         np.testing.assert_allclose(y, a @ b, atol=1e-3)
 
 
-@pytest.mark.parametrize("terms", some([65_535, 65_536, 65_537, 140_000], [65_537]))
+@pytest.mark.parametrize("terms", [65_535, 65_536, 65_537, 140_000])
 def test_a_chain_ends_after_65536_terms(rng, terms):
     a, b, bias = normal(rng, (9, terms)), normal(rng, (2, terms)), normal(rng, 2)
-    a[:, -1:] *= 1e3
-    assert_same_bits(sb.linear(a, b, bias), oracles.product(a, b.T, bias))
+    sums = [
+        oracles.dot(a[8, i : i + 65_536], b[1, i : i + 65_536]) for i in range(0, terms, 65_536)
+    ]
+    assert_same_bits(sb.linear(a, b, bias)[8, 1], np.cumsum([*sums, bias[1]])[-1])
 
 
 def test_a_long_sum_does_not_stall():
@@ -301,6 +305,7 @@ def test_a_row_of_an_embedding_has_chains_of_its_own(rng, compiled, monkeypatch)
 @pytest.mark.parametrize("kind", dtypes.INTEGERS)
 def test_embedding_takes_any_integers_shapes_and_strides(rng, kind):
     table = normal(rng, (5, 130), "bfloat16").T
+    assert sb.embedding(table, []).shape == (0, 5)
     for indices in (
         np.array(127, kind),
         np.zeros((2, 0), kind),
@@ -392,13 +397,12 @@ def test_torch_compile_takes_all_of_them_in_one_graph_for_any_length(rng):
 
     params = [torch.tensor(normal(rng, x)).requires_grad_() for x in [(9, 4), (4, 4), (4, 2, 3)]]
     counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=True)
-    graphs = set()
+    compiled = torch.compile(model, backend=counter, fullgraph=True)
     for shape in (5, 7), (6, 11):
         tokens = torch.tensor(rng.integers(9, size=shape))
+        torch._dynamo.mark_dynamic(tokens, (0, 1))
         assert_same_bits(run(compiled, tokens), run(model, tokens))
-        graphs.add(counter.frame_count)
-    assert len(graphs) == 1
+    assert counter.frame_count == 1
 
 
 def ones(*shape, dtype=np.float32):
@@ -408,7 +412,7 @@ def ones(*shape, dtype=np.float32):
 MISTAKES = [
     (lambda: sb.matmul(ones(2, 3), ones(4, 2)), ValueError, "a row of a has 3"),
     (lambda: sb.matmul(ones(2, 1), ones(4, 2)), ValueError, "a row of a has 1"),
-    (lambda: sb.matmul(ones(2, 2, 3), ones(3, 3, 2)), ValueError, "does not broadcast"),
+    (lambda: sb.matmul(ones(2, 2, 3), ones(3, 3, 2)), ValueError, "the batch axes of the arrays"),
     (lambda: sb.matmul(ones(), ones(3)), ValueError, "a has no axes"),
     (
         lambda: sb.matmul(ones(3), ones(3, dtype=np.float16)),
@@ -426,6 +430,8 @@ MISTAKES = [
     (lambda: sb.embedding(ones(3, 2), [0, 3]), ValueError, "holds 3, but table has 3 rows"),
     (lambda: sb.embedding(ones(3, 2), [-1]), ValueError, "holds -1"),
     (lambda: sb.embedding(ones(3, 2), ones(2)), TypeError, "indices has dtype float32"),
+    (lambda: sb.embedding(ones(2, dtype=int), ones(3, 2)), TypeError, "table of floats first"),
+    (lambda: jax.jit(sb.conv)(ones(1, 3), ones(1, 1, 1), stride=2), TypeError, "static_argnames"),
     (lambda: sb.embedding(ones(3), [0]), ValueError, r"\[rows, width\]"),
     (lambda: sb.function(lambda x: sb.matmul(x, x))(ones(3)), TypeError, "Call it on arrays"),
 ]
@@ -441,12 +447,16 @@ def test_mistakes(call, error, message):
     ("triple", "cpu", "features", "instruction"),
     [
         ("aarch64-unknown-linux-gnu", "generic", "", "fmla\tv"),
+        ("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx,+avx512f", "vfmadd231ps"),
         ("x86_64-pc-windows-msvc", "haswell", "+avx,+avx2,+fma", "vfmadd231ps"),
     ],
 )
 def test_code_for_other_systems_has_vector_multiply_adds(triple, cpu, features, instruction):
     other = machine.Machine(triple, cpu, features)
-    tile = other.assembly(ir.module(*tiles.Tile(4, 3, "float32", 1, "").routines(other)))
-    assert tile.count(instruction) >= 12
+    rows = other.registers // 4
+    tile = other.assembly(ir.module(*tiles.Tile(rows, 3, "float32", 1, "").routines(other)))
+    loop = max(re.split(r"\n\.LBB", tile), key=lambda block: block.count(instruction))
+    assert loop.count(instruction) == 2 * rows * 3
+    assert not re.search(r"\[sp|rsp\)", loop), "the sums do not stay in registers"
     driver = other.assembly(ir.module(*products.Driver("float32").routines(other)))
     assert ("FPCR" if other.is_arm else "ldmxcsr") in driver

@@ -109,7 +109,7 @@ WAYS = {
     "case",
     some(
         itertools.product(HOSTS, WAYS),
-        [("torch", "jacfwd of jacfwd"), ("torch", "hessian"), ("jax", "jacrev of jacfwd")],
+        [("torch", "hessian"), ("jax", "jacrev of jacfwd")],
     ),
     ids=str,
 )

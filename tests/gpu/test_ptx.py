@@ -66,7 +66,7 @@ def check(sources, capability, *, vectors=True):
 
 @pytest.mark.parametrize(
     ("capability", "storage"),
-    [(80, SEVEN_BYTES), (90, MASTER), (100, STOCHASTIC)],
+    [pytest.param(80, SEVEN_BYTES, marks=pytest.mark.full), (90, MASTER), (100, STOCHASTIC)],
 )
 def test_adamw_is_exact_vectorised_and_in_registers(capability, storage):
     update = step(sb.adamw(**storage))[-1]

@@ -122,7 +122,7 @@ def test_linen_resumes_a_train_state(store, tmp_path):
     assert (resumed.step, dtypes_of(resumed.params)) == (6, {BF16})
 
 
-@pytest.mark.parametrize("storage", [MASTER, STOCHASTIC], ids=label)
+@pytest.mark.parametrize("storage", some([MASTER, STOCHASTIC], [MASTER]), ids=label)
 def test_equinox_keeps_its_dtypes_resumes_and_takes_the_steps_of_numpy(storage, tmp_path):
     tx = samebits.optax.adamw(SCHEDULE, **OPTIONS, **storage)
 

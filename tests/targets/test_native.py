@@ -162,17 +162,17 @@ def test_no_call_holds_all_the_windows_scores_or_logits():
         import resource
         peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
         ones = lambda *shape: np.ones(shape, np.float32)
-        for f, arrays, options in [  # Each of those would take at least 500 MB.
-            (sb.conv, [ones(1, 1, 1 << 17), ones(1, 1, 1000)], {"padding": 1}),
-            (sb.attention, [ones(1, 11_500, 1)] * 3, {"causal": True}),
-            (sb.linear_cross_entropy, [ones(4096, 1), ones(32_000, 1), [0] * 4096], {}),
+        for f, arrays, options in [  # Each of those would take at least 250 MB.
+            (sb.conv, [ones(1, 1, 1 << 16), ones(1, 1, 1000)], {"padding": 1}),
+            (sb.attention, [ones(1, 8000, 1)] * 3, {"causal": True}),
+            (sb.linear_cross_entropy, [ones(2048, 1), ones(32_000, 1), [0] * 2048], {}),
         ]:
             before = peak()
             y, pullback = sb.vjp(f, *arrays, **options)
             pullback(y)
             print(peak() - before)
     """
-    assert max(map(int, run_script(code))) < 150
+    assert max(map(int, run_script(code))) < 120
 
 
 def test_changing_shapes_and_rates_leak_no_memory_and_no_kernels(full):
@@ -233,8 +233,8 @@ def test_a_step_in_place_allocates_nothing_of_a_tensors_size():
     assert float(*run_script(code)) < 0.1
 
 
-def test_a_child_that_is_forked_while_another_thread_compiles_works():
-    code = """
+def test_a_child_that_is_forked_while_another_thread_compiles_works(full):
+    code = f"""
         import itertools, os, signal, sys, threading
         sys.setswitchinterval(1e-5)
         def meet_new_shapes():
@@ -243,7 +243,7 @@ def test_a_child_that_is_forked_while_another_thread_compiles_works():
                 sb.schedules.constant(size)(np.ones(1, np.int32), compiled=False)
         sb.softmax(np.ones(1, np.float32))
         threading.Thread(target=meet_new_shapes, daemon=True).start()
-        for _ in range(40):
+        for _ in range({40 if full else 15}):
             if os.fork() == 0:
                 signal.alarm(60)
                 sb.softmax(np.ones((2, 1), np.float32))

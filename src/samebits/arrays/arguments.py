@@ -97,7 +97,7 @@ def integer(name: str, value: Any, low: int = 0, high: int = 2**31 - 1) -> int:
     """An integer from `low` to `high`, both included."""
     if not isinstance(value, numbers.Integral) or isinstance(value, bool):
         remedy = " Convert it with int()." if isinstance(value, float | str) else ""
-        raise TypeError(f"{name} must be an integer, got {value!r}.{remedy}")
+        raise TypeError(f"{name} must be an integer, got {value!r}.{remedy or _if_traced(value)}")
     if not low <= int(value) <= high:
         raise ValueError(f"{name} must be from {low} to {high}, got {value}.")
     return int(value)
@@ -106,8 +106,13 @@ def integer(name: str, value: Any, low: int = 0, high: int = 2**31 - 1) -> int:
 def flag(name: str, value: Any) -> bool:
     """True or False."""
     if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{name} must be True or False, got {value!r}.")
+        raise TypeError(f"{name} must be True or False, got {value!r}.{_if_traced(value)}")
     return bool(value)
+
+
+def _if_traced(value: Any) -> str:
+    is_traced = type(value).__name__.endswith("Tracer")
+    return " Under jax.jit, name it in static_argnames." if is_traced else ""
 
 
 def choice(name: str, value: Any, choices: Collection[str]) -> str:

@@ -47,7 +47,8 @@ class Call(Task):
             ):
                 raise ValueError(
                     f"{port.name} has shape {own}, which does not broadcast with "
-                    f"{tuple(reversed(shape))}, that of the arrays before it."
+                    f"{tuple(reversed(shape))}, {'the batch axes' if port.axes else 'that'} of the "
+                    "arrays before it."
                 )
             both = [b if surely(a == 1) else a for a, b in zip(shape, lengths, strict=False)]
             shape = both + shape[len(both) :] + lengths[len(both) :]

@@ -60,7 +60,7 @@ def beside(first: Any, name: str, indices: Any) -> Array:
 
 def _on_host(name: str, value: Any) -> Array:
     NUMPY.require(value, name)
-    host = np.asarray(value)
+    host = np.asarray(value, np.int32 if isinstance(value, list) and not value else None)
     if host.dtype.kind in "iu":  # JAX may have no int64. What does not fit is out of range.
         if (host.astype(np.int32) != host).any():
             raise ValueError(f"{name} holds {max(host.flat, key=abs)}, which is out of range.")

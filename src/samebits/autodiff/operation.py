@@ -97,7 +97,8 @@ class Operation(Function):
         for name in (name for name in others if specs[name].dtype != specs[first].dtype):
             raise TypeError(
                 f"{name} has dtype {specs[name].dtype}, but {first} has {specs[first].dtype}. "
-                "Convert them to one dtype. For a wider result, pass dtype=."
+                "Convert them to one dtype, also under torch.autocast. For a wider result, pass "
+                "dtype=."
             )
         arrays = tuple((name, spec.dtype, name in self.per_row) for name, spec in specs.items())
         options = dict.fromkeys(self.parameters.options) | Signature((), flags, "").constants()

@@ -27,10 +27,10 @@ _LINE = 16
 
 
 class _Sizes(NamedTuple):
-    """Of blocks: rows and keys. Forward, a block has all keys."""
+    """Of blocks: the queries forward, where a block has all keys, and then both backward."""
 
     forward: int
-    rows: int
+    queries: int
     keys: int
 
 
@@ -52,11 +52,8 @@ class Attention:
 
     def forward(self, program: Program, x: Mapping[str, View], items: Lengths | None) -> None:
         """Takes each query's largest score, then the chains of its weights and weighted values."""
-        sizes, (group, queries, keys) = (
-            _AT_ONCE if items is not None else _IN_CACHE,
-            self._of("gij"),
-        )
-        size = min(queries, max(1, sizes.forward // (1 if items else group)))
+        sizes, (queries, keys) = self._sizes(items), self._of("ij")
+        size = min(queries, sizes.forward)
         room = self._room(program, items, size, keys)
         sums = program.scratch(self.wide, self._over(items, "gie"))
         for i in blocks(queries, size):
@@ -75,11 +72,8 @@ class Attention:
 
     def backward(self, program: Program, x: Mapping[str, View], items: Lengths | None) -> None:
         """Computes the weights again. A key's sums go by query, and for each by head."""
-        sizes, (group, queries, keys) = (
-            _AT_ONCE if items is not None else _IN_CACHE,
-            self._of("gij"),
-        )
-        size = max(sizes.rows // (1 if items else group), -(-queries // _MOST_BLOCKS))
+        sizes, (group, queries, keys) = self._sizes(items), self._of("gij")
+        size = max(sizes.queries, -(-queries // _MOST_BLOCKS))
         rooms = [
             self._room(program, items, min(size, queries), min(sizes.keys, keys)) for _ in "ps"
         ]
@@ -115,6 +109,12 @@ class Attention:
                 total.finish()
         for total in (total for own_sums in by_query.values() for total in own_sums.values()):
             total.finish()
+
+    def _sizes(self, items: Lengths | None) -> _Sizes:
+        """In a cache, the heads of a group share the room."""
+        if items is not None:
+            return _AT_ONCE
+        return _Sizes(*(max(1, n // self.lengths["g"]) for n in _IN_CACHE[:2]), _IN_CACHE.keys)
 
     def _slopes(self, sweep: Sweep, x: Mapping[str, View], weights: View, changes: View) -> None:
         """Turns scores into probabilities, and the gradients of those into the scores'."""

@@ -122,7 +122,8 @@ class _Conv(Bilinear):
         if surely(channels != inputs * groups) or surely(outputs % groups != 0):
             raise ValueError(
                 f"x has {channels} channels and groups is {groups}, but weight has shape {weight}. "
-                "Give it [outputs, channels // groups, ...], where groups divides both."
+                "Put the channels of x before its spatial axes, and give weight the shape "
+                "[outputs, channels // groups, ...], where groups divides both."
             )
         require_outputs(shapes, outputs)
         for axis in axes:

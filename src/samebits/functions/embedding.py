@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from samebits.arrays import dtypes
 from samebits.arrays.library import Array, Shape
 from samebits.autodiff import checks
 from samebits.autodiff.bilinear import Bilinear
@@ -93,4 +94,6 @@ def embedding(table: Array, indices: Any, *, dtype: Any = None, compiled: bool =
         >>> sb.embedding(np.float32([[0, 1], [2, 3]]), [1, 1, 0])[:, 0]
         array([2., 2., 0.], dtype=float32)
     """
+    if hasattr(table, "dtype") and dtypes.name_of(table.dtype) in dtypes.INTEGERS:
+        raise TypeError("table holds integers. Pass a table of floats first, and then the indices.")
     return _EMBEDDING.along(None, [table, indices], {}, dtype, compiled)
