@@ -39,7 +39,7 @@ def layer(name, dtype, *sizes):
         results = y, pullback(y)
         return time.perf_counter() - start, results
 
-    run(*call(64, 64, 64))  # Loads the compiler, so that only the arrays count below.
+    run(*call(16, 16, 16))  # Loads the compiler, so that only the arrays count below.
     given, before = call(*sizes), peak_bytes()
     seconds, results = run(*given)
     if seconds < 20:  # Else compiling and planning hardly count.
