@@ -145,9 +145,9 @@ def attention(
     """`softmax(scale * q @ k.T + mask) @ v` for each head, in memory that is linear in the length.
 
     A query's weights are `exp(score - largest score)`. They, and the values that they weigh, are
-    summed in chains over the keys, as in `matmul`, and one sum is divided by the other. A key whose
-    weight is zero is left out, whatever it and its value hold. So a query's result is the same
-    alone, in a batch, among padding and with a cache. One that sees no key gives zeros.
+    summed in chains over the keys, as in `matmul`, and one sum is divided by the other. A hidden
+    key is left out, whatever it and its value hold. So a query's result is the same alone, in a
+    batch, among padding and with a cache. One that sees no key gives zeros.
 
     Args:
         q: [..., heads, queries, width].
