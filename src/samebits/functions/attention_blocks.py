@@ -114,7 +114,8 @@ class Attention:
         """In a cache, the heads of a group share the room."""
         if items is not None:
             return _AT_ONCE
-        return _Sizes(*(max(1, n // self.lengths["g"]) for n in _IN_CACHE[:2]), _IN_CACHE.keys)
+        forward, backward = (max(1, n // self.lengths["g"]) for n in _IN_CACHE[:2])
+        return _Sizes(forward, backward, _IN_CACHE.keys)
 
     def _slopes(self, sweep: Sweep, x: Mapping[str, View], weights: View, changes: View) -> None:
         """Turns scores into probabilities, and the gradients of those into the scores'."""

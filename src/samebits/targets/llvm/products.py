@@ -96,8 +96,10 @@ class _Writer:
             dtypes.itemsize(wide),
         )
         self.vector = self.size * self.bytes
-        self.tables = {key: f.workspace + self.r.table_size * i for i, key in enumerate(TABLES)}
-        self.entries = [f.table(self.r.views)[2 * view] for view in VIEWS]
+        self.tables: dict[tuple[str, int], Word] = {
+            key: f.workspace + self.r.table_size * i for i, key in enumerate(TABLES)
+        }
+        self.entries: list[Word] = [f.table(self.r.views)[2 * view] for view in VIEWS]
         self.left, self.right = f.workspace + self.r.left, f.workspace + self.r.right
 
     def write(self) -> Routine:
@@ -117,7 +119,7 @@ class _Writer:
             self.padded = ((self.rows - 1) % BAND // r.tile_rows + 1) * r.tile_rows
             self.groups = (self.columns + self.size - 1) // self.size
             with f.each(0, items) as item:
-                self.item = item
+                self.item: Word = item
                 with f.spans((r.terms > 0).choose(r.terms, 1), r.term_block) as (term, _):
                     self._block(term, (r.terms - term).at_most(r.term_block))
         return f
