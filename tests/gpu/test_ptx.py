@@ -83,7 +83,8 @@ def test_every_launch_of_a_clipped_step():
 
 
 @pytest.mark.parametrize(
-    ("capability", "shape", "axis"), [(80, (8, 128), 1), (90, (2, 9000), 1), (100, (40, 64), 0)]
+    ("capability", "shape", "axis"),
+    [pytest.param(80, (8, 128), 1, marks=pytest.mark.full), (90, (2, 9000), 1), (100, (40, 64), 0)],
 )
 def test_softmax(capability, shape, axis):
     x = torch.zeros(shape, dtype=torch.bfloat16)

@@ -29,6 +29,7 @@ from support import (
     final,
     problem,
     sharding,
+    some,
     threads,
     train,
     wild,
@@ -63,7 +64,7 @@ def rough(rng, steps, options, leaves=None):
     return params, gradients
 
 
-@pytest.mark.parametrize("name", CONTROLS)
+@pytest.mark.parametrize("name", some(CONTROLS, ["fixed", "all"]))
 def test_same_bits(rng, name, full):
     make = functools.partial(sb.adamw, SCHEDULE, **CONTROLS[name])
     backends = [*HOSTS, JAX, *[Backend("xla", True)] * full]

@@ -22,6 +22,7 @@ from support import (
     label,
     problem,
     sharding,
+    some,
     train,
     ulps,
 )
@@ -138,7 +139,7 @@ def test_int8_moments_follow_float32_on_awkward_gradients(rng, kind):
     assert error < 0.15
 
 
-@pytest.mark.parametrize("explicit", [False, True])
+@pytest.mark.parametrize("explicit", some([False, True], [True]))
 def test_a_sharding_that_splits_blocks_changes_nothing(rng, explicit):
     params, (grads,) = problem(rng, {"a": ((4, 12), "bfloat16"), "b": ((4, 32), "bfloat16")}, 1)
     opt = sb.adamw(**SEVEN_BYTES)
