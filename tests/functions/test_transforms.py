@@ -109,7 +109,7 @@ WAYS = {
     "case",
     some(
         itertools.product(HOSTS, WAYS),
-        [("torch", "hessian"), ("jax", "jacrev of jacfwd")],
+        [("torch", "hessian"), ("torch", "jacfwd of jacfwd"), ("jax", "jacrev of jacfwd")],
     ),
     ids=str,
 )
