@@ -3,8 +3,13 @@ import os
 # Threads that spin while they wait take the cores from the other test processes.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# Inductor would start processes that each import torch: a pool, and one for each instruction set.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 import functools
+import gc
+import tempfile
 
 import hypothesis
 import numpy as np
@@ -13,10 +18,20 @@ import pytest
 from samebits.targets import dispatch
 from samebits.targets.llvm import target
 
+import kernel_cache
 from support import MACHINES, Backend, some
 
 SLOW_TO_START = [Backend("jax", False), Backend("xla", True)]
 """XLA compiles for seconds on these, so without --full each test runs only its first case there."""
+SLOWEST = [
+    "tests/test_check.py",
+    "tests/test_train.py",
+    "tests/test_docs.py",
+    "tests/targets/test_native.py",
+    "tests/targets/test_random_graphs.py",
+    "tests/targets/test_gate.py",
+]
+"""These files would come last. They go first, so that no worker is left to finish alone."""
 
 hypothesis.settings.register_profile(
     "quick",
@@ -36,7 +51,18 @@ def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the wide sweeps too, at full length")
 
 
+def pytest_configure(config):
+    gc.set_threshold(50_000)  # Imports and tracing make many objects, and few cycles.
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="samebits-kernels-")
+        config.add_cleanup(folder.cleanup)
+        os.environ[kernel_cache.VARIABLE] = folder.name
+    kernel_cache.install()
+
+
 def pytest_collection_modifyitems(config, items):
+    order = {name: i for i, name in enumerate(SLOWEST)}
+    items.sort(key=lambda item: order.get(item.nodeid.partition("::")[0], len(order)))
     if config.getoption("--full"):
         return
     seen, kept, dropped = set(), [], []
@@ -50,7 +76,7 @@ def pytest_collection_modifyitems(config, items):
     items[:] = kept
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def full(request):
     """Whether a test is to run at full length."""
     return request.config.getoption("--full")

@@ -12,6 +12,7 @@ from samebits.optim.update import update_kernel
 from samebits.targets import machine
 from samebits.targets.llvm import plan, runtime
 
+import kernel_cache
 from support import assert_same_bits, final, flushing, run_script, some, wild
 
 
@@ -96,7 +97,8 @@ def test_the_callers_floating_point_mode_is_restored():
         assert flushes()
 
 
-FENCES = """
+FENCES = f"""
+        {kernel_cache.PRELUDE}
         import ctypes, mmap, optree, ml_dtypes
         PAGE, protect = mmap.PAGESIZE, ctypes.CDLL(None).mprotect
         def fenced(x, at_end):
