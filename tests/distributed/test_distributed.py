@@ -15,33 +15,27 @@ import torch
 
 import samebits.torch
 
-pytestmark = pytest.mark.xdist_group("distributed")
-
 WORKER = pathlib.Path(__file__).with_name("worker.py")
 worker = types.SimpleNamespace(**runpy.run_path(str(WORKER)))
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"}
-SCENES = {
-    1: ["rows"],
-    2: ["rows", "hybrid", "save", "ddp", "fsdp", "refusals"],
-    3: ["rows", "moved", "resume"],
-}
 
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     """For each number of processes, what all of them agree on."""
     folder, found = tmp_path_factory.mktemp("distributed"), {}
-    for world, scenes in SCENES.items():
-        commands = [
-            [sys.executable, WORKER, str(r), str(world), folder, *scenes] for r in range(world)
-        ]
-        processes = [subprocess.Popen(command, env=ENVIRONMENT) for command in commands]
-        try:
-            assert [process.wait(timeout=400) for process in processes] == [0] * world
-        finally:
-            for process in processes:
-                process.kill()
+    processes = [
+        subprocess.Popen([sys.executable, WORKER, str(rank), folder], env=ENVIRONMENT)
+        for rank in range(max(worker.SCENES))
+    ]
+    try:
+        for process in processes:
+            assert process.wait(timeout=600) == 0
+    finally:
+        for process in processes:
+            process.kill()
+    for world in worker.SCENES:
         found[world], *others = (json.loads(path.read_text()) for path in folder.glob(f"{world}.*"))
         for other in others:
             assert other | {"refusals": None} == found[world] | {"refusals": None}
@@ -57,7 +51,7 @@ def alone():
 
 
 def test_one_two_and_three_processes_with_clipping_and_an_overflow(results, alone):
-    assert [results[world]["rows"] for world in SCENES] == [alone] * 3
+    assert [results[world]["rows"] for world in worker.SCENES] == [alone] * 3
 
 
 def test_hybrid_sharding_counts_each_element_once(results, alone):

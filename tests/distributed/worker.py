@@ -1,10 +1,11 @@
-"""One process of test_distributed.py: python worker.py RANK WORLD FOLDER SCENE ..."""
+"""One process of test_distributed.py: python worker.py RANK FOLDER"""
 
 import datetime
 import functools
 import json
 import os
 import pathlib
+import runpy
 import sys
 
 import torch
@@ -29,6 +30,12 @@ OPTIONS = {
     "loss_scale": sb.LossScale(8.0, growth_interval=2),
     "accumulate": 2,
 }
+SCENES = {
+    1: ["rows"],
+    2: ["rows", "hybrid", "save", "ddp", "fsdp", "refusals"],
+    3: ["rows", "moved", "resume"],
+}
+"""For each number of processes. A process joins, in turn, each group that has its rank."""
 
 
 def tensors(seed):
@@ -130,11 +137,10 @@ def refusals(mesh):
     ]
 
 
-def main(rank, world, folder, *scenes):
-    rank, world, folder = int(rank), int(world), pathlib.Path(folder)
+def take_part(rank, world, folder, scenes):
     store = dist.FileStore(str(folder / f"store{world}"), world)
     dist.init_process_group(
-        "gloo", store=store, rank=rank, world_size=world, timeout=datetime.timedelta(minutes=3)
+        "gloo", store=store, rank=rank, world_size=world, timeout=datetime.timedelta(minutes=6)
     )
     mesh = init_device_mesh("cpu", (world,))
     rows = functools.partial(given_gradients, mesh=mesh, placements=[Shard(0)])
@@ -167,7 +173,11 @@ def main(rank, world, folder, *scenes):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    rank, folder = int(sys.argv[1]), pathlib.Path(sys.argv[2])
+    runpy.run_path(str(pathlib.Path(__file__).parents[1] / "kernel_cache.py"))["install"]()
+    for world, scenes in SCENES.items():
+        if rank < world:
+            take_part(rank, world, folder, scenes)
     # A thread of torch's gloo backend may still be freeing a tensor, which aborts the process if
     # Python is shutting down. So leave without the shutdown.
     sys.stdout.flush()
