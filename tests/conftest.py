@@ -60,6 +60,14 @@ def pytest_configure(config):
     kernel_cache.install()
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would search all that the imports have made.
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton's bindings report leaks at exit.
+
+
 def pytest_collection_modifyitems(config, items):
     order = {name: i for i, name in enumerate(SLOWEST)}
     items.sort(key=lambda item: order.get(item.nodeid.partition("::")[0], len(order)))
