@@ -42,7 +42,33 @@ def numpy_alone(monkeypatch):
     monkeypatch.setattr(backends, "installed", lambda: found)
 
 
-def test_every_backend_has_the_shipped_digests(full):
+ONE_OF_EACH_KIND = [
+    "adamw, 7 bytes",
+    "adam, float64",
+    "sgd, scaled and clipped",
+    "softmax",
+    "rms_norm",
+    "casts",
+    "schedules",
+    "plateau",
+    "matmul, subnormal terms",
+    "embedding",
+]
+"""JAX's eager mode compiles each operation for each shape, so without --full it runs only these."""
+TESTED_ON_XLA = ["adamw", "softmax", "rms_norm"]
+"""These have tests of their own as XLA's operations, so without --full they are not repeated."""
+
+
+def test_every_backend_has_the_shipped_digests(full, monkeypatch):
+    command = sys.modules["samebits.cli.check"]
+    applies, every = command._applies, cases.cases()
+    spared = {"JAX cpu eager": every.keys() - ONE_OF_EACH_KIND, "JAX cpu xla": TESTED_ON_XLA}
+
+    def sampled(case, backend, full):
+        is_spared = any(case is every[name] for name in spared.get(str(backend), ()))
+        return applies(case, backend, full) and (full or not is_spared)
+
+    monkeypatch.setattr(command, "_applies", sampled)
     result = check("--json", *["--full"] * full)
     report = json.loads(result.stdout)
     assert [row["mismatches"] for row in report["backends"] if row["mismatches"]] == []
