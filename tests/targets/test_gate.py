@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import io
 import tempfile
 import warnings
@@ -285,6 +286,14 @@ def refusal():
     assert is_ours or "uninitialized parameter" in str(caught.value), repr(caught.value)
 
 
+@functools.lru_cache(maxsize=8)
+def eager_result(name, shape, seed, zeroed):
+    """For plain NumPy arrays, of which the one numbered `zeroed`, if any, holds zeros."""
+    function, roles = FUNCTIONS[name]
+    plain = inputs(roles, shape, seed)
+    return function(*(np.zeros_like(x) if i == zeroed else x for i, x in enumerate(plain)), False)
+
+
 def try_kind(name, library, kind, shape, seed, compiled):
     function, roles = FUNCTIONS[name]
     put = Backend(library, compiled).put
@@ -292,15 +301,14 @@ def try_kind(name, library, kind, shape, seed, compiled):
         plain = inputs(roles, shape, seed)
         arrays = put(plain)
         arrays[i] = (ACCEPTED[library] | REFUSED[library])[kind](plain[i].copy())
-        if kind == "zero":
-            plain[i] = np.zeros_like(plain[i])
         is_fixed = kind in ("read-only", "broadcast", "zero") or isinstance(arrays[i], np.generic)
         is_cold = kind == "zero" and role == "number" and "mask" in roles
         if kind in REFUSED[library] or is_cold or (name == "in place" and i == 0 and is_fixed):
             with refusal():
                 function(*arrays, compiled)
         else:
-            actual, expected = function(*arrays, compiled), function(*plain, False)
+            actual = function(*arrays, compiled)
+            expected = eager_result(name, shape, seed, i if kind == "zero" else None)
             assert_same_bits([actual], [expected], f"{kind} argument {i}:")
 
 
