@@ -319,5 +319,20 @@ def some(cases, always):
     return [pytest.param(x, marks=() if x in always else pytest.mark.full) for x in cases]
 
 
+def in_turns(*axes):
+    """Every combination. Without --full, all of the other axes, while the last takes turns."""
+    *others, last = map(list, axes)
+    chosen = [
+        (*(x for _, x in picks), last[sum(i for i, _ in picks) % len(last)])
+        for picks in itertools.product(*map(enumerate, others))
+    ]
+    return some(itertools.product(*others, last), chosen)
+
+
+EACH_STORAGE = [
+    pytest.param(dict(zip(("weights", "moments"), *x.values, strict=True)), marks=x.marks)
+    for x in in_turns(WEIGHT_STORAGES, MOMENT_STORAGES)
+]
+"""Without --full, each way to store weights once, and each way to store moments at least once."""
 BUT_JAX_EAGER = some(BACKENDS[1:], set(BACKENDS) - {JAXES[0]})
 """JAX compiles each operation for each shape. Without --full, `samebits check` alone tries that."""

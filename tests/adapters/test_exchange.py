@@ -11,7 +11,7 @@ import samebits.optax
 import samebits.torch
 from samebits.arrays import trees
 
-from support import STORAGES, Backend, as_dtype, assert_same_bits, final, label
+from support import EACH_STORAGE, Backend, as_dtype, assert_same_bits, final, label
 
 TORCH, JAX = Backend("torch", True), Backend("jax", True)
 
@@ -41,7 +41,7 @@ def optax_steps(tx, params, state, gradients):
     return params, state
 
 
-@pytest.mark.parametrize("storage", STORAGES, ids=label)
+@pytest.mark.parametrize("storage", EACH_STORAGE, ids=label)
 def test_fifty_steps_in_torch_and_fifty_in_jax(rng, storage, tmp_path):
     params, gradients = nested(rng), [nested(rng) for _ in range(100)]
     options = {"lr": sb.schedules.linear(0.1, 100, 0.0), "seed": 7, **storage}

@@ -25,6 +25,7 @@ from support import (
     assert_same_bits,
     flushing,
     host,
+    in_turns,
     some,
     threads,
     ulps,
@@ -67,10 +68,11 @@ def awkward(rng, dtype, length=37):
 
 @pytest.mark.parametrize("case", range(4), ids=lambda i: NAMES[i])
 @pytest.mark.parametrize("backend", BUT_JAX_EAGER, ids=str)
-def test_same_bits_on_every_backend(rng, backend, case):
-    """Where compiling is slow, the dtypes and options take turns."""
+def test_same_bits_on_every_backend(rng, backend, case, full):
+    """The dtypes and options take turns: two for a function, or one where compiling is slow."""
+    turns = range(4) if full else [case, (case + 1) % 4]
     for turn, dtype in enumerate(dtypes.FLOATS):
-        if backend.has(dtype) and (backend in [*HOSTS, STRICT] or turn == case):
+        if backend.has(dtype) and turn in (turns if backend in [*HOSTS, STRICT] else [case]):
             x, masks = awkward(rng, dtype)
             options = {"temperature": 0.7, **masks} if (turn + case // 2) % 2 else {}
             actual = value_and_gradient(NAMES[case], x, backend=backend, **options)
@@ -78,8 +80,9 @@ def test_same_bits_on_every_backend(rng, backend, case):
 
 
 @pytest.mark.parametrize("name", some(["softmax", "log_softmax"], ["log_softmax"]))
-def test_every_length_from_1_to_300(rng, name):
-    for length in range(1, 301):
+def test_every_length_from_1_to_300(rng, name, full):
+    """Without --full, every length up to two tiles, and then those around the end of a tile."""
+    for length in (n for n in range(1, 301) if full or n < 64 or n % 32 in (31, 0, 1)):
         x = logits(rng, (3, length), "bfloat16" if name == "softmax" else "float32")
         expected = value_and_gradient(name, x, backend=REFERENCE)
         for backend in (NATIVE, TORCH):
@@ -151,10 +154,9 @@ def exact(name, x, temperature=1.0):
     )
 
 
-@pytest.mark.parametrize("temperature", [1.0, 0.3])
-@pytest.mark.parametrize("dtype", dtypes.HALVES)
-@pytest.mark.parametrize("name", NAMES)
-def test_half_results_are_within_half_an_ulp(rng, name, dtype, temperature):
+@pytest.mark.parametrize("case", in_turns(NAMES, dtypes.HALVES, [1.0, 0.3]), ids=str)
+def test_half_results_are_within_half_an_ulp(rng, case):
+    name, dtype, temperature = case
     for shape in [(2000, 33), (4, 50_257)]:
         x = logits(rng, shape, dtype, 3)
         errors = ulps(

@@ -18,6 +18,7 @@ from samebits.targets.triton import plan
 from samebits.targets.triton.elementwise import MAX_CHUNK, TILE
 
 from support import (
+    EACH_STORAGE,
     EVERY_MOMENT,
     REFERENCE,
     RULES,
@@ -107,9 +108,9 @@ def test_casts(gpu, rng, source, dtype):
     check(gpu, lambda x: cast(x, dtype), x)
 
 
-@pytest.mark.parametrize("storage", STORAGES, ids=label)
+@pytest.mark.parametrize("storage", EACH_STORAGE, ids=label)
 def test_every_storage(gpu, rng, storage):
-    names = {"float32": "bh", "bfloat16": "b"}.get(storage["moments"], "wb")
+    names = "wbh" if storage["moments"] == "int8" else "bh"
     check_training(gpu, rng, "adamw", {name: HALVES[name] for name in names}, **storage)
 
 

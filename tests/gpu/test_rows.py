@@ -8,7 +8,7 @@ import samebits as sb
 from samebits.arrays import dtypes
 from samebits.graph.rows import row_max, row_sum
 
-from support import as_dtype, assert_same_bits, with_gradients
+from support import as_dtype, assert_same_bits, in_turns, with_gradients
 
 FUNCTIONS = ["softmax", "log_softmax", "softmin", "logsumexp"]
 
@@ -79,19 +79,18 @@ def check_function(gpu, rng, name, x, axis=-1, **options):
     assert_same_bits([result, leaf.grad], [y, expected])
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
-@pytest.mark.parametrize(
-    ("shape", "axis", "dtype"),
-    [
-        ((5, 40), -1, "bfloat16"),
-        ((1, 8200), -1, "float16"),
-        ((300, 32), 0, "float32"),
-        ((2, 7, 3), 1, "float64"),
-        ((0, 4), 1, "float32"),
-    ],
-    ids=str,
-)
-def test_functions_and_their_gradients(gpu, rng, name, shape, axis, dtype):
+INPUTS = [
+    ((5, 40), -1, "bfloat16"),
+    ((1, 8200), -1, "float16"),
+    ((300, 32), 0, "float32"),
+    ((2, 7, 3), 1, "float64"),
+    ((0, 4), 1, "float32"),
+]
+
+
+@pytest.mark.parametrize("case", in_turns(INPUTS, FUNCTIONS), ids=str)
+def test_functions_and_their_gradients(gpu, rng, case):
+    (shape, axis, dtype), name = case
     check_function(gpu, rng, name, logits(rng, shape, dtype), axis)
 
 

@@ -54,12 +54,11 @@ def follow(step, opt, params, gradients, put):
 
 
 @pytest.mark.parametrize("case", some(range(len(SWITCHES)), [14]), ids=lambda i: label(SWITCHES[i]))
-def test_every_switch_dtype_and_storage(rng, case):
+def test_every_switch_dtype_and_storage(rng, case, full):
     """Each combination of switches runs on every dtype, and the storages take turns."""
     storage = STORAGES[case % len(STORAGES)]
-    params, gradients = problem(
-        rng, {d: ((4, 11), d) for d in ("float32", "bfloat16", "float16")}, 100
-    )
+    leaves = {d: ((4, 11), d) for d in ("float32", "bfloat16", "float16")}
+    params, gradients = problem(rng, leaves, 100 if full else 15)
     make = functools.partial(sb.adam, **SWITCHES[case], **storage)
     opt, donating = make(), functools.partial(make().step, donate=True)
     jitted = jax.jit(opt.step, donate_argnums=(0, 2))
@@ -256,14 +255,14 @@ def test_torch_compile_of_the_functional_step(small, donate):
 @pytest.mark.parametrize(
     ("number", "dynamic", "graphs"), [(torch.tensor, None, 1), (float, True, 1), (float, None, 2)]
 )
-def test_torch_compile_of_an_optimizer_as_the_rate_and_betas_change(number, dynamic, graphs):
+def test_torch_compile_of_an_optimizer_as_the_rate_and_betas_change(number, dynamic, graphs, full):
     """Dynamo takes a Python float for a constant until it has seen it change, once."""
     torch.manual_seed(0)
     weight, counter = torch.randn(5, 7).bfloat16(), CompileCounterWithBackend("inductor")
     params = [[torch.nn.Parameter(weight.clone()) for _ in range(2)] for _ in range(2)]
     compiled, plain = (samebits.torch.AdamW(p, **STOCHASTIC) for p in params)
     step = torch.compile(compiled.step, fullgraph=True, backend=counter, dynamic=dynamic)
-    for i in range(100):
+    for i in range(100 if full else 15):
         params[0][0].grad = params[1][0].grad = torch.randn(5, 7).bfloat16()
         for opt in (compiled, plain):
             opt.param_groups[0].update(

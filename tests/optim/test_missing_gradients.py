@@ -1,6 +1,7 @@
 """Gradients that come and go, as with experts or LayerDrop, cost no new plan and change no bit."""
 
 import functools
+import itertools
 
 import jax
 import numpy as np
@@ -57,9 +58,16 @@ def with_own_plans(monkeypatch, *arguments):
     return result
 
 
-@pytest.mark.parametrize("backend", [*HOSTS, JAX], ids=str)
-@pytest.mark.parametrize("name", OPTIONS)
-def test_the_bits_are_those_of_a_plan_for_each_pattern(rng, monkeypatch, plans, name, backend):
+@pytest.mark.parametrize(
+    "case",
+    some(
+        itertools.product(OPTIONS, [*HOSTS, JAX]),
+        [*itertools.product(OPTIONS, [NATIVE]), *itertools.product(["all"], [*HOSTS, JAX])],
+    ),
+    ids=lambda case: "-".join(map(str, case)),
+)
+def test_the_bits_are_those_of_a_plan_for_each_pattern(rng, monkeypatch, plans, case):
+    name, backend = case
     params, gradients = restless(rng, 24)
     make = functools.partial(sb.adamw, 0.01, **OPTIONS[name])
     if name == "all":

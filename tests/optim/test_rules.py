@@ -45,7 +45,7 @@ def test_same_bits(rng, rule, storage, full):
     backends = [REFERENCE, NATIVE, Backend("torch", True), Backend("jax", True)]
     backends += [Backend("torch", False), Backend("xla", True)] * full
     make = functools.partial(RULES[rule], **EVERY_MOMENT.get(rule, {}), **storage)
-    assert_backends_agree(make, *problem(rng, leaves, 100 if full else 12), backends)
+    assert_backends_agree(make, *problem(rng, leaves, 100 if full else 6), backends)
 
 
 @pytest.mark.parametrize("rule", RULES)

@@ -76,8 +76,9 @@ def test_any_array_api_library(rng):
 
 
 @pytest.mark.parametrize("backend", HOSTS, ids=str)
-def test_hardware_flushing_changes_nothing(rng, backend):
-    params, gradients = problem(rng, {"a": ((300,), "float32"), "b": ((300,), "bfloat16")}, 200)
+def test_hardware_flushing_changes_nothing(rng, backend, full):
+    leaves = {"a": ((300,), "float32"), "b": ((300,), "bfloat16")}
+    params, gradients = problem(rng, leaves, 200 if full else 30)
     runs = [train(sb.adamw(compiled=b.compiled), params, gradients, b) for b in (NATIVE, backend)]
     for expected in runs[0]:
         with flushing():
@@ -86,7 +87,7 @@ def test_hardware_flushing_changes_nothing(rng, backend):
 
 
 @pytest.mark.parametrize("library", ["numpy", "torch"])
-def test_threads_change_nothing(rng, library, monkeypatch):
+def test_threads_change_nothing(rng, library, monkeypatch, full):
     leaves = {
         "a": ((2 * CHUNK + 37,), "bfloat16"),
         "b": ((3, CHUNK), "float32"),
@@ -96,7 +97,7 @@ def test_threads_change_nothing(rng, library, monkeypatch):
     opt = sb.adamw(weights="stochastic", moments="bfloat16")
     runs = {n: train(opt, params, gradients * 25, Backend(library, True)) for n in (1, 2, 3)}
     eager = train(sb.adamw(**{**STOCHASTIC, "compiled": False}), params, gradients, REFERENCE)
-    for _ in range(200):
+    for _ in range(200 if full else 24):
         results = []
         for count, run in runs.items():
             with threads(count, monkeypatch):

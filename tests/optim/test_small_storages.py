@@ -151,9 +151,15 @@ def test_a_sharding_that_splits_blocks_changes_nothing(rng, explicit):
 
 
 @pytest.mark.parametrize(
-    ("source", "target"), list(itertools.permutations([MASTER, KAHAN, SEVEN_BYTES], 2)), ids=label
+    "case",
+    some(
+        itertools.permutations([MASTER, KAHAN, SEVEN_BYTES], 2),
+        [(MASTER, KAHAN), (KAHAN, SEVEN_BYTES), (SEVEN_BYTES, MASTER)],
+    ),
+    ids=lambda case: "-to-".join(map(label, case)),
 )
-def test_convert(rng, source, target):
+def test_convert(rng, case):
+    source, target = case
     params = {d: as_dtype(rng.normal(size=(8, 40)), d) for d in ("bfloat16", "float16", "float32")}
     gradients = [{name: rng.permutation(x) for name, x in params.items()} for _ in range(5)]
     old, new, wide = (sb.adamw(**storage) for storage in (source, target, MASTER))

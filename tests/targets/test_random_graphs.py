@@ -65,14 +65,14 @@ def awkward(rng, shape, dtype):
     return chosen.reshape(shape)
 
 
-def everywhere(function, arrays, layout):
+def everywhere(function, arrays, layout, machines=MACHINES):
     """Compares `function(arrays, compiled)` on each target with NumPy eager."""
     expected, strided = (
         function(arrays, REFERENCE.compiled),
         [LAYOUTS[layout](x) if x.ndim else x for x in arrays],
     )
-    for name, machine in MACHINES.items():
-        with dispatch.diverted(target_for(machine)):
+    for name in machines:
+        with dispatch.diverted(target_for(MACHINES[name])):
             assert_same_bits(function(strided, True), expected, name)
     tensors = [as_strided_tensor(x) for x in strided]
     assert_same_bits(function(tensors, False), expected, "torch eager")
@@ -104,7 +104,7 @@ def as_strided_tensor(x):
     st.integers(0, 2),
     picks,
 )
-def test_formulas(recipe, constants, first, second, shape, layout, seed):
+def test_formulas(full, recipe, constants, first, second, shape, layout, seed):
     wide = dtypes.compute_dtype(first, second)
 
     def formula(*inputs):
@@ -116,8 +116,12 @@ def test_formulas(recipe, constants, first, second, shape, layout, seed):
 
     rng = np.random.default_rng(seed)
     arrays = [awkward(rng, shape, first), awkward(rng, shape, second), awkward(rng, (), wide)]
+    host, *others = MACHINES  # Without --full, the others take turns.
     everywhere(
-        lambda x, compiled: dispatch.run(Formula(formula), x, compiled=compiled)[1], arrays, layout
+        lambda x, compiled: dispatch.run(Formula(formula), x, compiled=compiled)[1],
+        arrays,
+        layout,
+        MACHINES if full else [host, others[(seed + len(recipe)) % len(others)]],
     )
 
 
