@@ -25,13 +25,14 @@ _PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
 _HUGE = 1 << 22  # Bytes.
 
 
-def _bits(*names: str) -> int:
+def named_keys(*names: str) -> int:
+    """The bits of some dispatch keys, as far as this torch has them."""
     keys = [key for key in map(torch._C._parse_dispatch_key, names) if key is not None]
     return sum(torch._C.DispatchKeySet(key).raw_repr() for key in keys)
 
 
-_ZERO = _bits("ZeroTensor")
-_LAZY = _ZERO | _bits("Conjugate", "Negative")
+_ZERO = named_keys("ZeroTensor")
+_LAZY = _ZERO | named_keys("Conjugate", "Negative")
 """The dispatch keys that a copy does away with."""
 
 
@@ -47,7 +48,7 @@ class Torch(HostLibrary):
             return _flaw(_functorch.unwrap_if_dead(array))
 
     def is_lazy(self, array: Array) -> bool:
-        return bool(_keys(array) & _LAZY)
+        return bool(keys_of(array) & _LAZY)
 
     def plain(self, array: Array) -> Array:
         if _is_plain(array):
@@ -83,7 +84,7 @@ class Torch(HostLibrary):
         return torch.get_num_threads()
 
     def computing(self) -> contextlib.AbstractContextManager[Any]:
-        return torch.no_grad()
+        return torch_modes.within(torch_modes.unwatched(), torch.no_grad())
 
     def from_numpy(self, host: np.ndarray[Any, Any], device: Any = None) -> Array:
         if dtypes.name_of(host.dtype) == "bfloat16":
@@ -162,7 +163,8 @@ class Torch(HostLibrary):
         torch.autograd.graph.increment_version(arrays)
 
 
-def _keys(array: torch.Tensor) -> int:
+def keys_of(array: torch.Tensor) -> int:
+    """The bits of a tensor's dispatch keys."""
     return torch._C._dispatch_keys(array).raw_repr()
 
 
@@ -170,17 +172,17 @@ def _keys(array: torch.Tensor) -> int:
 def plain_keys(device: torch.device) -> int:
     """The dispatch keys of a tensor that is nothing but memory. Any other changes its meaning."""
     with torch.inference_mode(False), torch_modes.unwatched():
-        return _keys(torch.empty(0, device=device)) | _bits("Named")
+        return keys_of(torch.empty(0, device=device)) | named_keys("Named")
 
 
 def _is_plain(array: torch.Tensor) -> bool:
-    return type(array) in _PLAIN_TYPES and not _keys(array) & ~plain_keys(array.device)
+    return type(array) in _PLAIN_TYPES and not keys_of(array) & ~plain_keys(array.device)
 
 
 def _flaw(array: torch.Tensor) -> str | None:
     if array.is_meta:
         return "is on the meta device and holds no values; move it to a real device"
-    if not (keys := _keys(array)) & ~(plain_keys(array.device) | _LAZY):
+    if not (keys := keys_of(array)) & ~(plain_keys(array.device) | _LAZY):
         is_whole = keys & _ZERO or _has_its_memory(array)
         return (
             None if is_whole else "has had its storage freed or shrunk; restore the storage first"

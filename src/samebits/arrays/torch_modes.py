@@ -3,30 +3,55 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet, _functorch
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+
+ABOVE_AUTOGRAD = "TESTING_ONLY_GenericMode"
+"""The one dispatch key above autograd and the transforms that torch itself leaves unused."""
+ABOVE: Any = torch._C._parse_dispatch_key(ABOVE_AUTOGRAD)
 
 _USUAL = DispatchKeySet(DispatchKey.BackendSelect) | DispatchKeySet(DispatchKey.ADInplaceOrView)
 _PYTHON = DispatchKeySet(DispatchKey.Python)
-_UNUSUAL = ~_USUAL.raw_repr()
+_UNUSUAL = ~(_USUAL | DispatchKeySet(ABOVE)).raw_repr()
+_OF_MODES = (_PYTHON | DispatchKeySet(DispatchKey.PythonTLSSnapshot)).raw_repr()
 
 is_transformed = torch._C._are_functorch_transforms_active
 
 
+class OwnMode(TorchDispatchMode):
+    """A mode of ours. It has nothing to do with a call of ours, and so need not hear of it."""
+
+
 def is_watched() -> bool:
-    """Whether anything but torch's own kernels would see an operation of this thread."""
-    if torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL:
+    """Whether anything but torch's own kernels and our mode would see this thread's operations."""
+    keys = torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL
+    if keys and not (keys == _OF_MODES and _is_ours_alone()):
         return True
     # A default device is a mode too, but we name the device of all that we make.
     return torch._C._is_torch_function_mode_enabled() and any(
         type(mode) is not DeviceContext for mode in _get_current_function_mode_stack()
     )
+
+
+def _is_ours_alone() -> bool:
+    count = torch._C._len_torch_dispatch_stack()
+    return count == 1 and isinstance(torch._C._get_dispatch_stack_at(0), OwnMode)
+
+
+def has_subclass(types: Sequence[Any]) -> bool:
+    """Whether a mode must let a tensor's own class go first, so as to see what that calls."""
+    return any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types)
+
+
+def is_below_autograd() -> bool:
+    """Whether this is the kernel of an operation, for which autograd keeps its own record."""
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.AutogradFunctionality)
 
 
 def is_recorded() -> bool:
@@ -55,18 +80,22 @@ def untraced_shape(tensor: torch.Tensor) -> tuple[int, ...]:
 
 def unwatched() -> contextlib.AbstractContextManager[Any]:
     """Within this context operations act on real memory, and no mode or subclass sees them."""
-    if is_watched():
-        return _without_functions(torch._C._ForceDispatchKeyGuard(_USUAL, _PYTHON))
+    if torch._C._len_torch_dispatch_stack() or is_watched():
+        guard = torch._C._ForceDispatchKeyGuard(_USUAL, _PYTHON)
+        return within(guard, torch._C.DisableTorchFunction())
     return torch._C.DisableTorchFunction()
 
 
 def writing() -> contextlib.AbstractContextManager[Any]:
     """Within this context any tensor can be written, and no Python runs for it."""
     guard = torch._C._InferenceMode(True)  # Written in C, so no interruption can leave it on.
-    return _without_functions(guard) if torch._C._is_torch_function_mode_enabled() else guard
+    if torch._C._len_torch_dispatch_stack() or torch._C._is_torch_function_mode_enabled():
+        return within(guard, unwatched())  # The guard is on as soon as it is made.
+    return guard
 
 
 @contextlib.contextmanager
-def _without_functions(guard: Any) -> Iterator[None]:
-    with guard, torch._C.DisableTorchFunction():
+def within(outer: Any, inner: Any) -> Iterator[None]:
+    """Two contexts as one."""
+    with outer, inner:
         yield

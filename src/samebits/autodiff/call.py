@@ -29,6 +29,8 @@ class Call(Task):
     compiled: bool
     hinted: bool = False
     """Whether it returns the trace's hints after its results."""
+    overwrites: bool = False
+    """Whether its one result takes the place of its first operand."""
 
     @staticmethod
     def of(
@@ -61,6 +63,11 @@ class Call(Task):
     def with_hints(self) -> Call:
         """The same call, for when a gradient will follow."""
         return dataclasses.replace(self, hinted=True)
+
+    @cached_property
+    def in_place(self) -> Call:
+        """The same call, if it `overwrites`."""
+        return dataclasses.replace(self, overwrites=True)
 
     @cached_property
     def returned(self) -> list[tuple[Port, Shape]]:
@@ -144,7 +151,7 @@ class Call(Task):
         """The results, unseen by any autodiff."""
         arrays, numbers = self._positions
         given = [operands[i] for i in arrays], [operands[i] for i in numbers]
-        return dispatch.run(self, *given, compiled=self.compiled)[1]
+        return dispatch.run(self, *given, compiled=self.compiled, in_place=self.overwrites)[1]
 
     @cached_property
     def _positions(self) -> tuple[list[int], list[int]]:

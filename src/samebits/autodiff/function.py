@@ -77,19 +77,52 @@ class Function:
             return self._within_a_formula(given, options, dtype)
         is_tracked = tape.Tracked in kinds
         plain = {name: tape.untracked(x) for name, x in given.items()} if is_tracked else given
-        library = checks.adopt(plain, self.indices)
-        specs = tuple([(k, dtypes.name_of(x.dtype), library.shape(x)) for k, x in plain.items()])
         if type(compiled) is not bool:
             compiled = arguments.flag("compiled", compiled)
-        # Under a tracer, lengths may be symbols, which cannot be keys.
-        prepare = _prepared.__wrapped__ if library.is_watched() else _prepared
-        call = prepare(self, axes, specs, flags, dtype, compiled)
-        operands = self.checked(library, call, [*plain.values(), *numbers])
+        library, call, operands = self._call(axes, plain, flags, numbers, dtype, compiled)
         if is_tracked:
             results: Sequence[Any] = tape.record(call, list(given.values()), operands)
         else:
             results = runner(library)(call, operands)
         return tuple(results[: len(call.results)]) if call.trace.is_tuple else results[0]
+
+    def _call(
+        self,
+        axes: tuple[int, ...] | None,
+        arrays: dict[str, Array],
+        flags: Flags,
+        numbers: Sequence[Any],
+        dtype: Any = None,
+        compiled: bool = True,
+    ) -> tuple[Library, Call, list[Any]]:
+        library = checks.adopt(arrays, self.indices)
+        specs = tuple([(k, dtypes.name_of(x.dtype), library.shape(x)) for k, x in arrays.items()])
+        # Under a tracer, lengths may be symbols, which cannot be keys.
+        prepare = _prepared.__wrapped__ if library.is_watched() else _prepared
+        call = prepare(self, axes, specs, flags, dtype, compiled)
+        return library, call, self.checked(library, call, [*arrays.values(), *numbers])
+
+    def gradients(
+        self, grad: Array, arrays: Sequence[Array], wanted: Sequence[int], **options: Any
+    ) -> Sequence[Array]:
+        """Those of some arrays, with no forward pass. They must need neither its result nor sums.
+
+        An array that they do not read may be any of its shape and dtype.
+        """
+        bound = self.parameters.bind(arrays, options)
+        library, call, operands = self._call(None, *bound, dtypes.name_of(grad.dtype))
+        if library.shape(grad) != call.results[0]:
+            raise ValueError(f"grad has shape {tuple(grad.shape)}, not {call.results[0]}.")
+        pullback = call.pullback(tuple(wanted))
+        return runner(library)(pullback, [grad, *(operands[i] for i in pullback.trace.saved)])
+
+    def overwrite(self, arrays: Sequence[Array], options: Mapping[str, Any]) -> None:
+        """Put the result in the first array, unseen by any autodiff.
+
+        The formula must be one of single elements, and each array have that one's shape or no axes.
+        """
+        _, call, operands = self._call(None, *self.parameters.bind(arrays, options))
+        call.in_place.run(operands)
 
     def _past_dynamo(
         self, axes: Any, arrays: Sequence[Any], options: dict[str, Any], *rest: Any
@@ -180,7 +213,7 @@ class Function:
 
     def program(self, call: Call, specs: Sequence[Spec]) -> Program:
         """The launches of a call, or of a derivative's."""
-        return program_for(specs, *call.ports, call.returned, call.rows)
+        return program_for(specs, *call.ports, call.returned, call.rows, call.overwrites)
 
     @functools.lru_cache(maxsize=512)  # noqa: B019
     def trace(self, signature: Signature) -> Trace:

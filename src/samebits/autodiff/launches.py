@@ -28,6 +28,7 @@ def program_for(
     numbers: Sequence[Port],
     results: Sequence[tuple[Port, Shape]],
     rows: Rows,
+    overwrites: bool = False,
 ) -> Program:
     """The program that computes some results from arrays of these specs, and numbers."""
     builder = _Builder(Program(specs), rows)
@@ -39,7 +40,8 @@ def program_for(
     values = map(Value, substitute([port.node for port, _ in results], loaded))
     for i, (value, (port, shape)) in enumerate(zip(values, results, strict=True)):
         like = next((k for k, spec in enumerate(specs) if spec.shape == shape), 0)
-        builder.store(value, port.level, builder.program.result(Spec(port.dtype, shape), like, i))
+        register = 0 if overwrites else builder.program.result(Spec(port.dtype, shape), like, i)
+        builder.store(value, port.level, register)
     return builder.finish()
 
 

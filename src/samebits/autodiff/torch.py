@@ -28,6 +28,8 @@ def run(call: Call, operands: Sequence[Any]) -> Sequence[Tensor]:
     tensors = [x for x in operands if isinstance(x, Tensor)]
     has_grad = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     has_tangents, is_watched = forward_ad._current_level >= 0, torch_modes.is_watched()
+    if (has_grad or has_tangents) and torch_modes.is_below_autograd():
+        has_grad = has_tangents = False
     if not (has_grad or has_tangents or is_watched):
         return call.run(operands)
     if is_watched and any(map(_functorch.is_legacy_batchedtensor, tensors)):
@@ -153,6 +155,12 @@ def _parse(key: str) -> tuple[Trace, Any]:
     if trace.fingerprint != fingerprint:
         raise RuntimeError(f"This graph holds another formula of {name}. Trace the graph again.")
     return trace, rest
+
+
+def name_in(key: str) -> str:
+    """The function that an op's key stands for, with a prime for each derivative."""
+    trace, _ = _parse(key)
+    return trace.function.__name__.lstrip("_") + "'" * len(trace.steps)  # type: ignore[no-any-return]
 
 
 def _call_of(key: str, operands: Sequence[Tensor], lengths: Sequence[int]) -> Call:

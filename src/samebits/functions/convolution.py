@@ -200,7 +200,7 @@ def _padded(program: Program, x: View, margins: Mapping[str, tuple[int, int, int
     return padded
 
 
-_CONV = _Conv(_conv, static=["stride", "dilation", "before", "after", "groups"])
+CONV = _Conv(_conv, static=["stride", "dilation", "before", "after", "groups"])
 
 
 def _integers(name: str, value: Any, low: int) -> Shape:
@@ -217,6 +217,18 @@ def _margins(padding: Any) -> tuple[Any, Any]:
     if any([len(pair) not in (1, 2) for pair in pairs]):  # noqa: C419
         raise ValueError(f"padding is {padding}. Give each axis a number, or (before, after).")
     return tuple([pair[0] for pair in pairs]), tuple([pair[-1] for pair in pairs])
+
+
+def geometry(stride: Any, padding: Any, dilation: Any, groups: Any) -> dict[str, Any]:
+    """The options of `CONV`, from those of `conv`."""
+    before, after = _margins(padding)
+    return {
+        "stride": _integers("stride", stride, 1),
+        "dilation": _integers("dilation", dilation, 1),
+        "before": before,
+        "after": after,
+        "groups": arguments.integer("groups", groups, 1),
+    }
 
 
 def conv(
@@ -254,12 +266,5 @@ def conv(
         >>> sb.conv(np.float32([[1, 2, 4]]), np.float32([[[-1, 1]]]), padding=[(1, 0)])
         array([[1., 1., 2.]], dtype=float32)
     """
-    before, after = _margins(padding)
-    options = {
-        "stride": _integers("stride", stride, 1),
-        "dilation": _integers("dilation", dilation, 1),
-        "before": before,
-        "after": after,
-        "groups": arguments.integer("groups", groups, 1),
-    }
-    return _CONV.along(None, [x, weight, bias], options, dtype, compiled)
+    options = geometry(stride, padding, dilation, groups)
+    return CONV.along(None, [x, weight, bias], options, dtype, compiled)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from samebits.arrays import dtypes
+from samebits.arrays.finding import library_of
 from samebits.arrays.library import Array, Shape
 from samebits.autodiff import checks
 from samebits.autodiff.bilinear import Bilinear
@@ -80,6 +81,13 @@ class _Embedding(Bilinear):
 
 
 _EMBEDDING = _Embedding(_embedding, per_row=["indices"])
+
+
+def summed_rows(rows: Array, indices: Array, count: int, dtype: Any) -> Array:
+    """A table of `count` rows, each the sum of those that name it. It is `embedding`'s gradient."""
+    xp = library_of(rows, "rows").xp
+    table = xp.broadcast_to(xp.zeros((), dtype=dtype, device=rows.device), (count, rows.shape[-1]))
+    return _EMBEDDING.gradients(rows, [table, indices], [0])[0]
 
 
 def embedding(table: Array, indices: Any, *, dtype: Any = None, compiled: bool = True) -> Array:

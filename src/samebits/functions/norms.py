@@ -19,6 +19,12 @@ def _inverse_root(x: Value) -> Value:
     return rough + ops.stop_gradient(ops.where(ops.is_finite(step), step, 0))
 
 
+def centred(x: Value) -> Value:
+    """A row less its mean, as `layer_norm` has it."""
+    near = x - ops.stop_gradient(ops.mean(x))
+    return near - ops.mean(near)
+
+
 @function(limits={"eps": NOT_NEGATIVE})
 def rms_norm(x: Value, weight: Value | None = None, *, eps: Any = 1e-5) -> Value:
     """x / sqrt(mean(x^2) + eps) * weight, along the last axis.
@@ -43,6 +49,5 @@ def layer_norm(
     It computes as `rms_norm` does. The mean is subtracted twice: the second time removes the error
     of the first, so a row that lies far from zero keeps its digits.
     """
-    near = x - ops.stop_gradient(ops.mean(x))
-    y = rms_norm(near - ops.mean(near), weight, eps=eps)
+    y = rms_norm(centred(x), weight, eps=eps)
     return y if bias is None else y + bias  # type: ignore[no-any-return]

@@ -166,3 +166,9 @@ def _require_broadcast(name: str, spec: Spec, shape: tuple[int, ...], what: str)
 forward = _OfRows(_forward, _gradient, _LIMITS, per_row=["length"])
 backward_from_output = _OfRows(_from_output, None, _LIMITS)
 backward_from_input = _OfRows(_from_input, None, _LIMITS, per_row=["grad", "length"])
+
+
+@Function
+def unmasked(x: Value, *, name: str = "") -> Value:
+    """For the modes. To their hosts -inf is no mask, and a row of nothing else gives NaN."""
+    return where(row_max(x) == -INF, math.nan, _forward(x, name=name))

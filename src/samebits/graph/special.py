@@ -152,19 +152,25 @@ def _bell(x: Value) -> tuple[Value, Ratio]:
     return u, lifted_gaussian(u, Fraction(1))
 
 
-@composite(erf_model, lambda y, x: [_erf_slope(x)])
+def erf_tail(x: Value) -> Value:
+    """1 - erf(|x|)."""
+    u, bell = _bell(x)
+    return bell.compounded(mills(u * math.sqrt(2))).times(2)
+
+
+@composite(erf_model, lambda y, x: [erf_slope(x)])
 def erf(x: Value) -> Value:
     """The error function, within 1.4 ulp."""
-    u, bell = _bell(x)
+    u, _ = _bell(x)
     large = u * 256  # The smaller term must not underflow before the sum does.
     near = (large + large * horner(u * u, _ERF[x.dtype])) * (1 / 256)
-    far = 1 - bell.compounded(mills(u * math.sqrt(2))).times(2)
-    return apply("copysign", where(u > -1, near, far), x)
+    return apply("copysign", where(u > -1, near, 1 - erf_tail(x)), x)
 
 
 @composite(
     lambda library, x: _TWO_OVER_ROOT_PI * library.xp.exp(-x * x),
     lambda y, x: [-2 * bounded(x) * y],
 )
-def _erf_slope(x: Value) -> Value:
+def erf_slope(x: Value) -> Value:
+    """The derivative of `erf`."""
     return _bell(x)[1].times(_TWO_OVER_ROOT_PI / LIFT)

@@ -1,0 +1,63 @@
+"""Variances, vector norms and batch norm, for the modes. Each reduces the axes that it is given."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from samebits import ops
+from samebits.autodiff.function import Function, function
+from samebits.functions.norms import centred, layer_norm
+from samebits.graph.value import Value
+
+
+@function
+def moments(x: Value, *, divisor: Any, root: bool = False) -> Any:
+    """The sum of the squared deviations over `divisor`, or the root of that, and the mean."""
+    variance = ops.sum(centred(x) * centred(x)) / divisor
+    return ops.sqrt(variance) if root else variance, ops.mean(x)
+
+
+@function(static=["order"])
+def vector_norm(x: Value, *, order: float) -> Value:
+    """As NumPy's `vector_norm`."""
+    if math.isinf(order):
+        return ops.max(abs(x)) if order > 0 else ops.min(abs(x))
+    if order in (0, 1):
+        return ops.sum(abs(x) if order else ops.where(x == 0, 0, 1))
+    return ops.sum(abs(x) ** order) ** (1 / order)
+
+
+@function
+def log_sum_exp(x: Value) -> Value:
+    """log(sum(e^x)). Unlike `samebits.logsumexp`, it is inf for a row that holds inf."""
+    shift = ops.where(ops.is_finite(ops.max(x)), ops.max(x), 0)
+    return ops.log(ops.sum(ops.exp(x - shift))) + shift
+
+
+def _batch_norm(
+    x: Value, weight: Value | None = None, bias: Value | None = None, *, eps: Any, divisor: Any
+) -> Any:
+    """A row is a channel. It returns the channel's variance and mean too."""
+    return layer_norm(x, weight, bias, eps=eps), *moments(x, divisor=divisor)
+
+
+batch_norm = Function(_batch_norm, per_row=["weight", "bias"])
+
+
+def _frozen_batch_norm(
+    x: Value,
+    mean: Value,
+    variance: Value,
+    weight: Value | None = None,
+    bias: Value | None = None,
+    *,
+    eps: Any,
+) -> Value:
+    """With statistics that are given."""
+    scale = 1 / ops.sqrt(variance + eps)
+    y = (x - mean) * (scale if weight is None else scale * weight)
+    return y if bias is None else y + bias
+
+
+frozen_batch_norm = Function(_frozen_batch_norm, per_row=["mean", "variance", "weight", "bias"])
