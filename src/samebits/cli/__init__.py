@@ -11,6 +11,7 @@ from typer.core import TyperGroup
 import samebits
 from samebits.cli.check import check
 from samebits.cli.diff import diff
+from samebits.cli.run import SETTINGS, run
 from samebits.cli.train import train
 
 
@@ -49,6 +50,7 @@ def _report(error: BaseException) -> None:
 app = typer.Typer(
     cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
 )
+app.command(context_settings=SETTINGS)(run)
 app.command()(train)
 app.command()(check)
 app.command()(diff)

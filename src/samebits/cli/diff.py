@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import sys
 from pathlib import Path
@@ -9,32 +10,75 @@ from typing import Annotated, Any
 
 import typer
 
+from samebits.checkpoint import records
 from samebits.checkpoint.comparison import Difference, compare
 
 
 def diff(
-    a: Annotated[Path, typer.Argument(metavar="A", help="A safetensors file, ours or anyone's.")],
+    a: Annotated[Path, typer.Argument(metavar="A", help="A safetensors file, or a record.")],
     b: Annotated[Path, typer.Argument(metavar="B", help="Another.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Compare two safetensors files, tensor by tensor and bit by bit. All NaNs count as one.
+    """Compare two safetensors files tensor by tensor, or two records operation by operation.
 
-    Exits with 0 if they hold the same tensors, 1 if they differ, and 2 if one cannot be read.
+    All NaNs count as one. Exits with 0 if they are the same, 1 if they differ, and 2 if one cannot
+    be read.
     """
     try:
-        differences, total = compare(a, b)
+        are_records = any(path.is_file() and records.is_record(path) for path in (a, b))
+        summary, lines = (_of_records if are_records else _of_tensors)(a, b)
     except (OSError, ValueError) as error:
         typer.echo(f"samebits diff: {error}", err=True)
         raise typer.Exit(2) from None
-    if as_json:
-        records = list(map(_record, differences))
-        typer.echo(json.dumps({"same": not records, "tensors": total, "differences": records}))
-    else:
-        for difference in differences:
-            typer.echo(f"{_plain(difference.name)}: {_sentence(difference)}")
-        count = f"{len(differences):,} of " if differences else ""
-        typer.echo(f"{'Different' if differences else 'The same'}: {count}{_many(total, 'tensor')}")
-    raise typer.Exit(1 if differences else 0)
+    typer.echo(json.dumps(summary) if as_json else "\n".join(lines))
+    raise typer.Exit(0 if summary["same"] else 1)
+
+
+def _of_tensors(a: Path, b: Path) -> tuple[dict[str, Any], list[str]]:
+    found, total = compare(a, b)
+    lines = [f"{_plain(difference.name)}: {_sentence(difference)}" for difference in found]
+    count = f"Different: {len(found):,} of" if found else "The same:"
+    summary = {"same": not found, "tensors": total, "differences": list(map(_record, found))}
+    return summary, [*lines, f"{count} {_many(total, 'tensor')}"]
+
+
+_PARTINGS = {
+    "results": "has the same inputs in both runs, and different results",
+    "inputs": "is the first with different inputs. No recorded operation made the difference, so "
+    "look at the seed, the data, and numbers from Python or NumPy",
+    "operation": "is not the same operation in both runs, so they cannot be followed further",
+    "end": "is in only one record. The other run ended or was killed before it",
+}
+
+
+def _of_records(a: Path, b: Path) -> tuple[dict[str, Any], list[str]]:
+    found, total = records.compare(a, b)
+    lines, partings = [], []
+    for kind, number, x, y in found:
+        lines.append(f"Operation {number + 1:,} {_PARTINGS[kind]}:")
+        for side, operation in [("", x)] if kind == "results" else [("A: ", x), ("B: ", y)]:
+            lines += _described(side, operation, kind == "inputs") if operation else []
+        sides = {k: own and dataclasses.asdict(own) for k, own in (("a", x), ("b", y))}
+        partings.append({"kind": kind, "operation": number + 1, **sides})
+    last = f"{'Different, within' if found else 'The same:'} {_many(total, 'operation')}"
+    return {"same": not found, "operations": total, "differences": partings}, [*lines, last]
+
+
+def _described(side: str, operation: records.Operation, with_hashes: bool) -> list[str]:
+    def listed(tensors: list[records.Tensor]) -> str:
+        texts = [f"{x.dtype}{x.shape}" + f" {x.hash}" * with_hashes for x in tensors[:8]]
+        return ", ".join([*texts, "..."] if tensors[8:] else texts)
+
+    facts = {
+        "step": f"{operation.step}{', backward' if operation.backward else ''}",
+        "module": operation.module,
+        "line": operation.line,
+        "inputs": listed(operation.inputs),
+        "options": operation.options != "[]" and operation.options,
+        "results": listed(operation.results),
+    }
+    lines = [f"    {key:8}{_plain(str(text))}" for key, text in facts.items() if text]
+    return [f"  {side}{_plain(str(operation.name))}", *lines]
 
 
 def _kind(d: Difference) -> str:

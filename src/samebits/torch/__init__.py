@@ -1,11 +1,13 @@
-"""Drop-in replacements for `torch.optim`: change the import and nothing else."""
+"""A scope that makes a PyTorch program reproducible, and drop-ins for `torch.optim`."""
 
 import samebits.autodiff.torch  # noqa: F401  (It registers the op that a saved graph may hold.)
 from samebits.torch.builtin import SGD, Adagrad, Adam, AdamW, Lion, RMSprop
 from samebits.torch.exchange import from_functional, to_functional, to_stock
 from samebits.torch.optimizer import Optimizer
 from samebits.torch.policy import apply_policy
+from samebits.torch.recording import record
 from samebits.torch.schedulers import ReduceLROnPlateau, ScheduleLR
+from samebits.torch.scope import reproducible
 
 __all__ = [
     "SGD",
@@ -19,6 +21,8 @@ __all__ = [
     "ScheduleLR",
     "apply_policy",
     "from_functional",
+    "record",
+    "reproducible",
     "to_functional",
     "to_stock",
 ]

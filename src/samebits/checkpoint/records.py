@@ -1,0 +1,109 @@
+"""Records: a line of JSON for each operation of a run, and the place where two runs part."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from samebits.checkpoint.files import PathLike
+
+FORMAT, VERSION = "samebits record", 1
+_LONGEST_LINE = 1 << 26
+
+
+class Tensor(NamedTuple):
+    """What a record keeps of one."""
+
+    dtype: str
+    shape: list[int]
+    hash: str | None
+    """None if it holds no values."""
+
+
+@dataclasses.dataclass
+class Operation:
+    """One line of a record. Only the last four fields are compared."""
+
+    step: int
+    """How many steps optimizers have finished."""
+    backward: bool
+    module: str | None
+    line: str | None
+    """With `module`, where it was called. In a backward pass, where its forward operation was."""
+    name: str
+    options: str
+    """The arguments that are not tensors."""
+    inputs: list[Tensor]
+    results: list[Tensor]
+
+    def __post_init__(self) -> None:
+        self.inputs, self.results = (
+            [Tensor(*x) for x in own] for own in (self.inputs, self.results)
+        )
+
+
+def header(**about: str) -> dict[str, Any]:
+    """A record's first line."""
+    return {"format": FORMAT, "version": VERSION, **about}
+
+
+def is_record(path: PathLike) -> bool:
+    """Whether a file begins as JSON does. A safetensors file begins with a small number."""
+    with open(path, "rb") as file:
+        start = file.read(16)
+    return start.removeprefix(b"\xef\xbb\xbf").startswith(b"{") and 0 not in start
+
+
+def read(path: PathLike) -> Iterator[Operation]:
+    """The operations of a record. A last line that was cut short, as by a kill, is left out."""
+    with open(path, "rb") as file:
+        for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), b""), 1):
+            try:
+                if number == 1:
+                    _require_header(json.loads(line))
+                elif line.strip():
+                    yield Operation(**json.loads(line))
+            except (ValueError, TypeError, RecursionError) as error:
+                if number == 1 or line.endswith(b"\n") or file.read(1):
+                    raise ValueError(
+                        f"{path}, line {number}, is no line of a record: {error}"
+                    ) from None
+
+
+def _require_header(first: Any) -> None:
+    if not isinstance(first, dict) or first.get("format") != FORMAT:
+        raise ValueError("Make one with `samebits run --record FILE`.")
+    if first.get("version") != VERSION:
+        raise ValueError(f"It has version {first.get('version')}. Upgrade samebits to read it.")
+
+
+class Parting(NamedTuple):
+    """A place where two records differ."""
+
+    kind: str
+    """"results" from equal inputs, "inputs", another "operation", or the "end" of one record."""
+    number: int
+    """How many operations come before it."""
+    a: Operation | None
+    b: Operation | None
+
+
+def compare(a: PathLike, b: PathLike) -> tuple[list[Parting], int]:
+    """Where two records differ, and how many operations were compared.
+
+    The search stops at the first operation whose inputs agree and whose results do not, or where
+    the runs cannot be followed further. Of the differing inputs before that, it keeps the first.
+    """
+    found: list[Parting] = []
+    count = 0
+    for count, (x, y) in enumerate(itertools.zip_longest(read(a), read(b)), 1):
+        if x is None or y is None or x.name != y.name:
+            return [*found, Parting("operation" if x and y else "end", count - 1, x, y)], count - 1
+        if (x.options, x.inputs) != (y.options, y.inputs):
+            found = found or [Parting("inputs", count - 1, x, y)]
+        elif x.results != y.results:
+            return [*found, Parting("results", count - 1, x, y)], count
+    return found, count

@@ -1,0 +1,108 @@
+"""The losses that torch's decompositions do not cover, or would hold more memory for."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+
+from samebits.functions.losses import cross_entropy
+from samebits.torch.scope.operands import FLOATS, wide
+from samebits.torch.scope.tables import LAYERS, STOCK, layer
+
+_NONE, _MEAN, _SUM = range(3)
+
+
+@layer("cross_entropy_loss")
+def _cross_entropy(
+    logits: Tensor,
+    labels: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = _MEAN,
+    ignored: int = -100,
+    smoothing: float = 0.0,
+) -> Any:
+    is_usual = logits.dtype in FLOATS and labels.dtype is torch.int64 and abs(ignored) < 2**31
+    if weight is not None or not is_usual or labels.ndim != logits.ndim - 1:
+        return STOCK
+    try:
+        loss = cross_entropy(
+            logits.movedim(1, -1) if logits.ndim > 2 else logits,
+            labels,
+            ignore_index=ignored,
+            label_smoothing=smoothing,
+            reduction="none" if reduction == _NONE else "sum",
+        )
+    except ValueError as error:
+        raise IndexError(str(error)) from None
+    # In torch, the mean of no rows is NaN.
+    return (loss / (labels != ignored).sum() if reduction == _MEAN else loss).to(logits.dtype)
+
+
+@layer("ctc_loss")
+def _ctc(
+    log_probs: Tensor,
+    labels: Tensor,
+    input_lengths: Any,
+    label_lengths: Any,
+    blank: int = 0,
+    reduction: int = _MEAN,
+    zero_infinity: bool = False,
+) -> Any:
+    """Graves's forward pass. A path's states are its labels, with a blank around each."""
+    x = (log_probs if log_probs.ndim == 3 else log_probs[:, None]).to(wide(log_probs.dtype))
+    frames, counts = (
+        torch.as_tensor(n, device=x.device).long().reshape(-1)
+        for n in (input_lengths, label_lengths)
+    )
+    if frames.max() > len(x):
+        raise RuntimeError(f"input_lengths holds {frames.max()}, but there are {len(x)} frames.")
+    is_label = torch.arange(int(counts.max()), device=x.device) < counts[:, None]
+    labels = labels.to(x.device, torch.int64)
+    labels = labels if log_probs.ndim == 3 else labels.reshape(1, -1)
+    states = is_label.new_full((len(counts), 2 * is_label.shape[1] + 1), blank, dtype=torch.int64)
+    states[:, 1::2][is_label] = (
+        labels if labels.ndim == 1 else labels[:, : is_label.shape[1]][is_label]
+    )
+    never = torch.finfo(x.dtype).min / 4  # Unlike -inf, it leaves the gradients finite.
+    is_stuck = states == torch.constant_pad_nd(states, (2, 0), -1)[:, :-2]
+    alpha = torch.full_like(states, never, dtype=x.dtype)
+    alpha[:, 0] = 0
+    for t, own in enumerate(x.gather(2, states.expand(len(x), -1, -1)).clamp(min=never).unbind()):
+        earlier = torch.constant_pad_nd(alpha, (2, 0), never)
+        ways = alpha, earlier[:, 1:-1], earlier[:, :-2].masked_fill(is_stuck, never)
+        alpha = torch.where(t < frames[:, None], torch.stack(ways).logsumexp(0) + own, alpha)
+        alpha = alpha.clamp(min=never)
+    ends = torch.stack([2 * counts, 2 * counts + 1], 1)
+    loss = -torch.constant_pad_nd(alpha, (1, 0), never).gather(1, ends).logsumexp(1)
+    # Torch's gradient has the probabilities added, which a log_softmax before it takes away.
+    is_frame = torch.arange(len(x), device=x.device)[:, None, None] < frames[:, None]
+    mass = torch.where(is_frame, x, -math.inf).exp().sum((0, 2))
+    loss = torch.where(
+        loss < -never / 2, loss + (mass - mass.detach()), 0 if zero_infinity else math.inf
+    )
+    if reduction == _NONE:
+        return loss.reshape(log_probs.shape[1:-1]).to(log_probs.dtype)
+    loss = (loss / counts.clamp(min=1)).mean() if reduction == _MEAN else loss.sum()
+    return loss.to(log_probs.dtype)
+
+
+for _name in ("multi_margin_loss", "multilabel_margin_loss_forward"):
+    LAYERS[_name] = decomposition_table[getattr(torch.ops.aten, _name).default]
+
+
+@layer("cdist")
+def _cdist(a: Tensor, b: Tensor, order: float = 2.0, how: int | None = None) -> Any:
+    """Where torch would take a product of matrices for speed, so do we."""
+    if order == 2 and (how == 1 or (not how and max(a.shape[-2], b.shape[-2]) > 25)):
+        return STOCK
+    return torch.linalg.vector_norm(a[..., None, :] - b[..., None, :, :], order, -1)
+
+
+@layer("pdist")
+def _pdist(x: Tensor, order: float = 2.0) -> Any:
+    first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
+    return torch.linalg.vector_norm(x[first] - x[second], order, -1)

@@ -1,0 +1,95 @@
+"""Recurrent layers. Torch's choose a vendor's kernel, and its decompositions leave out dropout."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from samebits.functions import recurrent
+from samebits.torch.scope.tables import LAYERS
+
+_State: TypeAlias = Sequence[Tensor]
+_Cell: TypeAlias = Callable[[Tensor, Tensor, _State], _State]
+"""From the products with the input and with the hidden state, and the state, to the next state."""
+
+
+def _gru(x: Tensor, h: Tensor, state: _State) -> _State:
+    gates = 2 * x.shape[-1] // 3
+    both = (x[..., :gates] + h[..., :gates]).chunk(2, -1)
+    return [recurrent.gru(*both, x[..., gates:], h[..., gates:], state[0])]
+
+
+_CELLS: dict[str, _Cell] = {
+    "lstm": lambda x, h, state: recurrent.lstm(*(x + h).chunk(4, -1), state[1]),
+    "gru": _gru,
+    "rnn_tanh": lambda x, h, state: [(x + h).tanh()],
+    "rnn_relu": lambda x, h, state: [(x + h).relu()],
+}
+
+
+def _one_way(
+    cell: _Cell, x: Tensor, sizes: list[int], first: _State, weights: list[Any], backward: bool
+) -> tuple[Tensor, _State]:
+    """`x` is packed: at each step, its next rows belong to the first `sizes[step]` sequences."""
+    of_input, of_state, input_bias, state_bias, projection = weights
+    state, outputs, order = first, [], slice(None, None, -1 if backward else 1)
+    for step in linear(x, of_input, input_bias).split(sizes)[order]:
+        is_whole = len(step) == len(first[0])
+        own = state if is_whole else [part[: len(step)] for part in state]
+        hidden, *rest = cell(step, linear(own[0], of_state, state_bias), own)
+        outputs.append(hidden if projection is None else linear(hidden, projection))
+        pairs = zip([outputs[-1], *rest], state, strict=True)
+        state = [new if is_whole else torch.cat([new, old[len(new) :]]) for new, old in pairs]
+    return torch.cat(outputs[order]), state
+
+
+def _packed(
+    cell: _Cell,
+    x: Tensor,
+    sizes: list[int],
+    first: Any,
+    weights: list[Tensor],
+    has_bias: bool,
+    layers: int,
+    dropout: float,
+    training: bool,
+    two_ways: bool,
+) -> tuple[Tensor, ...]:
+    first, ways, finals = [first] if isinstance(first, Tensor) else first, 1 + two_ways, []
+    count = len(weights) // (layers * ways)
+    for layer in range(layers):
+        x, outputs = torch.dropout(x, dropout, training and layer > 0), []
+        for i in range(layer * ways, (layer + 1) * ways):
+            own: list[Any] = weights[i * count : (i + 1) * count]
+            own = [*own[:2], *[None, None][2 * has_bias :], *own[2:], None][:5]
+            y, last = _one_way(cell, x, sizes, [part[i] for part in first], own, bool(i % ways))
+            outputs.append(y)
+            finals.append(last)
+        x = torch.cat(outputs, -1)
+    return x, *map(torch.stack, zip(*finals, strict=True))
+
+
+def _layers(cell: _Cell, x: Tensor, *rest: Any) -> Any:
+    if x.ndim == 2:
+        return _packed(cell, x, rest[0].tolist(), *rest[1:])
+    *options, batch_first = rest
+    x = x.transpose(0, 1) if batch_first else x
+    y, *last = _packed(cell, x.flatten(0, 1), [x.shape[1]] * len(x), *options)
+    y = y.unflatten(0, x.shape[:2])
+    return y.transpose(0, 1) if batch_first else y, *last
+
+
+def _step(cell: _Cell, x: Tensor, state: Any, *weights: Tensor) -> Any:
+    parts = [state] if isinstance(state, Tensor) else state
+    _, last = _one_way(cell, x, [len(x)], parts, [*weights, None, None, None][:5], False)
+    return last[0] if isinstance(state, Tensor) else tuple(last)
+
+
+for _name, _cell in _CELLS.items():
+    LAYERS[_name] = functools.partial(_layers, _cell)
+    LAYERS[f"{_name}_cell"] = functools.partial(_step, _cell)

@@ -1,0 +1,85 @@
+"""The errors of the scope, and the names that `allow` takes."""
+
+from __future__ import annotations
+
+import difflib
+import linecache
+import sysconfig
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
+
+from samebits.torch.frames import callers
+from samebits.torch.scope.operands import FLOATS, holds_floats
+from samebits.torch.scope.tables import Handler, Unsupported, name_of
+
+
+def stem(name: str) -> str:
+    """What an operation's forms and its gradient have in common."""
+    *namespace, own = name.split("::")
+    return "::".join([*namespace, own.strip("_").partition("_backward")[0]])
+
+
+def allowed_names(allow: Iterable[Any]) -> frozenset[str]:
+    """The stems of some operations, which are given by name or as those of `torch.ops`."""
+    return frozenset(map(_stem_of, [allow] if isinstance(allow, str) else allow))
+
+
+def _stem_of(entry: Any) -> str:
+    if isinstance(entry, OpOverload | torch._ops.OpOverloadPacket):
+        entry = str(entry)
+    if not isinstance(entry, str):
+        raise TypeError(
+            f"allow takes names such as 'linalg_eigh', as a refusal gives, not {entry}."
+        )
+    words = entry.replace("::", ".").removeprefix("torch.").removeprefix("ops.").split(".")
+    if len(words) > 1 and words[0] not in ("aten", "linalg", "fft", "special"):
+        return stem("::".join(words[:2]))  # Its library may not be loaded yet.
+    name = stem(words[1] if words[0] == "aten" and words[1:] else "_".join(words))
+    known = _aten_stems()
+    if name not in known:
+        near = difflib.get_close_matches(name, sorted(known), 1)
+        raise ValueError(
+            f"allow has {entry!r}, which is not an operation of torch. Give the name that the "
+            f"refusal gave{f', such as {near[0]!r}' if near else ''}."
+        )
+    return name
+
+
+def _aten_stems() -> set[str]:
+    names = (name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names())
+    return {stem(name.removeprefix("aten::")) for name in names if name.startswith("aten::")}
+
+
+def refusal(op: OpOverload, case: str = "") -> NotImplementedError:
+    """The error for an operation whose bits we cannot vouch for."""
+    places = [(frame.f_code.co_filename, frame.f_lineno) for frame in callers()]
+    own = [place for place in places if not place[0].startswith(sysconfig.get_path("purelib"))]
+    lines = [
+        f'  File "{file}", line {line}\n    {linecache.getline(file, line).strip()}\n'
+        for file, line in dict.fromkeys([*own[:1], *places[:1]])
+    ]
+    name = name_of(op)
+    return NotImplementedError(
+        f"samebits cannot make {name}{case} give the same bits on every machine.\n{''.join(lines)}"
+        "Write it with other operations, or let it through unchecked with "
+        f'reproducible(allow=["{name}"]) or `samebits run --allow {name}`.'
+    )
+
+
+def explained(op: OpOverload, handler: Handler, args: Any, kwargs: Any) -> Any:
+    """Call a handler. Torch would swallow a TypeError within an operator, and raises no others."""
+    try:
+        return handler(*args, **kwargs)
+    except Unsupported as error:
+        raise refusal(op, f" {error}") from None
+    except (TypeError, ValueError) as error:
+        for x in tree_leaves(args):
+            if holds_floats(x) and x.dtype not in FLOATS:
+                raise refusal(op, f" on {x.dtype}") from None
+        raise RuntimeError(
+            f"{name_of(op)}, under samebits.torch.reproducible(): {error}"
+        ) from error

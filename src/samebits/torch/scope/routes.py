@@ -1,0 +1,141 @@
+"""Decides, once for each operation, how the scope runs it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
+
+from samebits.torch.scope import (  # noqa: F401  (They fill the tables.)
+    collectives,
+    draws,
+    indexing,
+    layers,
+    losses,
+    optimizers,
+    ordering,
+    pointwise,
+    products,
+    recurrent,
+    reductions,
+    windows,
+)
+from samebits.torch.scope import tables as t
+from samebits.torch.scope.operands import Pointwise, holds_floats, is_ordinary
+from samebits.torch.scope.refusals import explained, refusal
+
+Route: TypeAlias = Callable[[Any, Any, Any], Any]
+"""Takes the scope's mode, which is off, and an operation's arguments and keywords."""
+
+_IMPLICIT, _EXPLICIT = DispatchKey.CompositeImplicitAutograd, DispatchKey.CompositeExplicitAutograd
+
+
+@functools.cache
+def route_of(op: OpOverload) -> Route | None:
+    """None for an operation that is exact whatever it is given."""
+    name = t.name_of(op)
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    names = [name, name[:-1]] if name.endswith("_") and not name.endswith("__") else [name]
+    if t.EXACT.intersection(names) or op.namespace == "samebits":
+        return None
+    if not torch._C._dispatch_has_kernel(op.name()):  # A question of TorchScript's, such as a size.
+        return None
+    if has(_IMPLICIT) and not has(DispatchKey.CPU):
+        return _within(functools.partial(op._op_dk, _IMPLICIT))
+    for each in names:
+        if handler := t.KERNELS.get(each):
+            return _in_form(op, each, _outside(handler))
+        if handler := t.COMPOSED.get(each) or t.LAYERS.get(each):
+            return _in_form(op, each, _within(handler))
+    if has(_EXPLICIT) and (name in t.MADE_OF_OTHERS or name.startswith("_foreach_")):
+        return _within(functools.partial(op._op_dk, _EXPLICIT))
+    for each in t.DECOMPOSED.intersection(names):
+        if each != name or any(argument.is_out for argument in op._schema.arguments):
+            return _in_form(op, each, _within(getattr(torch.ops.aten, each)))
+        if op in decomposition_table:
+            return _in_form(op, each, _within(decomposition_table[op]))
+    if op.namespace == "prims" and hasattr(op, "impl_aten"):  # What decompositions are made of.
+        return _within(op.impl_aten)
+    return None if op.is_view else functools.partial(_only_on_integers, op)
+
+
+def functional_overloads(name: str) -> list[OpOverload]:
+    """Those of an operation that write to no argument."""
+    packet = getattr(torch.ops.aten, name)
+    overloads = (getattr(packet, overload) for overload in packet.overloads())
+    known = (op for op in overloads if torch._C._dispatch_has_kernel(op.name()))
+    return [op for op in known if not op._schema.is_mutable and op._overloadname != "vec"]
+
+
+def _outside(handler: t.Handler) -> Route:
+    return lambda mode, args, kwargs: handler(*args, **kwargs)
+
+
+def _within(handler: t.Handler) -> Route:
+    """The route that calls a handler with the scope on, so that all it calls is routed in turn."""
+
+    def route(mode: Any, args: Any, kwargs: Any) -> Any:
+        torch._C._push_on_torch_dispatch_stack(mode)
+        try:
+            return handler(*args, **kwargs)
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
+
+    return route
+
+
+def _in_form(op: OpOverload, name: str, compute: Route) -> Route:
+    """From the route of the operation `name`, that of its plain, in-place or `out=` form."""
+    outs = [argument.name for argument in op._schema.arguments if argument.is_out]
+    is_in_place = name != t.name_of(op)
+
+    def route(mode: Any, args: Any, kwargs: Any) -> Any:
+        if not all(map(is_ordinary, args)):
+            return _only_on_integers(op, mode, args, kwargs, " on sparse or nested tensors")
+        given = {k: x for k, x in kwargs.items() if k not in outs} if outs else kwargs
+        if outs and name in t.TYPED_BY_OUT and given.get("dtype") is None:
+            given["dtype"] = kwargs[outs[0]].dtype
+        result = explained(op, compute, (mode, args, given), {})
+        if result is t.STOCK:
+            return op._op(*args, **kwargs)
+        if type(result) is Pointwise:
+            if is_in_place and result.overwrites(args[0]):
+                return args[0]
+            result = explained(op, result.result, (), {})
+        if is_in_place:
+            return _written(op, args[0], result)
+        if len(outs) > 1:
+            pairs = zip(outs, result, strict=True)
+            return tuple(_written(op, kwargs[k].resize_(x.shape), x) for k, x in pairs)
+        return _written(op, kwargs[outs[0]].resize_(result.shape), result) if outs else result
+
+    return route
+
+
+def _written(op: OpOverload, target: Tensor, result: Tensor) -> Tensor:
+    if target.shape != result.shape or not torch.can_cast(result.dtype, target.dtype):
+        raise RuntimeError(
+            f"{t.name_of(op)} cannot write a {result.dtype} result of shape {list(result.shape)} "
+            f"to a {target.dtype} tensor of shape {list(target.shape)}."
+        )
+    return target.copy_(result)
+
+
+def _only_on_integers(op: OpOverload, mode: Any, args: Any, kwargs: Any, case: str = "") -> Any:
+    """An operation that no table has. Arithmetic on integers is exact, and meta has no values."""
+    given = tree_leaves((args, kwargs))
+    if any(isinstance(x, Tensor) and x.is_meta for x in given):
+        return op._op(*args, **kwargs)
+    is_inexact = torch.Tag.nondeterministic_seeded in op.tags or t.name_of(op) in t.NEVER_EXACT
+    if not (is_inexact or any(map(holds_floats, given))):
+        result = op._op(*args, **kwargs)
+        if not any(map(holds_floats, tree_leaves(result))):
+            return result
+    raise refusal(op, case)
