@@ -8,6 +8,7 @@ second process that has one thread and the most basic instruction set. It exits 
 
 import argparse
 import collections
+import concurrent.futures
 import fnmatch
 import itertools
 import json
@@ -35,16 +36,19 @@ RANDOM = re.compile(
     r"dropout|^rand|normal|uniform|bernoulli|multinomial|cauchy|exponential$|geometric"
     r"|rrelu|fractional|multi_head"
 )
+ROUGH = ["nn.functional.ctc_loss"]
+"""Torch's float32 gradient is further from the truth than the tolerance, so float64 judges."""
 
 
-def evaluate(info, sample):
+def evaluate(info, sample, widens=False):
     """The results for a copy of a sample, and the gradients of a weighted sum of them."""
 
     def copied(x):
         is_tensor = isinstance(x, torch.Tensor) and x.layout is torch.strided
         if not is_tensor or "as_strided" in info.name:
             return x
-        return x.detach().clone().requires_grad_(x.requires_grad)
+        dtype = torch.float64 if widens and x.dtype is torch.float32 else x.dtype
+        return x.detach().to(dtype, copy=True).requires_grad_(x.requires_grad)
 
     x, args, kwargs = tree_map(copied, (sample.input, sample.args, sample.kwargs))
     torch.manual_seed(0)
@@ -54,9 +58,10 @@ def evaluate(info, sample):
         for tree in ((x, args, kwargs), results)
     )
     if given and ends:
-        seeds = [(torch.arange(y.numel()) % 5 + 1).to(y.dtype).view(y.shape) / 4 for y in ends]
+        seeds = [(torch.arange(y.numel()) % 5 / 4 + 1).to(y.dtype).view(y.shape) for y in ends]
         results += torch.autograd.grad(ends, given, seeds, allow_unused=True)
-    return [y.detach() if isinstance(y, torch.Tensor) else y for y in results]
+    results = [y.detach() if isinstance(y, torch.Tensor) else y for y in results]
+    return tree_map(torch.Tensor.float, results) if widens else results
 
 
 def compare(info, sample, ours, theirs):
@@ -87,7 +92,7 @@ def outcome(info, most, checks):
             with reproducible():
                 found.append(evaluate(info, sample))
             if checks:
-                compare(info, sample, found[-1], evaluate(info, sample))
+                compare(info, sample, found[-1], evaluate(info, sample, info.name in ROUGH))
     except Exception as error:
         if refusal := re.match(r"samebits cannot make (.*) give", str(error)):
             return "refused", refusal[1]
@@ -97,11 +102,17 @@ def outcome(info, most, checks):
     return "right", sb.digest([y.to(torch.complex128) if y.is_complex() else y for y in dense])
 
 
+def outcomes(cpu, settings):
+    environment = os.environ | settings | {"PYTHONHASHSEED": "0"}  # Some samples come from a set.
+    command = [sys.executable, *sys.argv, "--cpu", cpu]
+    return json.loads(subprocess.check_output(command, env=environment))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", default=["*"], help="patterns, such as 'nn.*'")
     parser.add_argument("--samples", type=int, default=10**9, help="at most so many of each")
-    parser.add_argument("--second", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--cpu", choices=["own", "plain"], help=argparse.SUPPRESS)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     chosen = [
@@ -111,13 +122,11 @@ def main():
         and "jiterator" not in info.name  # It needs a GPU.
         and any(fnmatch.fnmatch(info.full_name, name) for name in options.names)
     ]
-    if options.second:
-        json.dump([outcome(info, options.samples, False) for info in chosen], sys.stdout)
+    if options.cpu:
+        json.dump([outcome(x, options.samples, options.cpu == "own") for x in chosen], sys.stdout)
         return 0
-    command, environment = [sys.executable, *sys.argv, "--second"], os.environ | PLAIN_CPU
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as second:
-        first = [outcome(info, options.samples, True) for info in chosen]
-        others = json.load(second.stdout)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        first, others = pool.map(outcomes, ["own", "plain"], [{}, PLAIN_CPU])
     counts = collections.defaultdict(collections.Counter)
     for info, (kind, detail), other in zip(chosen, first, others, strict=True):
         if kind == "right" and other != [kind, detail]:

@@ -25,13 +25,13 @@ from samebits.targets import dynamo, names
 
 def run(call: Call, operands: Sequence[Any]) -> Sequence[Tensor]:
     """The call's results, with a place in autograd's graph if they need one."""
-    tensors = [x for x in operands if isinstance(x, Tensor)]
-    has_grad = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    has_grad = torch.is_grad_enabled() and torch._C._any_requires_grad(*operands)
     has_tangents, is_watched = forward_ad._current_level >= 0, torch_modes.is_watched()
     if (has_grad or has_tangents) and torch_modes.is_below_autograd():
         has_grad = has_tangents = False
     if not (has_grad or has_tangents or is_watched):
-        return call.run(operands)
+        return _directly(call, operands)
+    tensors = (x for x in operands if isinstance(x, Tensor))
     if is_watched and any(map(_functorch.is_legacy_batchedtensor, tensors)):
         return _over_legacy_batch(call, operands)
     if has_grad and not torch._C._is_tracing():  # jit.trace wants one graph with or without.
@@ -41,6 +41,12 @@ def run(call: Call, operands: Sequence[Any]) -> Sequence[Tensor]:
         return _as_op(call, operands)
     rules = _Rules if is_watched else _PlainRules
     return rules.apply(call, *operands)  # type: ignore[no-any-return]
+
+
+def _directly(call: Call, operands: Sequence[Any]) -> Sequence[Tensor]:
+    """The scope's mode would only be told of the allocations."""
+    with torch._C._DisableTorchDispatch():
+        return call.run(operands)
 
 
 def _over_batch(call: Call, operands: Sequence[Any], axes: Sequence[int | None]) -> list[Tensor]:
@@ -70,7 +76,9 @@ def _over_legacy_batch(call: Call, operands: Sequence[Any]) -> list[Tensor]:
 class _Rules(torch.autograd.Function):
     @staticmethod
     def forward(call: Call, *operands: Any) -> tuple[Tensor, ...]:
-        return tuple(_as_op(call, operands) if torch_modes.is_watched() else call.run(operands))
+        return tuple(
+            _as_op(call, operands) if torch_modes.is_watched() else _directly(call, operands)
+        )
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:

@@ -172,3 +172,9 @@ backward_from_input = _OfRows(_from_input, None, _LIMITS, per_row=["grad", "leng
 def unmasked(x: Value, *, name: str = "") -> Value:
     """For the modes. To their hosts -inf is no mask, and a row of nothing else gives NaN."""
     return where(row_max(x) == -INF, math.nan, _forward(x, name=name))
+
+
+@Function
+def unmasked_log_gradient(y: Value, grad: Value) -> Value:
+    """That of `unmasked` logarithms, in which one of -inf has its part like any other."""
+    return minus_times_exp(grad, row_sum(grad), y)

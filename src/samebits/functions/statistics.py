@@ -1,4 +1,4 @@
-"""Variances, vector norms and batch norm, for the modes. Each reduces the axes that it is given."""
+"""Variances, vector norms and the like, for the modes. Each reduces the axes that it is given."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import math
 from typing import Any
 
 from samebits import ops
-from samebits.autodiff.function import Function, function
-from samebits.functions.norms import centred, layer_norm
+from samebits.autodiff.function import function
+from samebits.functions.norms import centred
 from samebits.graph.value import Value
 
 
@@ -33,31 +33,3 @@ def log_sum_exp(x: Value) -> Value:
     """log(sum(e^x)). Unlike `samebits.logsumexp`, it is inf for a row that holds inf."""
     shift = ops.where(ops.is_finite(ops.max(x)), ops.max(x), 0)
     return ops.log(ops.sum(ops.exp(x - shift))) + shift
-
-
-def _batch_norm(
-    x: Value, weight: Value | None = None, bias: Value | None = None, *, eps: Any, divisor: Any
-) -> Any:
-    """A row is a channel. It returns the channel's variance and mean too."""
-    return layer_norm(x, weight, bias, eps=eps), *moments(x, divisor=divisor)
-
-
-batch_norm = Function(_batch_norm, per_row=["weight", "bias"])
-
-
-def _frozen_batch_norm(
-    x: Value,
-    mean: Value,
-    variance: Value,
-    weight: Value | None = None,
-    bias: Value | None = None,
-    *,
-    eps: Any,
-) -> Value:
-    """With statistics that are given."""
-    scale = 1 / ops.sqrt(variance + eps)
-    y = (x - mean) * (scale if weight is None else scale * weight)
-    return y if bias is None else y + bias
-
-
-frozen_batch_norm = Function(_frozen_batch_norm, per_row=["mean", "variance", "weight", "bias"])

@@ -1,33 +1,32 @@
-"""Norms, softmax, attention and embeddings."""
+"""Activations, softmax, attention and embeddings."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from samebits.autodiff.function import Function
-from samebits.functions import activations, norms, softmax, statistics
+from samebits.functions import activations, softmax
 from samebits.functions.attention import attention
 from samebits.functions.embedding import summed_rows
-from samebits.functions.softmax_formulas import unmasked
-from samebits.torch.scope.operands import FLOATS, Pointwise, axis_of, laid_out_like, wide
+from samebits.functions.softmax_formulas import (
+    backward_from_output,
+    unmasked,
+    unmasked_log_gradient,
+)
+from samebits.torch.scope.operands import FLOATS, Pointwise, axis_of, wide
 from samebits.torch.scope.tables import (
     KERNELS,
     LAYERS,
     STOCK,
-    Handler,
     Unsupported,
     composed,
     layer,
 )
-
-# Torch sets no limit to eps.
-layer_norm, rms_norm = (Function(x.formula) for x in (norms.layer_norm, norms.rms_norm))
 
 
 def _activation(function: Function, x: Tensor) -> Any:
@@ -45,88 +44,13 @@ def _softmax(name: str, x: Tensor, dim: int, half_to_float: bool = False) -> Any
     return y if x.ndim else y[0]
 
 
-def _softmax_backward(function: Handler, grad: Tensor, y: Tensor, dim: int, dtype: Any) -> Any:
-    if y.ndim:
-        return function(y, grad, dim, dtype=dtype)
-    return function(y[None], grad[None], dtype=dtype)[0]
+def _softmax_backward(function: Function, grad: Tensor, y: Tensor, dim: int, dtype: Any) -> Any:
+    return function.along((axis_of(y, dim),), torch.atleast_1d(y, grad), {}, dtype).view(y.shape)
 
 
-for _name in ("softmax", "log_softmax"):
+for _name, _gradient in ("softmax", backward_from_output), ("log_softmax", unmasked_log_gradient):
     KERNELS[f"_{_name}"] = functools.partial(_softmax, _name)
-    KERNELS[f"_{_name}_backward_data"] = functools.partial(
-        _softmax_backward, getattr(softmax, f"{_name}_backward")
-    )
-
-
-def _over_last(
-    norm: Handler, x: Tensor, shape: Sequence[int], *weights: Tensor | None, eps: float
-) -> Any:
-    shapes = [x.shape[x.ndim - len(shape) :], *(w.shape for w in weights if w is not None)]
-    if not shape or any(list(own) != shape for own in shapes):
-        raise RuntimeError(
-            f"normalized_shape is {shape}, but the input ends in and the weights have the shapes "
-            f"{[list(own) for own in shapes]}."
-        )
-    if len(shape) == 1:
-        return norm(x, *weights, eps=eps)
-    flat = [w if w is None else w.flatten() for w in weights]
-    return norm(x.flatten(-len(shape)), *flat, eps=eps).reshape(x.shape)
-
-
-@layer("layer_norm")
-def _layer_norm(
-    x: Tensor, shape: list[int], weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: bool
-) -> Any:
-    return _over_last(layer_norm, x, shape, weight, bias, eps=eps)
-
-
-@layer("rms_norm")
-def _rms_norm(x: Tensor, shape: list[int], weight: Any = None, eps: float | None = None) -> Any:
-    eps = torch.finfo(wide(x.dtype)).eps if eps is None else eps
-    return _over_last(rms_norm, x, shape, weight, eps=eps)
-
-
-@layer("group_norm")
-def _group_norm(
-    x: Tensor, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: bool
-) -> Any:
-    shape = groups, x.shape[1] // groups
-    rows = x.reshape(len(x), *shape, math.prod(x.shape[2:]))
-    weights = [w if w is None else w.reshape(*shape, 1) for w in (weight, bias)]
-    y = layer_norm.along((2, 3), [rows, *weights], {"eps": eps})
-    return laid_out_like(x, y.reshape(x.shape))
-
-
-@layer("batch_norm")
-def _batch_norm(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    training: bool,
-    momentum: float,
-    eps: float,
-    *_: bool,
-) -> Any:
-    if not x.numel() or (not training and (running_mean is None or running_var is None)):
-        return STOCK
-    for each in (x for x in (weight, bias, running_mean, running_var) if x is not None):
-        if each.shape != x.shape[1:2]:
-            raise RuntimeError(f"batch_norm got {list(each.shape)} for {x.shape[1]} channels.")
-    rows = x.reshape(*x.shape[:2], -1)
-    if not training:
-        arrays = [rows, running_mean.detach(), running_var.detach(), weight, bias]  # type: ignore[union-attr]
-        y = statistics.frozen_batch_norm.along((0, 2), arrays, {"eps": eps})
-        return laid_out_like(x, y.reshape(x.shape))
-    options, dtype = {"eps": eps, "divisor": x.numel() // x.shape[1] - 1}, wide(x.dtype)
-    y, *found = statistics.batch_norm.along(
-        (0, 2), [rows, weight, bias], options, (x.dtype, dtype, dtype)
-    )
-    for running, new in zip((running_var, running_mean), found, strict=True):
-        if running is not None:  # As in torch, this is no new version to autograd.
-            running.data.copy_(running.data.to(dtype).lerp(new.detach(), momentum))
-    return laid_out_like(x, y.reshape(x.shape))
+    KERNELS[f"_{_name}_backward_data"] = functools.partial(_softmax_backward, _gradient)
 
 
 @layer("scaled_dot_product_attention")

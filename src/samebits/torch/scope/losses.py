@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 
 from samebits.functions.losses import cross_entropy
-from samebits.torch.scope.operands import FLOATS, wide
+from samebits.torch.scope.operands import FLOATS
 from samebits.torch.scope.tables import LAYERS, STOCK, layer
 
 _NONE, _MEAN, _SUM = range(3)
@@ -52,8 +52,8 @@ def _ctc(
     reduction: int = _MEAN,
     zero_infinity: bool = False,
 ) -> Any:
-    """Graves's forward pass. A path's states are its labels, with a blank around each."""
-    x = (log_probs if log_probs.ndim == 3 else log_probs[:, None]).to(wide(log_probs.dtype))
+    """Graves's forward pass, in float64. A path's states are its labels, with a blank around each."""
+    x = (log_probs if log_probs.ndim == 3 else log_probs[:, None]).double()
     frames, counts = (
         torch.as_tensor(n, device=x.device).long().reshape(-1)
         for n in (input_lengths, label_lengths)

@@ -19,6 +19,7 @@ from samebits.torch.scope import (  # noqa: F401  (They fill the tables.)
     indexing,
     layers,
     losses,
+    norms,
     optimizers,
     ordering,
     pointwise,

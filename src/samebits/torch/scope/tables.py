@@ -79,7 +79,7 @@ _COMPARING = """
     max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d
     fractional_max_pool2d fractional_max_pool3d threshold threshold_backward hardtanh_backward
     is_same_size is_set_to is_pinned _has_same_storage_numel _assert_async _assert_tensor_metadata
-    _linalg_check_errors
+    hardshrink_backward softshrink_backward _linalg_check_errors
 """
 _ROUNDING_NOTHING = """
     neg sign copysign floor ceil trunc frac nextafter frexp nan_to_num _amp_update_scale
@@ -112,8 +112,8 @@ MADE_OF_OTHERS = _names("""
 DECOMPOSED = _names("""
     addr dist linalg_cross trace nansum norm renorm linspace logspace heaviside ldexp
     deg2rad rad2deg logaddexp2 logit logit_backward sinc xlogy special_xlog1py special_entr
-    special_ndtri mvlgamma sigmoid_backward tanh_backward celu elu elu_backward glu glu_backward
-    hardshrink hardshrink_backward softshrink softshrink_backward hardsigmoid hardsigmoid_backward
+    mvlgamma sigmoid_backward tanh_backward celu elu elu_backward glu glu_backward
+    hardshrink softshrink hardsigmoid hardsigmoid_backward
     hardswish hardswish_backward leaky_relu leaky_relu_backward log_sigmoid_forward
     log_sigmoid_backward mish mish_backward softplus softplus_backward _prelu_kernel
     _prelu_kernel_backward rrelu_with_noise_backward _safe_softmax native_dropout_backward
@@ -122,7 +122,7 @@ DECOMPOSED = _names("""
     binary_cross_entropy_backward binary_cross_entropy_with_logits nll_loss_forward
     nll_loss_backward nll_loss2d_forward nll_loss2d_backward
     native_layer_norm native_layer_norm_backward native_group_norm native_group_norm_backward
-    native_batch_norm native_batch_norm_backward _native_batch_norm_legit _batch_norm_with_update
+    _native_batch_norm_legit _native_batch_norm_legit_no_training _batch_norm_with_update
     batch_norm_backward col2im unfold_backward max_unpool2d max_unpool3d _unsafe_masked_index
     _unsafe_masked_index_put_accumulate
 """)
