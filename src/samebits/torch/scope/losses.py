@@ -52,7 +52,7 @@ def _ctc(
     reduction: int = _MEAN,
     zero_infinity: bool = False,
 ) -> Any:
-    """Graves's forward pass, in float64. A path's states are its labels, with a blank around each."""
+    """Graves's forward pass, in float64. The states are the labels, each between blanks."""
     x = (log_probs if log_probs.ndim == 3 else log_probs[:, None]).double()
     frames, counts = (
         torch.as_tensor(n, device=x.device).long().reshape(-1)
