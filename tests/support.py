@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import array_api_strict
 import jax
+import mpmath as mp
 import numpy as np
 import optree
 import pytest
@@ -204,6 +205,20 @@ def evaluate(function, *arrays, backend=NATIVE):
     with x64_for(arrays):
         arrays = backend.put(list(arrays))
         return host(dispatch.run(Formula(function), arrays, compiled=backend.compiled)[1][0])
+
+
+def errors(function, oracle, *arrays):
+    """In ulps, and absolute. They are 0 where the result has rightly underflowed or overflowed."""
+    actual, info = evaluate(function, *arrays, backend=REFERENCE), np.finfo(arrays[0].dtype)
+    with mp.workprec(120), np.errstate(all="ignore"):
+        exact = np.array([oracle(*(mp.mpf(float(x)) for x in xs)) for xs in np.stack(arrays, 1)])
+        rounded = exact.astype(np.float64)
+        beyond = np.where(abs(rounded) < info.tiny, 0, as_dtype(rounded, info.dtype.name))
+        kept = (actual != beyond) | (np.isfinite(beyond) & (beyond != 0))
+        found = np.zeros((2, actual.size))
+        found[0, kept] = ulps(actual[kept], exact[kept], info.dtype.name)
+        found[1, kept] = abs(actual[kept] - rounded[kept])
+    return found
 
 
 def with_gradients(f, arrays, grad, backend=NATIVE, **options):

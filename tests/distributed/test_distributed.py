@@ -13,6 +13,7 @@ import types
 import pytest
 import torch
 
+import samebits as sb
 import samebits.torch
 
 WORKER = pathlib.Path(__file__).with_name("worker.py")
@@ -35,6 +36,7 @@ def results(tmp_path_factory):
     finally:
         for process in processes:
             process.kill()
+            process.wait()
     for world in worker.SCENES:
         found[world], *others = (json.loads(path.read_text()) for path in folder.glob(f"{world}.*"))
         for other in others:
@@ -112,3 +114,11 @@ def test_the_example(tmp_path):
     losses = [float(x) for x in re.findall(r"loss ([\d.]+)", output)]
     assert losses[-1] < 0.8 * losses[0]
     assert (tmp_path / "checkpoint" / ".metadata").exists()
+
+
+@samebits.torch.reproducible()
+def test_the_scope_adds_over_processes_in_the_order_of_their_ranks(results):
+    for world in (2, 3):
+        total = sb.sum(torch.stack([worker.terms(rank) for rank in range(world)]), 0)
+        assert results[world]["scope"][0] == sb.digest(total)
+    assert results[2]["scope"][1:] == [worker.stock_fit(worker.network().float(), range(2))] * 2

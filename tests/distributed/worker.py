@@ -32,8 +32,8 @@ OPTIONS = {
 }
 SCENES = {
     1: ["rows"],
-    2: ["rows", "hybrid", "save", "ddp", "fsdp", "refusals"],
-    3: ["rows", "moved", "resume"],
+    2: ["rows", "hybrid", "save", "ddp", "fsdp", "refusals", "scope"],
+    3: ["rows", "moved", "resume", "scope"],
 }
 """For each number of processes. A process joins, in turn, each group that has its rank."""
 
@@ -137,6 +137,37 @@ def refusals(mesh):
     ]
 
 
+def terms(rank):
+    return torch.randn(600, generator=torch.Generator().manual_seed(rank))
+
+
+def stock_fit(model, ranks):
+    """With torch's optimizer. It adds up the gradients of the ranks' batches by itself."""
+    opt = torch.optim.AdamW(model.parameters(), 0.01)
+    for _ in range(3):
+        losses = [model(terms(rank).view(-1, 3)).square().mean() for rank in ranks]
+        if len(ranks) == 1:
+            losses[0].backward()
+        else:
+            grads = [torch.autograd.grad(loss, list(model.parameters())) for loss in losses]
+            for p, own in zip(model.parameters(), zip(*grads, strict=True), strict=True):
+                p.grad = torch.stack(own).mean(0)
+        opt.step()
+        opt.zero_grad()
+    return sb.digest([p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()])
+
+
+@samebits.torch.reproducible()
+def in_scope(rank, world, mesh):
+    total, part = terms(rank), torch.empty(600 // world)
+    dist.all_reduce(total, async_op=True).wait()
+    dist.reduce_scatter_tensor(part, terms(rank))
+    assert torch.equal(part, total.chunk(world)[rank])
+    ddp = torch.nn.parallel.DistributedDataParallel(network().float())
+    models = ddp, fully_shard(network().float(), mesh=mesh)
+    return [sb.digest(total), *(stock_fit(model, [rank]) for model in models)]
+
+
 def take_part(rank, world, folder, scenes):
     store = dist.FileStore(str(folder / f"store{world}"), world)
     dist.init_process_group(
@@ -166,6 +197,7 @@ def take_part(rank, world, folder, scenes):
             fsdp(wrap=functools.partial(torch.compile, backend="eager")),
         ],
         "refusals": lambda: refusals(mesh),
+        "scope": lambda: in_scope(rank, world, mesh),
     }
     (folder / f"{world}.{rank}.json").write_text(json.dumps({x: known[x]() for x in scenes}))
     dist.barrier()

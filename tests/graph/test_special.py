@@ -26,9 +26,9 @@ from support import (
     as_dtype,
     assert_same_bits,
     edges,
+    errors,
     evaluate,
     some,
-    ulps,
 )
 
 each_dtype = pytest.mark.parametrize("dtype", dtypes.WIDE)
@@ -98,20 +98,6 @@ def derivative(y, x):
 def derived(function, *by):
     """The derivative of a function by the operands at these positions, one after the other."""
     return lambda *xs: functools.reduce(lambda y, i: derivative(y, xs[i]), by, function(*xs))
-
-
-def errors(function, oracle, *arrays):
-    """In ulps, and absolute. They are 0 where the result has rightly underflowed or overflowed."""
-    actual, info = evaluate(function, *arrays, backend=REFERENCE), np.finfo(arrays[0].dtype)
-    with mp.workprec(120), np.errstate(all="ignore"):
-        exact = np.array([oracle(*(mp.mpf(float(x)) for x in xs)) for xs in np.stack(arrays, 1)])
-        rounded = exact.astype(np.float64)
-        beyond = np.where(abs(rounded) < info.tiny, 0, as_dtype(rounded, info.dtype.name))
-        kept = (actual != beyond) | (np.isfinite(beyond) & (beyond != 0))
-        found = np.zeros((2, actual.size))
-        found[0, kept] = ulps(actual[kept], exact[kept], info.dtype.name)
-        found[1, kept] = abs(actual[kept] - rounded[kept])
-    return found
 
 
 def sample(rng, function, dtype, count):

@@ -1,6 +1,6 @@
 """Tiny models of many kinds, unedited. As a script it trains them and prints their digests.
 
-python models.py [--stock] NAME:DTYPE ...
+python models.py NAME:DTYPE ...
 """
 
 import contextlib
@@ -39,7 +39,7 @@ def speech(model):
 
 
 def translation(model):
-    x, y = torch.randn(2, LENGTH, BATCH, 64, dtype=next(model.parameters()).dtype)
+    x, y = torch.randn(2, BATCH, LENGTH, 64, dtype=next(model.parameters()).dtype)
     mask = model.generate_square_subsequent_mask(LENGTH, dtype=x.dtype)
     return nn.functional.mse_loss(model(x, y, tgt_mask=mask), y)
 
@@ -119,7 +119,7 @@ MODELS = {
     ),
     "resnet": (resnet, images),
     "whisper": (whisper, speech),
-    "transformer": (lambda p: nn.Transformer(64, 4, 1, 1, 96, p), translation),
+    "transformer": (lambda p: nn.Transformer(64, 4, 1, 1, 96, p, batch_first=True), translation),
     "lstm": (lambda p: nn.LSTM(64, 32, 2, dropout=p, bidirectional=True), sequence),
 }
 """For each name, what makes the model from a rate of dropout, and its loss on a new batch."""
@@ -145,5 +145,4 @@ def trained(case, stock=False):
 
 
 if __name__ == "__main__":
-    is_stock = "--stock" in sys.argv
-    print(json.dumps({case: trained(case, is_stock) for case in sys.argv[1 + is_stock :]}))
+    print(json.dumps([{x: trained(x, stock) for x in sys.argv[1:]} for stock in (False, True)]))

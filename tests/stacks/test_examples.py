@@ -28,7 +28,8 @@ def losses(output):
     return map(float, re.search(r"loss: (\S+) before, (\S+) after", output).groups())
 
 
-def test_finetune_trainer(example, tmp_path):
+@pytest.fixture
+def tiny(tmp_path):
     torch.manual_seed(0)
     vocabulary = {x: i for i, x in enumerate(["<|endoftext|>", *sorted(ByteLevel.alphabet())])}
     GPT2Tokenizer(vocabulary, []).save_pretrained(tmp_path / "tiny")
@@ -36,6 +37,15 @@ def test_finetune_trainer(example, tmp_path):
         vocab_size=257, n_embd=32, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
     )
     GPT2LMHeadModel(config).save_pretrained(tmp_path / "tiny")
+
+
+def test_on_policy(example, tiny):
+    ours, stock = (example("on_policy.py", "tiny", "--tokens=8", *x) for x in ([], ["--stock"]))
+    assert ours.count(": 0 of 24 log-probabilities differ") == 2
+    assert ours != stock
+
+
+def test_finetune_trainer(example, tiny, tmp_path):
     (tmp_path / "text").write_text("Größer als zuvor. " * 20, "utf-8")
 
     output = example("finetune_trainer.py", "text", "--model=tiny", "--steps=20", "--length=16")

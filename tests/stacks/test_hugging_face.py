@@ -1,7 +1,9 @@
 """Trainer and Accelerate, on a tiny GPT-2."""
 
 import contextlib
+import copy
 
+import numpy as np
 import pytest
 import torch
 from accelerate import Accelerator
@@ -11,7 +13,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 import samebits as sb
 import samebits.torch
 
-from support import MASTER, STOCHASTIC, STORAGES, assert_same_bits, label
+from support import MASTER, STOCHASTIC, STORAGES, assert_same_bits, label, threads
 
 STEPS, CLIP = 6, 0.05
 SCHEDULE = sb.schedules.cosine(1e-2, STEPS, stop_lr=1e-3, warmup_steps=2)
@@ -226,3 +228,22 @@ def test_clipping_released_gradients_is_reported(tmp_path, limit):
     with expected if limit else contextlib.nullcontext():
         trainer.train()
     assert optimizer.applied == 2
+
+
+@pytest.mark.parametrize(
+    "arguments", [{}, {"bf16": True, "activation_checkpointing": True}], ids=str
+)
+def test_trainer_under_the_scope_gives_one_result_for_any_threads(arguments, tmp_path, monkeypatch):
+    def trained(count):
+        with threads(count, monkeypatch):
+            trainer = trainer_of(copy.deepcopy(start), tmp_path, arguments)
+            trainer.train()
+        return dict(trainer.model.state_dict()), np.array(logged(trainer, "loss"))
+
+    start = gpt2(dtype=torch.float32, dropout=0)
+    with samebits.torch.reproducible():
+        found = trained(1)
+        assert_same_bits(trained(3), found)
+    stock = trained(1)
+    assert sb.digest(stock) != sb.digest(found)
+    np.testing.assert_allclose(found[1], stock[1], rtol=1e-3 if arguments else 1e-5)

@@ -20,6 +20,7 @@ _USUAL = DispatchKeySet(DispatchKey.BackendSelect) | DispatchKeySet(DispatchKey.
 _PYTHON = DispatchKeySet(DispatchKey.Python)
 _UNUSUAL = ~(_USUAL | DispatchKeySet(ABOVE)).raw_repr()
 _OF_MODES = (_PYTHON | DispatchKeySet(DispatchKey.PythonTLSSnapshot)).raw_repr()
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
 
 is_transformed = torch._C._are_functorch_transforms_active
 
@@ -47,6 +48,17 @@ def _is_ours_alone() -> bool:
 def has_subclass(types: Sequence[Any]) -> bool:
     """Whether a mode must let a tensor's own class go first, so as to see what that calls."""
     return any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types)
+
+
+def is_faked() -> bool:
+    """Whether operations only find shapes, as when a DTensor plans one."""
+    return torch._C._get_dispatch_mode(_FAKE) is not None
+
+
+def count_writes(op: Any, args: Sequence[Any]) -> None:
+    """Below a mode, an in-place `_foreach_` operation would hide its writes from autograd."""
+    if op._schema.is_mutable and op._opname.startswith("_foreach_"):
+        torch.autograd.graph.increment_version(args[0])
 
 
 def is_below_autograd() -> bool:

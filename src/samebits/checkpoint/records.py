@@ -106,4 +106,8 @@ def compare(a: PathLike, b: PathLike) -> tuple[list[Parting], int]:
             found = found or [Parting("inputs", count - 1, x, y)]
         elif x.results != y.results:
             return [*found, Parting("results", count - 1, x, y)], count
+    if not count:
+        raise ValueError(
+            f"{a} and {b} hold no operation. A record has those of the thread that opened it."
+        )
     return found, count

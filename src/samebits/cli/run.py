@@ -7,9 +7,12 @@ import contextlib
 import importlib.util
 import multiprocessing
 import os
+import pkgutil
 import runpy
 import sys
 import threading
+import types
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -106,15 +109,20 @@ def _of_this_rank(path: Path) -> Path:
 
 def _run_as_main(command: list[str], is_module: bool) -> int:
     """The exit code, after saying on the error stream what Python would."""
-    sys.argv = list(command)
-    folder = os.getcwd() if is_module else os.path.dirname(os.path.realpath(command[0]))
-    if not sys.flags.safe_path:
-        sys.path[0] = folder
+    sys.argv, path = list(command), os.path.abspath(command[0])
+    # Unlike that of runpy's public functions, this module stays for exit handlers and threads.
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    is_archive = not is_module and pkgutil.get_importer(path) is not None  # Or a folder.
+    if is_archive:
+        sys.path.insert(0, path)
+    elif not sys.flags.safe_path:
+        sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(path))
     try:
-        if is_module:
-            runpy.run_module(command[0], run_name="__main__", alter_sys=True)
+        if is_module or is_archive:
+            runpy._run_module_as_main(command[0], is_module)  # type: ignore[attr-defined]
         else:
-            runpy.run_path(os.path.abspath(command[0]), run_name="__main__")
+            main.__file__, main.__loader__ = path, SourceFileLoader("__main__", path)
+            exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
     except SystemExit as stop:
         if isinstance(stop.code, int | None):
             return stop.code or 0

@@ -9,7 +9,7 @@ from samebits import ops
 from samebits.autodiff.function import Function, function
 from samebits.graph import derived, gamma
 from samebits.graph.elementary import LN2
-from samebits.graph.value import Value
+from samebits.graph.value import Value, apply
 
 
 def _unary(name: str, maths: Callable[[Value], Value]) -> Function:
@@ -81,6 +81,24 @@ def multiply(a: Value, b: Value) -> Value:
 def divide(a: Value, b: Value) -> Value:
     """a / b."""
     return a / b
+
+
+def _is_floored(b: Value, rest: Value) -> Value:
+    """Whether the floor of a quotient lies below its truncation."""
+    return ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
+
+
+@function
+def remainder(a: Value, b: Value, rest: Value) -> Value:
+    """Python's a % b, from C's."""
+    return ops.where(_is_floored(b, rest), rest + b, rest)
+
+
+@function
+def floor_quotient(a: Value, b: Value, rest: Value) -> Value:
+    """What rounds to Python's a // b, from C's a % b."""
+    near = (a - rest) / b - ops.where(_is_floored(b, rest), 1, 0)
+    return ops.where(b == 0, a / b, apply("copysign", near, a / b))
 
 
 @function

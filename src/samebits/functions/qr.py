@@ -17,7 +17,8 @@ from samebits.graph.value import Value, apply
 @function
 def _reflector(x: Value) -> Any:
     """v and tau v, such that 1 - tau v v' turns `x` onto its first axis. The signs are LAPACK's."""
-    is_first = position() == 0
+    is_first, largest = position() == 0, ops.max(abs(x))
+    x = x / ops.where(largest == 0, 1, largest)  # No square overflows, and not all underflow.
     first, rest = ops.sum(ops.where(is_first, x, 0)), ops.sum(ops.where(is_first, 0, x * x))
     beta = -apply("copysign", ops.sqrt(first * first + rest), first)
     v = ops.where(is_first, 1, ops.where(rest == 0, 0, x / (first - beta)))

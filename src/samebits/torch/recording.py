@@ -20,7 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 import samebits
 from samebits.arrays.torch import TORCH
-from samebits.arrays.torch_modes import has_subclass, unwatched
+from samebits.arrays.torch_modes import count_writes, has_subclass, is_faked, unwatched
 from samebits.autodiff.torch import name_in
 from samebits.checkpoint import digest, records
 from samebits.checkpoint.files import PathLike
@@ -29,6 +29,8 @@ from samebits.torch.scope.tables import name_of
 
 _MOST_NODES = 1 << 18
 """For so many of autograd's latest nodes it is kept where they were made."""
+_PLACEMENT = "device", "layout", "pin_memory", "non_blocking", "memory_format"
+_OPTION = int | float | complex | str | torch.dtype | None
 _Place = tuple[str | None, str | None]
 
 
@@ -61,6 +63,8 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(
         self, op: OpOverload, types: Sequence[type], args: Any = (), kwargs: Any = None
     ) -> Any:
+        if is_faked():
+            return op(*args, **kwargs)
         if has_subclass(types):
             return NotImplemented
         name = name_of(op)
@@ -68,9 +72,13 @@ class _Recorder(TorchDispatchMode):
         if op.is_view or "c10d" in op.namespace or os.getpid() != self._process:
             return op(*args, **kwargs)
         if name.removeprefix("new_").startswith("empty"):
-            return _zeroed(op(*args, **kwargs))
+            return _zeroed(0, op(*args, **kwargs))
+        if name.startswith("resize_"):
+            return _zeroed(args[0].untyped_storage().nbytes(), op(*args, **kwargs))
+        count_writes(op, args)
         given = dict(zip((x.name for x in op._schema.arguments), args, strict=False)) | kwargs
-        read = tree_leaves([given.get(x.name) for x in op._schema.arguments if not x.is_out])
+        names = [x.name for x in op._schema.arguments if not (x.is_out or x.name in _PLACEMENT)]
+        read = tree_leaves([given[name] for name in names if name in given])
         if torch.Tag.nondeterministic_seeded in op.tags:
             read.append((kwargs.get("generator") or torch.default_generator).get_state())
         inputs, result = _hashes(read), op(*args, **kwargs)
@@ -79,9 +87,7 @@ class _Recorder(TorchDispatchMode):
         if op.namespace == "samebits":  # Its texts hold names that change from run to run.
             name = f"samebits::{name_in(args[0])}" if name == "samebits::function" else name
             read = []
-        options = repr(
-            [x for x in read if isinstance(x, int | float | complex | str | torch.dtype)]
-        )
+        options = repr([x for x in read if isinstance(x, _OPTION)])
         with self._lock:
             is_backward, place = self._place()
             line = records.Operation(
@@ -96,10 +102,10 @@ class _Recorder(TorchDispatchMode):
             return True, self._origins[node._sequence_nr()]
         frame = next(callers(), None)
         place = self._module(), frame and f"{frame.f_code.co_filename}:{frame.f_lineno}"
-        if torch.is_grad_enabled():  # Autograd has just numbered this operation's node, if any.
-            self._origins.setdefault(torch._C._autograd._get_sequence_nr() - 1, place)
-            if len(self._origins) > _MOST_NODES:
-                self._origins.popitem(last=False)
+        # Autograd has just numbered this operation's node, or that of its Function, if any.
+        self._origins.setdefault(torch._C._autograd._get_sequence_nr() - 1, place)
+        if len(self._origins) > _MOST_NODES:
+            self._origins.popitem(last=False)
         return node is not None, place
 
     def _module(self) -> str | None:
@@ -115,9 +121,9 @@ class _Recorder(TorchDispatchMode):
         return self._names[outer][id(inner)]  # type: ignore[no-any-return]
 
 
-def _zeroed(x: Tensor) -> Tensor:
+def _zeroed(start: int, x: Tensor) -> Tensor:
     if not TORCH.flaw(x):
-        x.untyped_storage().fill_(0)  # type: ignore[attr-defined]
+        x.untyped_storage()[start:].fill_(0)
     return x
 
 

@@ -15,19 +15,21 @@ _SUM, _MEAN, _, _MIN, _MAX = range(5)
 
 
 def _reduce(out: Tensor, x: Tensor, group: Any, how: Any, scatters: bool) -> Any:
-    """Returns the work that has ended."""
+    """Returns a work that has ended. DDP reads the result from its future."""
     if how.op() not in (_SUM, _MEAN, _MIN, _MAX):
         raise Unsupported("with this ReduceOp")
     group = torch.distributed.ProcessGroup.unbox(group)
     terms, own = x.new_empty(group.size(), out.numel()), x.reshape(-1).contiguous()
     if scatters:
-        work = torch.distributed.all_to_all_single(terms.view(-1), own, group=group, async_op=True)
+        torch.distributed.all_to_all_single(terms.view(-1), own, group=group)
     else:
-        work = torch.distributed.all_gather(list(terms), own, group, async_op=True)
-    work.wait()
+        torch.distributed.all_gather(list(terms), own, group)
     reduce: Any = {_SUM: torch.sum, _MEAN: torch.mean, _MIN: torch.amin, _MAX: torch.amax}[how.op()]
     out.copy_(reduce(terms, 0).view(out.shape))
-    return work.boxed()
+    future: Any = torch.futures.Future()
+    future.set_result([out])
+    bindings: Any = torch._C._distributed_c10d
+    return bindings._create_work_from_future(future).boxed()
 
 
 @composed("c10d::allreduce_")

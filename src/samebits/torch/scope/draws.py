@@ -15,7 +15,7 @@ from samebits.arrays.torch import TORCH
 from samebits.arrays.torch_modes import is_transformed, unwatched
 from samebits.autodiff.function import Function
 from samebits.functions import draws
-from samebits.torch.scope.operands import FLOATS, operand, wide
+from samebits.torch.scope.operands import FLOATS, Pointwise, operand, wide
 from samebits.torch.scope.tables import KERNELS, STOCK, Unsupported, composed, kernel, layer
 
 
@@ -94,17 +94,17 @@ def _integers(x: Tensor, *bounds: Any, generator: Any = None) -> Any:
 
 @kernel("randperm")
 def _permutation(
-    n: int, *, generator: Any = None, dtype: Any = None, device: Any = None, **_: Any
+    n: int, *, generator: Any = None, dtype: Any = torch.int64, device: Any = None, **_: Any
 ) -> Any:
-    order = torch.randperm(n, generator=_on_the_cpu(generator), device="cpu")
-    return order.to(device=device, dtype=dtype)
+    return torch.randperm(n, generator=_on_the_cpu(generator), dtype=dtype, device="cpu").to(device)
 
 
 @layer("dropout")
 def _dropout(x: Tensor, chance: float, training: bool) -> Any:
     if not (training and 0 < chance < 1 and x.dtype in FLOATS and x.numel()) or is_transformed():
         return STOCK
-    return draws.dropout(x, *_counters(x.shape, x.device), kept=1 - chance)
+    arrays = [x, *_counters(x.shape, x.device)]
+    return Pointwise(draws.dropout, arrays, {"kept": 1 - chance}, x.dtype).result()
 
 
 @composed("native_dropout")

@@ -12,16 +12,19 @@ from torch import Tensor
 
 from samebits.functions import pointwise as f
 from samebits.functions.embedding import summed_rows
-from samebits.torch.scope.operands import axis_of, each, is_integral, wide
+from samebits.torch.scope.operands import axis_of, each, is_integral, laid_out_like, wide
 from samebits.torch.scope.tables import KERNELS, STOCK, Unsupported, kernel
 
 aten = torch.ops.aten
+_REDUCTIONS = "prod", "mean", "amax", "amin"
 
 
 def _places(indices: Sequence[Tensor], lengths: Sequence[int], wraps: bool = False) -> Tensor:
     """Row-major positions, from an index along each axis. Those broadcast."""
     places = indices[0].new_zeros((), dtype=torch.int64)
     for index, n in zip(indices, lengths, strict=True):
+        if index.dtype not in (torch.int32, torch.int64):
+            raise IndexError(f"Indices must be int32 or int64, not {index.dtype}.")
         if index.numel():
             low, high = map(int, index.aminmax())
             if low < -n * wraps or high >= n:
@@ -67,7 +70,7 @@ def _is_free(x: Tensor, values: Any, how: str) -> bool:
         return True
     if how == "last":
         return not isinstance(values, Tensor) or values.numel() == 1
-    if not is_integral(x.dtype) and how in ("prod", "multiply"):
+    if not is_integral(x.dtype) and how == "prod":
         raise Unsupported("with a product")
     return is_integral(x.dtype)
 
@@ -107,7 +110,7 @@ def _index(
 ) -> Any:
     axis, (x1, rows) = axis_of(x, dim), torch.atleast_1d(x, values)
     shape = (*x1.shape[:axis], index.numel(), *x1.shape[axis + 1 :])
-    if _is_free(x, values, how) or rows.shape != shape or not is_integral(index.dtype):
+    if _is_free(x, values, how) or rows.shape != shape or index.ndim > 1:
         return STOCK
     if how in ("amax", "amin"):
         return aten.index_reduce(x + 0, dim, index, values + 0, how, include_self=include_self)
@@ -115,8 +118,12 @@ def _index(
     return _write(x, [axis], places, rows.movedim(axis, 0), how, include_self)
 
 
-KERNELS["index_reduce"] = _index
 KERNELS["index_copy"] = functools.partial(_index, how="last")
+
+
+@kernel("index_reduce")
+def _index_reduce(x: Tensor, dim: int, index: Tensor, values: Any, how: str, **rest: bool) -> Any:
+    return _index(x, dim, index, values, how, **rest) if how in _REDUCTIONS else STOCK
 
 
 @kernel("index_add")
@@ -128,7 +135,6 @@ def _index_add(x: Tensor, dim: int, index: Tensor, values: Tensor, *, alpha: Any
     return x.index_add(dim, index, scaled) if found is STOCK else found
 
 
-@kernel("scatter_reduce")
 def _scatter(
     x: Tensor, dim: int, index: Tensor, values: Any, reduce: str, *, include_self: bool = True
 ) -> Any:
@@ -149,12 +155,19 @@ def _scatter(
     return _write(x, range(x1.ndim), _places(along, x1.shape), rows, reduce, include_self)
 
 
+@kernel("scatter_reduce")
+def _scatter_reduce(x: Tensor, dim: int, index: Tensor, values: Any, how: str, **rest: bool) -> Any:
+    how = {"max": "amax", "min": "amin"}.get(how, how)
+    return _scatter(x, dim, index, values, how, **rest) if how in ("sum", *_REDUCTIONS) else STOCK
+
+
 KERNELS["scatter_add"] = functools.partial(_scatter, reduce="sum")
 
 
 @kernel("scatter")
-def _plain_scatter(x: Tensor, dim: int, index: Tensor, values: Any, *, reduce: str = "last") -> Any:
-    return _scatter(x, dim, index, values, "sum" if reduce == "add" else reduce)
+def _plain_scatter(x: Tensor, dim: int, index: Tensor, values: Any, *, reduce: Any = None) -> Any:
+    how = {None: "last", "add": "sum", "multiply": "prod"}.get(reduce)
+    return _scatter(x, dim, index, values, how) if how else STOCK
 
 
 @kernel("put")
@@ -169,7 +182,8 @@ def _register_pool_gradients(rank: int) -> None:
         """The last argument has, for each window, the place of its largest element in a plane."""
         planes, size = x.shape[:-rank], math.prod(x.shape[-rank:])
         starts = torch.arange(math.prod(planes), device=x.device).view(*planes, *[1] * rank) * size
-        return summed_rows(grad[..., None], rest[-1] + starts, x.numel(), grad.dtype).view(x.shape)
+        sums = summed_rows(grad[..., None], rest[-1] + starts, x.numel(), grad.dtype)
+        return laid_out_like(x, sums.view(x.shape))
 
     for name in ("max_pool{}d_with_indices", "adaptive_max_pool{}d", "fractional_max_pool{}d"):
         KERNELS[f"{name.format(rank)}_backward"] = gradient

@@ -80,7 +80,8 @@ def _attention(
     if dropout or k.shape[-3] != v.shape[-3]:
         return _attention_with_dropout(q, k, v, mask, dropout, scale)
     y = attention(q, k, v, mask=mask, causal=causal, scale=scale)
-    if q.ndim == y.ndim == 4 and q.stride(1) < q.stride(2):  # Models `view` it after a transpose.
+    if q.ndim == 4 and y.shape == q.shape and 0 < q.stride(1) < q.stride(2):
+        # That is the layout of torch's fused kernel, and models `view` it after a transpose.
         return y.transpose(1, 2).contiguous().transpose(1, 2)
     return y
 
@@ -138,9 +139,15 @@ def _embedding_bag(
     indices, count = indices.flatten(), len(starts) - has_end
     places = torch.arange(len(indices), device=indices.device)
     bags = torch.searchsorted(starts.long(), places, right=True) - 1
-    kept = (bags < count) & (indices != (-1 if padding is None else padding % len(table)))
+    kept = bags < count if padding is None else (bags < count) & (indices != padding % len(table))
     rows, bags = torch.embedding(table, indices[kept], -1, by_frequency), bags[kept]
     rows = rows if weights is None else rows * weights.flatten()[kept, None]
-    each, how = bags[:, None].expand_as(rows), ("sum", "mean", "amax")[mode]
-    y = rows.new_zeros(count, table.shape[1]).scatter_reduce(0, each, rows, how, include_self=False)
+    owners, how = bags[:, None].expand_as(rows), ("sum", "mean", "amax")[mode]
+    y = rows.new_zeros(count, table.shape[1]).scatter_reduce(
+        0, owners, rows, how, include_self=False
+    )
+    if how == "amax":  # The first of the largest gets all of the gradient.
+        places = torch.where((rows == y[bags]) | rows.isnan(), places[: len(rows), None], len(rows))
+        first = places.new_full(y.shape, len(rows)).scatter_reduce(0, owners, places, "amin")
+        y = torch.constant_pad_nd(rows, (0, 0, 0, 1)).gather(0, first)
     return y, bags, bags.bincount(minlength=count), bags.new_empty(0)

@@ -25,6 +25,9 @@ def _cross_entropy(
     ignored: int = -100,
     smoothing: float = 0.0,
 ) -> Any:
+    if labels.dtype is torch.uint8:
+        rest = weight, reduction, ignored, smoothing
+        return torch.ops.aten.cross_entropy_loss(logits, labels.long(), *rest)
     is_usual = logits.dtype in FLOATS and labels.dtype is torch.int64 and abs(ignored) < 2**31
     if weight is not None or not is_usual or labels.ndim != logits.ndim - 1:
         return STOCK
@@ -58,8 +61,6 @@ def _ctc(
         torch.as_tensor(n, device=x.device).long().reshape(-1)
         for n in (input_lengths, label_lengths)
     )
-    if frames.max() > len(x):
-        raise RuntimeError(f"input_lengths holds {frames.max()}, but there are {len(x)} frames.")
     is_label = torch.arange(int(counts.max()), device=x.device) < counts[:, None]
     labels = labels.to(x.device, torch.int64)
     labels = labels if log_probs.ndim == 3 else labels.reshape(1, -1)
@@ -81,8 +82,8 @@ def _ctc(
     # Torch's gradient has the probabilities added, which a log_softmax before it takes away.
     is_frame = torch.arange(len(x), device=x.device)[:, None, None] < frames[:, None]
     mass = torch.where(is_frame, x, -math.inf).exp().sum((0, 2))
-    loss = torch.where(
-        loss < -never / 2, loss + (mass - mass.detach()), 0 if zero_infinity else math.inf
+    loss = (loss + (mass - mass.detach())).masked_fill(
+        loss >= -never / 2, 0 if zero_infinity else math.inf
     )
     if reduction == _NONE:
         return loss.reshape(log_probs.shape[1:-1]).to(log_probs.dtype)
@@ -96,10 +97,13 @@ for _name in ("multi_margin_loss", "multilabel_margin_loss_forward"):
 
 @layer("cdist")
 def _cdist(a: Tensor, b: Tensor, order: float = 2.0, how: int | None = None) -> Any:
-    """Where torch would take a product of matrices for speed, so do we."""
-    if order == 2 and (how == 1 or (not how and max(a.shape[-2], b.shape[-2]) > 25)):
-        return STOCK
-    return torch.linalg.vector_norm(a[..., None, :] - b[..., None, :, :], order, -1)
+    """Torch chooses its method by the number of rows. A row must not depend on that."""
+    if order != 2 or how == 2 or (not how and a.dtype is torch.float64):
+        return torch.linalg.vector_norm(a[..., None, :] - b[..., None, :, :], order, -1)
+    x, y = a.double(), b.double()
+    xx, yy = ((z[..., None, :] @ z[..., None])[..., 0] for z in (x, y))
+    squares = xx + yy.mT - 2 * (x @ y.mT)  # For two equal rows, its three chains are equal.
+    return squares.masked_fill(squares <= 0, 1).sqrt().masked_fill(squares <= 0, 0).to(a.dtype)
 
 
 @layer("pdist")

@@ -13,25 +13,26 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from samebits.arrays.torch_modes import ABOVE, ABOVE_AUTOGRAD, OwnMode, has_subclass
+from samebits.arrays.torch_modes import ABOVE, ABOVE_AUTOGRAD, OwnMode, has_subclass, is_faked
 from samebits.torch.scope import refusals, routes
+from samebits.torch.scope.guard import Guard
 from samebits.torch.scope.operands import is_ordinary
-from samebits.torch.scope.tables import LAYERS, STOCK, Handler, name_of
+from samebits.torch.scope.tables import LAYERS, PRECONDITIONS, STOCK, Handler, name_of
 
 
 class Scope(OwnMode):
     """Sends each operation along its route."""
 
+    supports_higher_order_operators = True
+
     def __init__(self, allow: frozenset[str], outer: Scope | None) -> None:
         super().__init__()
         self.allow, self.outer = allow, outer
+        self.guard: Guard = outer.guard if outer else Guard(current)
         self._routes: dict[OpOverload, routes.Route | None] = {}
-        self._latest: Tensor | None = None
-        """A result whose place in autograd's graph is not known yet."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -40,48 +41,25 @@ class Scope(OwnMode):
     def __torch_dispatch__(
         self, op: OpOverload, types: Sequence[type], args: Any = (), kwargs: Any = None
     ) -> Any:
+        if is_faked():
+            return op(*args, **kwargs)
         if types and has_subclass(types):
             return NotImplemented
         try:
             route = self._routes[op]
         except KeyError:
+            if isinstance(op, HigherOrderOperator):  # It runs its functions with no mode on.
+                if not self.allows(op):
+                    raise refusals.refusal(op) from None
+                return op(*args, **kwargs)
             route = self._routes[op] = None if self.allows(op) else routes.route_of(op)
-        if route is None:
-            return op._op(*args, **kwargs)
-        result = route(self, args, kwargs)
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
-            self.guard_latest()
-            self._latest = _first(result)
+        result = op._op(*args, **kwargs) if route is None else route(self, args, kwargs)
+        self.guard.note(op, args, result)
         return result
 
     def allows(self, op: OpOverload) -> bool:
         """Whether the user lets an operation through unchecked."""
         return bool(self.allow) and refusals.stem(name_of(op)) in self.allow
-
-    def guard_latest(self) -> None:
-        """Autograd has given it its node by the time of the next operation."""
-        latest, self._latest = self._latest, None
-        _guard(latest)
-
-
-def _first(result: Any) -> Tensor | None:
-    first = result[0] if isinstance(result, tuple | list) and result else result
-    return first if isinstance(first, Tensor) else None
-
-
-def _guard(result: Tensor | None) -> None:
-    """See to it that no gradient flows through a result outside the scope."""
-    if result is not None and (node := (result if result._base is None else result._base).grad_fn):
-        node.register_prehook(_require_scope)
-
-
-def _require_scope(grads: object) -> None:
-    if current() is None:
-        raise RuntimeError(
-            "This graph was built under samebits.torch.reproducible(), but its backward pass runs "
-            "outside, where torch's own kernels would compute the gradients. Call backward() or "
-            "autograd.grad() within the scope too."
-        )
 
 
 def current() -> Scope | None:
@@ -104,7 +82,6 @@ def _replace(old: Scope | None, new: Scope | None) -> None:
     with _beneath_others():
         if old:
             torch._C._pop_torch_dispatch_stack(None)
-            old.guard_latest()
         if new:
             torch._C._push_on_torch_dispatch_stack(new)
     torch._C._dispatch_tls_set_dispatch_key_included(ABOVE, new is not None)
@@ -121,20 +98,25 @@ def pop() -> None:
     if (scope := current()) is None:
         raise RuntimeError("reproducible() must be closed by the thread that opened it.")
     _replace(scope, scope.outer)
+    if not scope.outer:
+        scope.guard.close()
 
 
 def _layer(op: OpOverload, handler: Handler) -> Callable[..., Any]:
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     casts = [x for x in ("cpu", "cuda") if has_kernel(op.name(), f"Autocast{x.upper()}")]
+    check = PRECONDITIONS.get(name_of(op))
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         scope = current()
         # Autocast's kernel converts the arguments, and calls the operation again without autocast.
         is_cast = any(torch.is_autocast_enabled(x) and args[0].device.type == x for x in casts)
         if scope and not (is_cast or scope.allows(op)) and all(map(is_ordinary, args)):
+            if check:
+                refusals.explained(op, check, args, {})
             result = refusals.explained(op, handler, args, kwargs)
             if result is not STOCK:
-                _guard(_first(result))
+                scope.guard.note(op, args, result)
                 return result
         return op.redispatch(keys.remove(ABOVE), *args, **kwargs)
 
@@ -145,6 +127,10 @@ def _register() -> list[torch.library.Library]:
     """These kernels do nothing in a thread that has not included their key."""
     rest, aten = (torch.library.Library(name, "IMPL") for name in ("_", "aten"))
     rest.fallback(torch.library.fallthrough_kernel, ABOVE_AUTOGRAD)
+    # Such operators as that of an autograd.Function under torch.func have a dispatcher in Python.
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(ABOVE)
+    for operator in torch._ops._higher_order_ops.values():
+        operator.fallthrough(ABOVE)
     for name, handler in LAYERS.items():
         for op in routes.functional_overloads(name):
             aten.impl(op, _layer(op, handler), ABOVE_AUTOGRAD, with_keyset=True)

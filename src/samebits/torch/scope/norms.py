@@ -1,4 +1,4 @@
-"""Layer, RMS, group and batch norm."""
+"""Layer, RMS, group, weight and batch norm."""
 
 from __future__ import annotations
 
@@ -56,6 +56,12 @@ def _group_norm(
     weights = [w if w is None else w.reshape(*shape, 1) for w in (weight, bias)]
     y = layer_norm.along((2, 3), [rows, *weights], {"eps": eps})
     return laid_out_like(x, y.reshape(x.shape))
+
+
+@layer("_weight_norm")
+def _weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Any:
+    x = direction.to(wide(direction.dtype))
+    return (x * (length / torch.norm_except_dim(x, 2, dim))).to(direction.dtype)
 
 
 @layer("batch_norm")

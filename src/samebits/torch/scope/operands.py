@@ -8,9 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
+from torch._prims_common import (
+    ELEMENTWISE_TYPE_PROMOTION_KIND,
+    compute_elementwise_output_logical_to_physical_perm,
+    elementwise_dtypes,
+)
 
 from samebits.arrays.torch import keys_of, named_keys
+from samebits.arrays.torch_modes import unwatched
 from samebits.autodiff.function import Function
 from samebits.torch.scope.tables import STOCK, Unsupported
 
@@ -45,7 +50,7 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 def axes_of(x: Tensor, dim: int | Sequence[int] | None) -> tuple[int, ...]:
     """The axes that a reduction names. None and an empty list name all."""
     given = [dim] if isinstance(dim, int) else dim or range(x.ndim)
-    axes = {axis_of(x, each) for each in given}
+    axes = {axis_of(x, axis) for axis in given}
     if len(axes) < len(given):
         raise RuntimeError(f"A dim appears several times in {list(given)}.")
     return tuple(sorted(axes)) if x.ndim else ()
@@ -57,6 +62,11 @@ def axis_of(x: Tensor, dim: int) -> int:
     if not -rank <= dim < rank:
         raise IndexError(f"Dimension out of range: expected {-rank} to {rank - 1}, but got {dim}.")
     return dim % rank
+
+
+def per_axis(rank: int, *options: Sequence[int]) -> list[list[int]]:
+    """Strides, paddings and the like, in which one number may stand for all axes."""
+    return [[*option] * (rank // len(option)) for option in options]
 
 
 def promoted(operands: Sequence[Any], *, to_float: bool = False) -> torch.dtype:
@@ -73,7 +83,8 @@ def promoted(operands: Sequence[Any], *, to_float: bool = False) -> torch.dtype:
 
 @functools.lru_cache(maxsize=256)
 def _number(text: str, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.tensor(float.fromhex(text), dtype=dtype, device=device)
+    with unwatched():
+        return torch.tensor(float.fromhex(text), dtype=dtype, device=device)
 
 
 def operand(x: Any, dtype: torch.dtype, device: torch.device) -> Any:
@@ -88,6 +99,15 @@ def operand(x: Any, dtype: torch.dtype, device: torch.device) -> Any:
     return x.to(device, dtype if x.dtype is dtype else wide(dtype))
 
 
+@functools.lru_cache(maxsize=1024)
+def _memory_order(layouts: tuple[tuple[Any, Any], ...]) -> list[int]:
+    """The axes of a result from the outermost, for operands with these shapes and strides."""
+    shape = torch.broadcast_shapes(*(own for own, _ in layouts))
+    with unwatched():
+        alike = [torch.empty_strided(*layout, device="meta").expand(shape) for layout in layouts]
+        return compute_elementwise_output_logical_to_physical_perm(*alike)[0]
+
+
 class Pointwise(NamedTuple):
     """A function of single elements, with its arguments. The operation's form decides the rest."""
 
@@ -97,17 +117,19 @@ class Pointwise(NamedTuple):
     dtype: torch.dtype
 
     def result(self) -> Any:
-        """A new tensor, in the memory order of the first operand that has all the axes."""
+        """A new tensor, in the memory order that torch's would have."""
         function, arrays, options, dtype = self
-        lead = max([x for x in arrays if x is not None], key=Tensor.dim)
-        if lead.is_contiguous() or 0 in lead.stride():
+        given = [x for x in arrays if x is not None]
+        if all(map(Tensor.is_contiguous, given)):
             return function.along(None, arrays, options, dtype)
-        order = sorted(range(lead.ndim), key=lambda axis: -lead.stride(axis))
+        order = _memory_order(tuple((x.shape, x.stride()) for x in given))
+        if order == sorted(order):
+            return function.along(None, arrays, options, dtype)
         whole = [
-            x if x is None or not x.ndim else x[(None,) * (lead.ndim - x.ndim)] for x in arrays
+            x if x is None or not x.ndim else x[(None,) * (len(order) - x.ndim)] for x in arrays
         ]
         turned = [x if x is None or not x.ndim else x.permute(order) for x in whole]
-        return function.along(None, turned, options, dtype).movedim(tuple(range(lead.ndim)), order)
+        return function.along(None, turned, options, dtype).movedim(tuple(range(len(order))), order)
 
     def overwrites(self, target: Tensor) -> bool:
         """Write with no temporary, if the target is the first operand and nothing hinders."""

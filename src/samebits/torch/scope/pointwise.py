@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import sys
 from typing import Any
 
 import torch
@@ -14,7 +13,15 @@ from samebits.autodiff.function import Function
 from samebits.functions import activations
 from samebits.functions import pointwise as f
 from samebits.torch.scope.operands import device_of, each, is_integral, operand, promoted, wide
-from samebits.torch.scope.tables import COMPOSED, KERNELS, STOCK, Unsupported, composed, kernel
+from samebits.torch.scope.tables import (
+    COMPOSED,
+    KERNELS,
+    STOCK,
+    Handler,
+    Unsupported,
+    composed,
+    kernel,
+)
 
 for _name, _function in {**f.ELEMENTARY, "atan2": f.atan2, "hypot": f.hypot}.items():
     KERNELS[_name] = functools.partial(each, _function, to_float=True)
@@ -26,11 +33,6 @@ for _name in ("sigmoid", "tanh", "silu"):
 
 def _rounds_once(a: Any, b: Any) -> bool:
     """Whether torch's kernel is one IEEE operation. Beside a half, a number's rounding varies."""
-    if sys.float_info.min / 2 == 0:
-        raise RuntimeError(
-            "torch.set_flush_denormal(True) changes the results of only some threads, so it cannot "
-            "be on under samebits.torch.reproducible(). Turn it off."
-        )
     if isinstance(a, Tensor) and isinstance(b, Tensor) and a.dtype is b.dtype:
         return True
     return promoted((a, b)) not in (torch.bfloat16, torch.float16)
@@ -62,8 +64,11 @@ def _multiply(a: Any, b: Any) -> Any:
 
 @kernel("div")
 def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
+    if rounding_mode == "floor":
+        return KERNELS["floor_divide"](a, b)
     if rounding_mode is not None:
-        return _whole_quotient(a, b, rounding_mode)
+        is_inexact = rounding_mode == "trunc" and not is_integral(promoted((a, b)))
+        return each(f.divide, a, b).result().trunc() if is_inexact else STOCK
     if promoted((a, b)).is_complex and not torch.as_tensor(b).is_complex():
         return torch.complex(*(each(f.divide, part, b).result() for part in (a.real, a.imag)))
     # A GPU multiplies by the reciprocal of a divisor that is a number or lies on the CPU.
@@ -71,41 +76,21 @@ def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
     return STOCK if is_plain and _rounds_once(a, b) else each(f.divide, a, b, to_float=True)
 
 
-def _in_float64(a: Any, b: Any) -> tuple[Tensor, Tensor, torch.dtype]:
-    """There `fmod` of narrower floats is exact for any ratio."""
-    dtype, device = promoted((a, b)), device_of((a, b))
-    x, y = (operand(x, dtype, device).double() for x in (a, b))
-    return x, y, dtype
-
-
-def _floored(x: Tensor, y: Tensor) -> Tensor:
-    """Whether the floor of a quotient lies below its truncation."""
-    rest = torch.fmod(x, y)
-    return (rest != 0) & ((rest < 0) != (y < 0))
-
-
-def _modulo(floors: bool, a: Any, b: Any) -> Any:
-    if is_integral(promoted((a, b))):
+def _with_rest(function: Handler, a: Any, b: Any) -> Any:
+    """A function of two numbers and their `fmod`, which is exact in float64."""
+    if is_integral(dtype := promoted((a, b))):
         return STOCK
-    x, y, dtype = _in_float64(a, b)
-    rest = torch.fmod(x, y)
-    return (
-        (torch.where(_floored(x, y), rest + y, rest) if floors else rest).to(wide(dtype)).to(dtype)
-    )
+    x, y = (operand(z, dtype, device_of((a, b))).double() for z in (a, b))
+    rest, step = x, 2.0**700
+    # Torch's vector kernel fails where the quotient overflows, so divide by multiples first.
+    for divisor in (y * step * step, y * step, y) if dtype is torch.float64 else [y]:
+        rest = torch.fmod(rest, divisor)
+    return function(x, y, rest).to(wide(dtype)).to(dtype)
 
 
-KERNELS["fmod"], KERNELS["remainder"] = (functools.partial(_modulo, x) for x in (False, True))
-
-
-@kernel("floor_divide")
-def _whole_quotient(a: Any, b: Any, rounding: str = "floor") -> Any:
-    if is_integral(dtype := promoted((a, b))) or rounding not in ("floor", "trunc"):
-        return STOCK
-    if rounding == "trunc":
-        return each(f.divide, a, b).result().trunc()
-    x, y, _ = _in_float64(a, b)
-    whole = ((x - torch.fmod(x, y)) / y).round() - _floored(x, y).double()
-    return torch.where(y == 0, x / y, whole.copysign(x / y)).to(wide(dtype)).to(dtype)
+KERNELS["fmod"] = functools.partial(_with_rest, lambda x, y, rest: rest)
+KERNELS["remainder"] = functools.partial(_with_rest, f.remainder)
+KERNELS["floor_divide"] = functools.partial(_with_rest, lambda *xs: f.floor_quotient(*xs).round())
 
 
 @kernel("pow")
@@ -136,7 +121,38 @@ def _clamp(x: Tensor, low: Any = None, high: Any = None) -> Any:
 KERNELS["maximum"] = KERNELS["clamp_min"] = _clamp
 KERNELS["minimum"] = KERNELS["clamp_max"] = lambda x, high: _clamp(x, None, high)
 KERNELS["relu"] = lambda x: _clamp(x, 0)
-KERNELS["hardtanh"] = lambda x, low=-1, high=1: _clamp(x, low, high)
+
+
+@kernel("hardtanh")
+def _hardtanh(x: Tensor, low: Any = -1, high: Any = 1) -> Any:
+    return STOCK if is_integral(x.dtype) else _clamp(x, low, high)
+
+
+@composed("hardshrink_backward softshrink_backward")
+def _shrink_backward(grad: Tensor, x: Tensor, limit: Any) -> Any:
+    """Torch's kernels treat a NaN by its position."""
+    return torch.where(x.abs() <= limit, 0, grad)
+
+
+@kernel("neg")
+def _negate(x: Tensor) -> Any:
+    """Torch's complex kernel gives a zero its sign by its position."""
+    return torch.complex(-x.real, -x.imag) if x.is_complex() else STOCK
+
+
+def _signed(x: Any) -> Any:
+    """A NaN's sign depends on the machine, so it counts as positive."""
+    return x.masked_fill(x.isnan(), 1) if isinstance(x, Tensor) else 1 if math.isnan(x) else x
+
+
+KERNELS["signbit"] = lambda x: _signed(x).signbit()
+KERNELS["copysign"] = lambda x, sign: x.copysign(_signed(sign))
+
+
+@composed("ldexp")
+def _ldexp(x: Tensor, exponent: Tensor) -> Any:
+    dtype = promoted((x, exponent), to_float=True)
+    return (x.double() * exponent.double().exp2()).to(wide(dtype)).to(dtype)
 
 
 COMPOSED["fmax"] = lambda a, b: torch.where((a >= b) | b.isnan(), a, b)
@@ -176,6 +192,9 @@ def _polygamma(order: int, x: Tensor) -> Any:
     return STOCK if order < 0 else _in_the_widest(f.GAMMAS["trigamma" if order else "digamma"], x)
 
 
+KERNELS["polygamma_"] = lambda x, order: x.copy_(_polygamma(order, x)) if order >= 0 else STOCK
+
+
 @kernel("abs")
 def _abs(x: Tensor) -> Any:
     return f.hypot(x.real, x.imag) if x.is_complex() else STOCK
@@ -210,6 +229,8 @@ def _convertible(x: Tensor, dtype: torch.dtype | None) -> Tensor:
         return x
     if dtype.is_floating_point or dtype.is_complex or dtype is torch.bool:
         return x.float() if x.dtype is torch.float64 and 1 < dtype.itemsize < 4 else x
+    if dtype is torch.uint64:
+        raise Unsupported("from floats to torch.uint64")
     # C++ leaves it open what becomes of a float that the integer cannot hold.
     whole, x = torch.int32 if dtype is torch.int32 else torch.int64, x.to(wide(x.dtype))
     limits = torch.iinfo(whole)
@@ -236,7 +257,7 @@ COMPOSED["copy"] = lambda x, source, non_blocking=False: x.clone().copy_(source)
 @kernel("arange")
 def _arange(*bounds: Any, dtype: torch.dtype | None = None, **where: Any) -> Any:
     are_integers = not any(isinstance(x, float) for x in bounds)
-    start, end, step = (*[0][len(bounds) - 1 :], *bounds, 1)[:3]
+    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     if is_integral(dtype) if dtype else are_integers:
         return STOCK
     if not step or not 0 <= (end - start) / step < math.inf:

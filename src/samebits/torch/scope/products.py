@@ -13,7 +13,7 @@ from samebits.functions import pointwise as f
 from samebits.functions.convolution import CONV, conv, geometry
 from samebits.functions.products import linear, matmul
 from samebits.functions.qr import qr
-from samebits.torch.scope.operands import FLOATS, each, is_integral, laid_out_like, wide
+from samebits.torch.scope.operands import FLOATS, each, is_integral, laid_out_like, per_axis, wide
 from samebits.torch.scope.tables import KERNELS, STOCK, composed, kernel, layer
 
 
@@ -26,12 +26,6 @@ def _matmul(a: Tensor, b: Tensor) -> Any:
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     is_usual = weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1])
     return linear(x, weight, bias) if is_usual and x.dtype in FLOATS else STOCK
-
-
-@layer("bilinear")
-def _bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    pairs = (a[..., None] * b[..., None, :]).flatten(-2)
-    return torch.nn.functional.linear(pairs, weight.flatten(1), bias)
 
 
 @layer("einsum")
@@ -121,11 +115,9 @@ def _convolution(
         return STOCK
     if not transposed:
         y = conv(x, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups)
-        return laid_out_like(x, y)
+        return laid_out_like(x, laid_out_like(weight, y))
     rank = weight.ndim - 2
-    steps, margins, gaps, more = (
-        [*v] * (rank // len(v)) for v in (stride, padding, dilation, extra)
-    )
+    steps, margins, gaps, more = per_axis(rank, stride, padding, dilation, extra)
     axes = zip(x.shape[2:], weight.shape[2:], steps, margins, gaps, more, strict=True)
     lengths = [(n - 1) * s - 2 * p + d * (k - 1) + e + 1 for n, k, s, p, d, e in axes]
     # It is the gradient of the convolution that leads back, which may have a few more windows.
@@ -136,4 +128,5 @@ def _convolution(
     (y,) = CONV.gradients(
         windows, [like, weight], [0], **geometry(stride, padding, dilation, groups)
     )
-    return laid_out_like(x, y if bias is None else y + bias.reshape(-1, *[1] * rank))
+    y = y if bias is None else y + bias.view(y.shape[1], *[1] * rank)
+    return laid_out_like(x, laid_out_like(weight, y))

@@ -21,11 +21,20 @@ _Cell: TypeAlias = Callable[[Tensor, Tensor, _State], _State]
 def _gru(x: Tensor, h: Tensor, state: _State) -> _State:
     gates = 2 * x.shape[-1] // 3
     both = (x[..., :gates] + h[..., :gates]).chunk(2, -1)
-    return [recurrent.gru(*both, x[..., gates:], h[..., gates:], state[0])]
+    return [recurrent.gru(*both, x[..., gates:], h[..., gates:], *state, dtype=_kept(x, state))]
+
+
+def _lstm(x: Tensor, h: Tensor, state: _State) -> Any:
+    return recurrent.lstm(*(x + h).chunk(4, -1), state[1], dtype=_kept(x, state))
+
+
+def _kept(x: Tensor, state: _State) -> torch.dtype:
+    """Under autocast, a state stays wider than the gates."""
+    return torch.promote_types(x.dtype, state[-1].dtype)
 
 
 _CELLS: dict[str, _Cell] = {
-    "lstm": lambda x, h, state: recurrent.lstm(*(x + h).chunk(4, -1), state[1]),
+    "lstm": _lstm,
     "gru": _gru,
     "rnn_tanh": lambda x, h, state: [(x + h).tanh()],
     "rnn_relu": lambda x, h, state: [(x + h).relu()],
@@ -33,10 +42,20 @@ _CELLS: dict[str, _Cell] = {
 
 
 def _one_way(
-    cell: _Cell, x: Tensor, sizes: list[int], first: _State, weights: list[Any], backward: bool
+    cell: _Cell,
+    x: Tensor,
+    sizes: list[int],
+    first: _State,
+    backward: bool,
+    of_input: Tensor,
+    of_state: Tensor,
+    input_bias: Tensor | None = None,
+    state_bias: Tensor | None = None,
+    projection: Tensor | None = None,
 ) -> tuple[Tensor, _State]:
     """`x` is packed: at each step, its next rows belong to the first `sizes[step]` sequences."""
-    of_input, of_state, input_bias, state_bias, projection = weights
+    if any(len(part) != sizes[0] for part in first):
+        raise ValueError(f"The input has {sizes[0]} sequences, but a state has another number.")
     state, outputs, order = first, [], slice(None, None, -1 if backward else 1)
     for step in linear(x, of_input, input_bias).split(sizes)[order]:
         is_whole = len(step) == len(first[0])
@@ -62,12 +81,14 @@ def _packed(
 ) -> tuple[Tensor, ...]:
     first, ways, finals = [first] if isinstance(first, Tensor) else first, 1 + two_ways, []
     count = len(weights) // (layers * ways)
+    if cell is _lstm and torch.is_autocast_enabled(x.device.type):  # As the vendors' kernels do.
+        first = [part.to(torch.get_autocast_dtype(x.device.type)) for part in first]
     for layer in range(layers):
         x, outputs = torch.dropout(x, dropout, training and layer > 0), []
         for i in range(layer * ways, (layer + 1) * ways):
             own: list[Any] = weights[i * count : (i + 1) * count]
-            own = [*own[:2], *[None, None][2 * has_bias :], *own[2:], None][:5]
-            y, last = _one_way(cell, x, sizes, [part[i] for part in first], own, bool(i % ways))
+            own = own if has_bias else [*own[:2], None, None, *own[2:]]
+            y, last = _one_way(cell, x, sizes, [part[i] for part in first], bool(i % ways), *own)
             outputs.append(y)
             finals.append(last)
         x = torch.cat(outputs, -1)
@@ -86,7 +107,7 @@ def _layers(cell: _Cell, x: Tensor, *rest: Any) -> Any:
 
 def _step(cell: _Cell, x: Tensor, state: Any, *weights: Tensor) -> Any:
     parts = [state] if isinstance(state, Tensor) else state
-    _, last = _one_way(cell, x, [len(x)], parts, [*weights, None, None, None][:5], False)
+    _, last = _one_way(cell, x, [len(x)], parts, False, *weights)
     return last[0] if isinstance(state, Tensor) else tuple(last)
 
 

@@ -101,7 +101,10 @@ for _name in ("max", "min", "amax", "amin", "aminmax"):
 def _running(combine: Function, x: Tensor, dim: int, *, dtype: Any = None) -> Any:
     if is_integral(dtype := dtype or x.dtype):
         return STOCK
-    terms = torch.atleast_1d(_as(x, dtype).to(wide(dtype)))
+    # A product of some middle terms can overflow where none from the start does.
+    terms = torch.atleast_1d(
+        _as(x, dtype).to(torch.float64 if combine is f.multiply else wide(dtype))
+    )
     return scan(combine, terms, axis_of(x, dim)).to(dtype, copy=True).reshape(x.shape)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -13,6 +14,7 @@ from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
+from samebits.arrays.torch_modes import count_writes
 from samebits.torch.scope import (  # noqa: F401  (They fill the tables.)
     collectives,
     draws,
@@ -23,6 +25,7 @@ from samebits.torch.scope import (  # noqa: F401  (They fill the tables.)
     optimizers,
     ordering,
     pointwise,
+    preconditions,
     products,
     recurrent,
     reductions,
@@ -50,18 +53,18 @@ def route_of(op: OpOverload) -> Route | None:
         return None
     if has(_IMPLICIT) and not has(DispatchKey.CPU):
         return _within(functools.partial(op._op_dk, _IMPLICIT))
-    for each in names:
-        if handler := t.KERNELS.get(each):
-            return _in_form(op, each, _outside(handler))
-        if handler := t.COMPOSED.get(each) or t.LAYERS.get(each):
-            return _in_form(op, each, _within(handler))
+    for key in names:
+        if handler := t.KERNELS.get(key):
+            return _in_form(op, key, _outside(handler))
+        if handler := t.COMPOSED.get(key) or t.LAYERS.get(key):
+            return _in_form(op, key, _within(handler))
     if has(_EXPLICIT) and (name in t.MADE_OF_OTHERS or name.startswith("_foreach_")):
-        return _within(functools.partial(op._op_dk, _EXPLICIT))
-    for each in t.DECOMPOSED.intersection(names):
-        if each != name or any(argument.is_out for argument in op._schema.arguments):
-            return _in_form(op, each, _within(getattr(torch.ops.aten, each)))
+        return _within(functools.partial(_by_others, op))
+    for key in t.DECOMPOSED.intersection(names):
+        if key != name or any(argument.is_out for argument in op._schema.arguments):
+            return _in_form(op, key, _within(getattr(torch.ops.aten, key)))
         if op in decomposition_table:
-            return _in_form(op, each, _within(decomposition_table[op]))
+            return _in_form(op, key, _within(decomposition_table[op]))
     if op.namespace == "prims" and hasattr(op, "impl_aten"):  # What decompositions are made of.
         return _within(op.impl_aten)
     return None if op.is_view else functools.partial(_only_on_integers, op)
@@ -73,6 +76,11 @@ def functional_overloads(name: str) -> list[OpOverload]:
     overloads = (getattr(packet, overload) for overload in packet.overloads())
     known = (op for op in overloads if torch._C._dispatch_has_kernel(op.name()))
     return [op for op in known if not op._schema.is_mutable and op._overloadname != "vec"]
+
+
+def _by_others(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    count_writes(op, args)
+    return op._op_dk(_EXPLICIT, *args, **kwargs)
 
 
 def _outside(handler: t.Handler) -> Route:
@@ -95,14 +103,21 @@ def _within(handler: t.Handler) -> Route:
 def _in_form(op: OpOverload, name: str, compute: Route) -> Route:
     """From the route of the operation `name`, that of its plain, in-place or `out=` form."""
     outs = [argument.name for argument in op._schema.arguments if argument.is_out]
-    is_in_place = name != t.name_of(op)
+    is_in_place, check = name != t.name_of(op), t.PRECONDITIONS.get(name)
 
     def route(mode: Any, args: Any, kwargs: Any) -> Any:
+        if sys.float_info.min / 2 == 0:
+            raise RuntimeError(
+                "torch.set_flush_denormal(True) changes the results of only some threads, so it "
+                "cannot be on under samebits.torch.reproducible(). Turn it off."
+            )
         if not all(map(is_ordinary, args)):
             return _only_on_integers(op, mode, args, kwargs, " on sparse or nested tensors")
         given = {k: x for k, x in kwargs.items() if k not in outs} if outs else kwargs
         if outs and name in t.TYPED_BY_OUT and given.get("dtype") is None:
             given["dtype"] = kwargs[outs[0]].dtype
+        if check:
+            explained(op, check, args, {})
         result = explained(op, compute, (mode, args, given), {})
         if result is t.STOCK:
             return op._op(*args, **kwargs)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 
 Handler: TypeAlias = Callable[..., Any]
 """Takes the arguments of an operation's plain form."""
@@ -23,8 +23,10 @@ class Unsupported(Exception):
     """A handler refuses these arguments. The message follows the operation's name."""
 
 
-def name_of(op: OpOverload) -> str:
+def name_of(op: OpOverload | HigherOrderOperator) -> str:
     """That by which the tables, a refusal and `allow` know an operation."""
+    if isinstance(op, HigherOrderOperator):
+        return f"higher_order::{op.name()}"
     return op._schema.name.removeprefix("aten::")
 
 
@@ -34,6 +36,8 @@ COMPOSED: dict[str, Handler] = {}
 """They run with the scope on."""
 LAYERS: dict[str, Handler] = {}
 """They run with the scope on and above autograd, which derives their gradients."""
+PRECONDITIONS: dict[str, Handler] = {}
+"""They take an operation's positional arguments first, and raise ValueError where torch would."""
 
 
 def _registering(table: dict[str, Handler]) -> Callable[[str], Callable[[_H], _H]]:
@@ -47,7 +51,9 @@ def _registering(table: dict[str, Handler]) -> Callable[[str], Callable[[_H], _H
     return register
 
 
-kernel, composed, layer = map(_registering, (KERNELS, COMPOSED, LAYERS))
+kernel, composed, layer, precondition = map(
+    _registering, (KERNELS, COMPOSED, LAYERS, PRECONDITIONS)
+)
 
 
 def _names(text: str) -> set[str]:
@@ -73,16 +79,16 @@ _MOVING = """
     _local_scalar_dense
 """
 _COMPARING = """
-    eq ne lt le gt ge equal isnan isinf isposinf isneginf signbit isin any all count_nonzero
+    eq ne lt le gt ge equal isnan isinf isposinf isneginf isin any all count_nonzero
     nonzero nonzero_static logical_and logical_or logical_xor logical_not argmax argmin cummax
     cummin _cummax_helper _cummin_helper searchsorted bucketize unique_consecutive
     max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d
-    fractional_max_pool2d fractional_max_pool3d threshold threshold_backward hardtanh_backward
+    fractional_max_pool2d fractional_max_pool3d threshold threshold_backward
     is_same_size is_set_to is_pinned _has_same_storage_numel _assert_async _assert_tensor_metadata
-    hardshrink_backward softshrink_backward _linalg_check_errors
+    _linalg_check_errors
 """
 _ROUNDING_NOTHING = """
-    neg sign copysign floor ceil trunc frac nextafter frexp nan_to_num _amp_update_scale
+    sign floor ceil trunc frac nextafter frexp nan_to_num _amp_update_scale
 """
 _SENDING = """
     c10d::allgather c10d::_allgather_base c10d::allgather_coalesced c10d::alltoall c10d::gather
@@ -100,7 +106,7 @@ EXACT = _names(_MAKING + _MOVING + _COMPARING + _ROUNDING_NOTHING + _SENDING)
 MADE_OF_OTHERS = _names("""
     rand randn rand_like randn_like randint randint_like bernoulli uniform normal_functional
     exponential cauchy log_normal geometric random hann_window hamming_window bartlett_window
-    blackman_window allclose _euclidean_dist
+    blackman_window allclose _trilinear
     torch_nn::_linear_cross_entropy_batch_chunked
     torch_nn::_linear_cross_entropy_batch_chunked_no_reduction
     transformers::grouped_mm_fallback transformers::grouped_mm_fallback_backward
@@ -110,10 +116,10 @@ MADE_OF_OTHERS = _names("""
 """Torch's own kernels for these, and for all `_foreach_` forms, do nothing but call others."""
 
 DECOMPOSED = _names("""
-    addr dist linalg_cross trace nansum norm renorm linspace logspace heaviside ldexp
+    addr dist linalg_cross trace nansum norm renorm linspace logspace heaviside
     deg2rad rad2deg logaddexp2 logit logit_backward sinc xlogy special_xlog1py special_entr
     mvlgamma sigmoid_backward tanh_backward celu elu elu_backward glu glu_backward
-    hardshrink softshrink hardsigmoid hardsigmoid_backward
+    hardshrink softshrink hardtanh_backward hardsigmoid hardsigmoid_backward
     hardswish hardswish_backward leaky_relu leaky_relu_backward log_sigmoid_forward
     log_sigmoid_backward mish mish_backward softplus softplus_backward _prelu_kernel
     _prelu_kernel_backward rrelu_with_noise_backward _safe_softmax native_dropout_backward
@@ -128,7 +134,7 @@ DECOMPOSED = _names("""
 """)
 """These run by torch's decompositions in Python."""
 
-TYPED_BY_OUT = _names("arange linspace logspace sum mean prod cumsum cumprod")
+TYPED_BY_OUT = _names("arange linspace logspace sum mean prod cumsum cumprod randperm")
 """The `out=` forms that compute in the dtype of `out`."""
 
 NEVER_EXACT = _names("mode _int_mm")

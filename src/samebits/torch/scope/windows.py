@@ -12,22 +12,25 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 
 from samebits.functions import resizing
-from samebits.torch.scope.operands import is_integral, laid_out_like, wide
+from samebits.torch.scope.operands import is_integral, laid_out_like, per_axis, wide
 from samebits.torch.scope.tables import LAYERS, STOCK, Handler, layer
 
 _GATHERS = """
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
     _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d
     upsample_trilinear3d upsample_bicubic2d reflection_pad1d reflection_pad2d reflection_pad3d
-    replication_pad1d replication_pad2d replication_pad3d grid_sampler_2d affine_grid_generator
+    replication_pad1d replication_pad2d replication_pad3d affine_grid_generator
 """
 for _name in _GATHERS.split():
     LAYERS[_name] = decomposition_table[getattr(torch.ops.aten, _name).default]
 
 
-@layer("grid_sampler")
-def _grid_sampler(x: Tensor, *rest: Any) -> Any:
-    return torch.grid_sampler_2d(x, *rest) if x.ndim == 4 else STOCK  # Never cuDNN's.
+@layer("grid_sampler grid_sampler_2d")
+def _grid_sampler(x: Tensor, grid: Tensor, *rest: Any) -> Any:
+    if x.ndim != 4:
+        return STOCK
+    y = decomposition_table[torch.ops.aten.grid_sampler_2d.default](x, grid, *rest)
+    return y.masked_fill(grid.isnan().any(-1)[:, None], math.nan)
 
 
 def _window_sums(x: Tensor, axis: int, starts: Tensor, ends: Tensor, weigh: Any = None) -> Any:
@@ -67,9 +70,9 @@ def _average(
     shape = pool(
         x.detach().to("meta"), sizes, strides, padding, ceil, counts_padding, divisor
     ).shape
-    each = ([*v] * (rank // len(v)) for v in (sizes, strides or sizes, padding))
+    given = per_axis(rank, sizes, strides or sizes, padding)
     axes = []
-    for n, count, size, stride, margin in zip(x.shape[-rank:], shape[-rank:], *each, strict=True):
+    for n, count, size, stride, margin in zip(x.shape[-rank:], shape[-rank:], *given, strict=True):
         starts = torch.arange(count, device=x.device) * stride - margin
         low, high = (-margin, n + margin) if counts_padding else (0, n)
         axes.append(
@@ -113,3 +116,16 @@ for _rank in (2, 3):
     LAYERS[f"avg_pool{_rank}d"] = functools.partial(_average, _rank)
 LAYERS["_upsample_bilinear2d_aa"] = functools.partial(_antialiased, resizing.triangle, 1)
 LAYERS["_upsample_bicubic2d_aa"] = functools.partial(_antialiased, resizing.cubic, 2)
+
+
+def _by_size(resize: Handler, ratios: Sequence[int], x: Tensor, counts: Any, *rest: Any) -> Any:
+    """Torch's kernels ignore the factor of an axis whose length grows by one of these ratios."""
+    flags = [given for given in rest if isinstance(given, bool)]
+    axes = zip(x.shape[2:], counts, rest[len(flags) :], strict=False)
+    return resize(x, counts, *flags, *(None if m / n in ratios else k for n, m, k in axes))
+
+
+_LINEAR = "upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"
+for _name in (*_LINEAR, "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"):
+    LAYERS[_name] = functools.partial(_by_size, LAYERS[_name], [1])
+LAYERS["upsample_nearest2d"] = functools.partial(_by_size, LAYERS["upsample_nearest2d"], [1, 2])
