@@ -1,4 +1,7 @@
-"""Start-up time, and how time and memory grow. Each row is measured in a process of its own."""
+"""Start-up time, and how time and memory grow. Each row is measured in a process of its own.
+
+With the argument `models`, it measures the peak memory of whole models under `reproducible`.
+"""
 
 import json
 import os
@@ -76,6 +79,31 @@ def missing_gradients():
     return peaks, statistics.mean(times[0][20:]) / statistics.mean(times[1][20:])
 
 
+def model_peak(work, is_ours):
+    from suites import models
+
+    run = models.rival(work, is_ours)
+    for _ in range(4):
+        run()
+    return peak_bytes()
+
+
+def model_names():
+    from suites import models
+
+    return list(models.WORK)
+
+
+def whole_models():
+    """The median of three, since what the allocator keeps varies from run to run."""
+    print("| Work | Peak MB under the scope | With stock torch | Ratio, aim 1.15 |")
+    print("|---" * 4 + "|")
+    for work in in_new_process(model_names):  # A process starts with the peak of its parent.
+        peaks = [[in_new_process(model_peak, work, x) for x in (True, False)] for _ in range(3)]
+        ours, stock = map(statistics.median, zip(*peaks, strict=True))
+        print(f"| {work} | {ours / 1e6:.0f} | {stock / 1e6:.0f} | {ours / stock:.2f} |", flush=True)
+
+
 def main():
     columns = zip(*(in_new_process(start_up) for _ in range(7)), strict=True)
     labels = "import samebits, with NumPy", "import ml_dtypes", "First step, with compilation"
@@ -109,5 +137,7 @@ def main():
 if __name__ == "__main__":
     if len(sys.argv) == 3:
         print(json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2]))))
+    elif sys.argv[1:] == ["models"]:
+        whole_models()
     else:
         main()

@@ -5,6 +5,7 @@ import graphlib
 import importlib
 import pathlib
 import re
+import runpy
 
 import grimp
 import pytest
@@ -57,6 +58,11 @@ def test_docstrings(module, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     failed, attempted = doctest.testmod(importlib.import_module(module))
     assert (failed, attempted > 0) == (0, True)
+
+
+def test_the_list_of_operations_is_that_of_the_tables(capsys):
+    runpy.run_path(str(ROOT / "docs/operations.py"))
+    assert capsys.readouterr().out == (ROOT / "docs/operations.md").read_text("utf-8")
 
 
 def test_no_files_import_each_other_in_a_circle():

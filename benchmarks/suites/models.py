@@ -1,7 +1,5 @@
 """Whole models under `reproducible`, against the same code with stock torch."""
 
-import contextlib
-import copy
 from functools import partial
 
 import torch
@@ -11,14 +9,6 @@ from harness import DEVICE, Race
 from samebits.torch import reproducible
 
 DISTILGPT2, SMOLLM2 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"
-
-
-def in_scope(function, is_ours):
-    def call():
-        with reproducible() if is_ours else contextlib.nullcontext():
-            function()
-
-    return call
 
 
 def step_of(model, **batch):
@@ -47,32 +37,47 @@ def vision(dtype):
     return hf.ResNetForImageClassification(config).to(DEVICE, dtype), batch
 
 
-def race(work, make, target, turns):
-    ours, theirs = (in_scope(make(), is_ours) for is_ours in (True, False))
-    return Race(work, ours, {"torch": theirs}, target, turns=turns, can_be_captured=False)
-
-
-def training(work, make, dtype, target):
+def training(make, dtype):
     model, batch = make(dtype)
-    return race(work, lambda: step_of(copy.deepcopy(model), **batch), target, 5)
+    return step_of(model, **batch)
 
 
 def decoding(name):
     """Every call has prompts of one length, so each length of the cache has been seen before."""
     model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
     ids = torch.arange(16, device=DEVICE)[None] + 300
-    lengths = {"min_new_tokens": 32, "max_new_tokens": 32}
-    generate = partial(model.generate, ids, attention_mask=torch.ones_like(ids), **lengths)
-    work = f"{name.partition('/')[2]}, decoding 32 tokens after 16"
-    return race(work, lambda: partial(generate, do_sample=False, pad_token_id=0), 0.6, 5)
+    options = {"min_new_tokens": 32, "max_new_tokens": 32, "do_sample": False, "pad_token_id": 0}
+    return partial(model.generate, ids, attention_mask=torch.ones_like(ids), **options)
+
+
+WORK = {
+    "distilgpt2, a step on 4x128 tokens, float32": (0.8, training, language, torch.float32),
+    "distilgpt2, a step on 4x128 tokens, bfloat16": (
+        0.7 if torch.cpu._is_avx512_bf16_supported() else 3,
+        training,
+        language,
+        torch.bfloat16,
+    ),
+    "ResNet-18, a step on 16x224x224": (0.6, training, vision, torch.float32),
+    "distilgpt2, decoding 32 tokens after 16": (0.6, decoding, DISTILGPT2),
+    "SmolLM2-135M, decoding 32 tokens after 16": (0.6, decoding, SMOLLM2),
+}
+"""For each, the aim, and what makes it from some arguments."""
+
+
+def rival(work, is_ours):
+    hf.logging.set_verbosity_error()
+    hf.logging.disable_progress_bar()
+    _, make, *arguments = WORK[work]
+    torch.manual_seed(0)
+    function = make(*arguments)
+    return reproducible()(function) if is_ours else function
+
+
+def race(work):
+    peers = {"torch": rival(work, False)}
+    return Race(work, rival(work, True), peers, WORK[work][0], turns=5, can_be_captured=False)
 
 
 def races():
-    hf.logging.set_verbosity_error()
-    hf.logging.disable_progress_bar()
-    has_bf16 = torch.cpu._is_avx512_bf16_supported()
-    work = "distilgpt2, a step on 4x128 tokens"
-    yield partial(training, f"{work}, float32", language, torch.float32, 0.8)
-    yield partial(training, f"{work}, bfloat16", language, torch.bfloat16, 0.7 if has_bf16 else 3)
-    yield partial(training, "ResNet-18, a step on 16x224x224", vision, torch.float32, 0.6)
-    yield from (partial(decoding, name) for name in (DISTILGPT2, SMOLLM2))
+    return [partial(race, work) for work in WORK]

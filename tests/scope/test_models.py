@@ -23,7 +23,11 @@ CPUS = {
     "compatible MKL": {"MKL_CBWR": "COMPATIBLE"},
 }
 CPUS["all at once"] = {k: x for settings in CPUS.values() for k, x in settings.items()}
-GOLDEN = {"transformer:float32": "e5f64058ef037a47", "transformer:bfloat16": "b3ecfadfe2b1fb96", "lstm:float32": "10fd83834d2deeee",}
+GOLDEN = {
+    "transformer:float32": "e5f64058ef037a47",
+    "transformer:bfloat16": "b3ecfadfe2b1fb96",
+    "lstm:float32": "10fd83834d2deeee",
+}
 """With torch 2.13. These models do not depend on the version of transformers."""
 
 

@@ -285,6 +285,35 @@ def test_a_running_sum_depends_neither_on_padding_nor_on_what_follows(padding, l
     torch.testing.assert_close(whole, x.double().cumsum(0).float())
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("length", some([1, 2, 37, 400, 4096, 2 * 2039], [37, 400]))
+def test_fourier_transforms(length, dtype):
+    x = randn(3, length, dtype=dtype)
+    with reproducible():
+        found = torch.fft.rfft(x)
+        back, alone = torch.fft.irfft(found, length), torch.fft.rfft(x[1])
+    assert_same_bits(found[1], alone)
+    for ours, exact in (found, torch.fft.rfft(x.double())), (back, x):
+        assert (ours - exact).norm() <= 20 * torch.finfo(dtype).eps * exact.norm()
+
+
+def test_a_length_with_a_large_prime_factor_is_refused_at_once():
+    with pytest.raises(RuntimeError, match="prime factor above 2048"), reproducible():
+        torch.fft.fft(torch.ones(2**17 - 1))
+
+
+def test_a_multivariate_normal_and_a_matrix_that_is_not_definite():
+    def density(root, x):
+        covariance = root @ root.mT + torch.eye(9)
+        return torch.distributions.MultivariateNormal(torch.zeros(9), covariance).log_prob(x)
+
+    with reproducible():
+        found = with_gradients(density, randn(2, 9, 9), randn(5, 1, 9))
+        with pytest.raises(torch.linalg.LinAlgError, match="leading minor of order 2"):
+            torch.linalg.cholesky(torch.ones(3, 3))
+    torch.testing.assert_close(found, with_gradients(density, randn(2, 9, 9), randn(5, 1, 9)))
+
+
 STOCK_OPTIMIZERS = [
     ("AdamW", {"fused": True, "amsgrad": True}),
     ("AdamW", {"foreach": True}),
@@ -353,6 +382,7 @@ def test_clipping(foreach):
         lambda: with_gradients(lambda x: F.elu_(x * 1, -0.5), randn(3)),
         lambda: nn.GRUCell(3, 4)(randn(2, 3), randn(5, 4)),
         lambda: F.binary_cross_entropy(torch.full([2], 0.5), torch.tensor([0.0, 2.0])),
+        lambda: F.cross_entropy(randn(2, 4), randn(2)),
         lambda: F.nll_loss(randn(2, 4, 3, 3), torch.ones(2, 2, 2).long()),
         lambda: F.ctc_loss(randn(5, 2, 3), torch.ones(2, 2).long(), [5], [2]),
         lambda: F.ctc_loss(randn(5, 2, 3), torch.ones(1).long(), [5, 5], [2, 2]),

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import pathlib
+import re
 
 import pytest
 import torch
@@ -68,7 +69,8 @@ def test_recording_changes_no_bit_and_equal_runs_have_equal_records(tmp_path, sc
     with record(tmp_path / "b"), scope():  # In the other order.
         train()
     result, count = diff(tmp_path / "a", tmp_path / "b"), len(list(records.read(tmp_path / "a")))
-    assert (result.exit_code, result.stdout) == (0, f"The same: {count} operations\n")
+    assert result.exit_code == 0
+    assert re.fullmatch(rf"The same: {count} operations, [1-9]\d* of them .*\n", result.stdout)
     assert count > 20
 
 
@@ -99,6 +101,14 @@ def test_it_finds_where_stock_torch_depends_on_the_threads(tmp_path, monkeypatch
     (found,) = differences(*tmp_path.glob("nullcontext*"))
     assert (found["kind"], found["a"]["name"]) == ("results", "sum")
     assert diff(*tmp_path.glob("reproducible*")).exit_code == 0
+
+
+def test_it_says_whose_kernel_ran(tmp_path):
+    x, allowing = torch.arange(999) / 64, lambda: reproducible(allow=["exp"])
+    ours, stock = (
+        recorded(tmp_path / s.__name__[1:-1], x.exp, s) for s in (reproducible, allowing)
+    )
+    assert "B used torch's own kernel, and A did not" in diff(ours, stock).stdout
 
 
 def test_another_seed_program_or_length_is_told_from_an_unsteady_kernel(tmp_path):
@@ -150,6 +160,7 @@ def test_a_record_survives_an_editor(tmp_path):
     [
         (lambda text: text.replace('"version": 1', '"version": 2'), "Upgrade samebits"),
         (lambda text: '{"loss": 1}\n', "samebits run --record"),
+        (lambda text: "PK", "samebits run --record"),
         (lambda text: text.replace('"inputs"', "", 1), "line 2, is no line of a record"),
         (lambda text: text.replace('"inputs":[', '"inputs":[1,', 1), "is no line of a record"),
     ],

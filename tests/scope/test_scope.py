@@ -5,6 +5,7 @@ import copy
 import functools
 import io
 import os
+import sys
 import threading
 
 import pytest
@@ -22,13 +23,14 @@ from samebits.torch import reproducible
 
 from support import assert_same_bits, flushing
 
+OPTIMIZERS = sys.modules["torch.optim.optimizer"]
 X = torch.randn(8, 64, generator=torch.Generator().manual_seed(0))
 
 
 def is_in_scope():
     is_ours = torch.equal(X.sigmoid(), sb.sigmoid(X))
     try:
-        torch.fft.rfft(X)
+        torch.special.i0(X)
     except NotImplementedError:
         assert is_ours
         return True
@@ -41,6 +43,8 @@ def settings():
         torch._C._dispatch_tls_local_include_set().raw_repr(),
         torch._C._dispatch_tls_local_exclude_set().raw_repr(),
         torch.backends.mha.get_fastpath_enabled(),
+        torch._C._get_graph_executor_optimize(),
+        OPTIMIZERS._get_foreach_kernels_supported_devices(),
         torch._dynamo.eval_frame._stance.stance,
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
@@ -124,7 +128,6 @@ def twice(x: torch.Tensor) -> torch.Tensor:
     ("work", "name"),
     [
         (lambda: twice(X), "scope_test::twice"),
-        (lambda: torch.fft.fft(torch.arange(4)), "_fft_r2c"),
         (lambda: torch.special.i0(torch.arange(4)), "i0"),
         (lambda: torch.arange(4).mode(), "mode"),
         (lambda: torch.poisson(X.abs()), "poisson"),
@@ -224,6 +227,27 @@ def test_compile_gives_the_bits_of_eager():
     with pytest.raises(RuntimeError, match="cannot be opened within"):
         torch.compile(reproducible()(lambda x: x.exp()), backend="eager")(X)
     torch.compiler.reset()
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_scripted_and_exported_models_give_the_bits_of_eager():
+    with reproducible():
+        model = network().eval()
+        for other in torch.jit.script(model), torch.export.export(model, (X,)).module():
+            assert_same_bits([other(X) for _ in range(3)], [model(X)] * 3)
+
+
+def test_stock_optimizers_take_the_same_way_on_every_device(monkeypatch):
+    def stepped():
+        with reproducible():
+            optimizer = torch.optim.ASGD([weight := X.clone()])
+            weight.grad = X.flip(0)
+            optimizer.step()
+        return weight
+
+    expected = stepped()
+    monkeypatch.setattr(OPTIMIZERS, "_get_foreach_kernels_supported_devices", lambda: ["cpu"])
+    assert_same_bits(stepped(), expected)
 
 
 def test_inference_mode_and_no_grad_give_the_bits_of_a_training_pass():

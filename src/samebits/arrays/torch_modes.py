@@ -28,6 +28,10 @@ is_transformed = torch._C._are_functorch_transforms_active
 class OwnMode(TorchDispatchMode):
     """A mode of ours. It has nothing to do with a call of ours, and so need not hear of it."""
 
+    def allows(self, op: Any) -> bool:
+        """Whether the user lets an operation through unchecked."""
+        raise NotImplementedError
+
 
 def is_watched() -> bool:
     """Whether anything but torch's own kernels and our mode would see this thread's operations."""

@@ -33,6 +33,8 @@ class Operation:
     module: str | None
     line: str | None
     """With `module`, where it was called. In a backward pass, where its forward operation was."""
+    stock: bool
+    """Whether it ran outside the scope, or was let through by `allow`."""
     name: str
     options: str
     """The arguments that are not tensors."""
@@ -57,13 +59,20 @@ def is_record(path: PathLike) -> bool:
     return start.removeprefix(b"\xef\xbb\xbf").startswith(b"{") and 0 not in start
 
 
+def may_be_overwritten(path: PathLike) -> bool:
+    """Whether a file is empty or begins as a record does."""
+    start = json.dumps({"format": FORMAT})[:-1].encode()
+    with open(path, "rb") as file:
+        return start.startswith(file.read(len(start)))
+
+
 def read(path: PathLike) -> Iterator[Operation]:
     """The operations of a record. A last line that was cut short, as by a kill, is left out."""
     with open(path, "rb") as file:
         for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), b""), 1):
             try:
                 if number == 1:
-                    _require_header(json.loads(line))
+                    _require_header(json.loads(line) if b"{" in line[:4] else None)
                 elif line.strip():
                     yield Operation(**json.loads(line))
             except (ValueError, TypeError, RecursionError) as error:
@@ -91,23 +100,25 @@ class Parting(NamedTuple):
     b: Operation | None
 
 
-def compare(a: PathLike, b: PathLike) -> tuple[list[Parting], int]:
-    """Where two records differ, and how many operations were compared.
+def compare(a: PathLike, b: PathLike) -> tuple[list[Parting], int, int]:
+    """Where two records differ, and how many operations were compared, and how many backward.
 
     The search stops at the first operation whose inputs agree and whose results do not, or where
     the runs cannot be followed further. Of the differing inputs before that, it keeps the first.
     """
     found: list[Parting] = []
-    count = 0
+    count = backward = 0
     for count, (x, y) in enumerate(itertools.zip_longest(read(a), read(b)), 1):
         if x is None or y is None or x.name != y.name:
-            return [*found, Parting("operation" if x and y else "end", count - 1, x, y)], count - 1
+            kind = "operation" if x and y else "end"
+            return [*found, Parting(kind, count - 1, x, y)], count - 1, backward
+        backward += x.backward is True
         if (x.options, x.inputs) != (y.options, y.inputs):
             found = found or [Parting("inputs", count - 1, x, y)]
         elif x.results != y.results:
-            return [*found, Parting("results", count - 1, x, y)], count
+            return [*found, Parting("results", count - 1, x, y)], count, backward
     if not count:
         raise ValueError(
             f"{a} and {b} hold no operation. A record has those of the thread that opened it."
         )
-    return found, count
+    return found, count, backward

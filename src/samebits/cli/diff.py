@@ -51,16 +51,30 @@ _PARTINGS = {
 }
 
 
+_KERNELS = {
+    (True, True): "Both used torch's own kernel, outside the scope or by allow.",
+    (True, False): "A used torch's own kernel, and B did not.",
+    (False, True): "B used torch's own kernel, and A did not.",
+    (
+        False,
+        False,
+    ): "Both ran under samebits. With one version of torch, that is a fault to report.",
+}
+
+
 def _of_records(a: Path, b: Path) -> tuple[dict[str, Any], list[str]]:
-    found, total = records.compare(a, b)
+    found, total, backward = records.compare(a, b)
     lines, partings = [], []
     for kind, number, x, y in found:
         lines.append(f"Operation {number + 1:,} {_PARTINGS[kind]}:")
         for side, operation in [("", x)] if kind == "results" else [("A: ", x), ("B: ", y)]:
             lines += _described(side, operation, kind == "inputs") if operation else []
+        if kind == "results" and x and y:
+            lines.append(_KERNELS[x.stock, y.stock])
         sides = {k: own and dataclasses.asdict(own) for k, own in (("a", x), ("b", y))}
         partings.append({"kind": kind, "operation": number + 1, **sides})
-    last = f"{'Different, within' if found else 'The same:'} {_many(total, 'operation')}"
+    counts = f"{_many(total, 'operation')}, {backward:,} of them in backward passes"
+    last = "Different" if found else f"The same: {counts}"
     return {"same": not found, "operations": total, "differences": partings}, [*lines, last]
 
 

@@ -1,22 +1,18 @@
-"""`samebits run`."""
+"""`samebits run`. It becomes a Python that runs `startup/sitecustomize.py` first."""
 
 from __future__ import annotations
 
-import atexit
-import contextlib
 import importlib.util
-import multiprocessing
+import json
 import os
-import pkgutil
-import runpy
+import subprocess
 import sys
-import threading
-import types
-from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, NoReturn
 
 import typer
+
+from samebits.checkpoint import records
 
 SETTINGS = {"allow_interspersed_args": False}
 """Whatever follows the script is the script's."""
@@ -40,98 +36,35 @@ def run(
 ) -> None:
     """Run a PyTorch script, unedited, so that it gives the same bits on every machine.
 
-    Its arguments, its output and its exit code are passed on.
+    Its arguments, its output and its exit code are passed on. Its threads and the Python processes
+    that it starts are covered too. With torchrun: torchrun OPTIONS -m samebits run SCRIPT.
     """
     if not importlib.util.find_spec("torch"):
         _stop('PyTorch is not installed. Install it with `pip install "samebits[torch]"`.')
     if not (is_module or os.path.exists(command[0])):
-        _stop(f"There is no file {command[0]!r}. For a module, put -m before its name.")
-    if record and record.exists() and not is_module and record.samefile(command[0]):
-        _stop("--record would overwrite the script. Give it a file of its own.")
-    try:
-        if not stock:
-            _cover_process(allow or [])
-        if record:
-            from samebits.torch import record as recording
+        _stop(f"There is no file {command[0]!r}. {_remedy(command[0])}")
+    if record and record.is_file() and not records.may_be_overwritten(record):
+        _stop(f"--record would overwrite {record}, which is no record. Give it a file of its own.")
+    names = [name.strip() for given in allow or [] for name in given.split(",")]
+    settings = sys.prefix, stock, names, record and str(record.absolute())
+    folders = str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    os.environ["SAMEBITS_RUN"] = json.dumps(settings)
+    is_unbuffered = getattr(sys.stdout, "write_through", False)
+    python = [sys.executable, *["-u"] * is_unbuffered, "-m" if is_module else "--", *command]
+    if os.name == "nt":  # There exec does not wait.
+        raise typer.Exit(subprocess.call(python))
+    os.execv(sys.executable, python)
 
-            _hold(recording(_of_this_rank(record)))
-    except (OSError, ValueError) as error:
-        _stop(str(error))
-    raise typer.Exit(_run_as_main(command, is_module))
+
+def _remedy(name: str) -> str:
+    if name == "torchrun":
+        return "Write: torchrun OPTIONS -m samebits run SCRIPT."
+    if name.startswith("python"):
+        return f"Leave out {name!r}: samebits run stands in its place."
+    return "For a module, put -m before its name."
 
 
 def _stop(message: str) -> NoReturn:
     typer.echo(f"samebits run: {message}", err=True)
     raise typer.Exit(2)
-
-
-def _hold(context: contextlib.AbstractContextManager[Any]) -> None:
-    """Enter a context until the process ends, after the script's own exit handlers."""
-    context.__enter__()
-    atexit.register(context.__exit__, None, None, None)
-
-
-def _cover_process(allow: list[str]) -> None:
-    """Open the scope here, in every later thread, and in what `multiprocessing` spawns."""
-    from samebits.torch import reproducible
-
-    _hold(scope := reproducible(allow))
-    start = threading.Thread.start
-
-    def start_in_scope(thread: Any) -> None:
-        thread.run = scope(thread.run)
-        start(thread)
-
-    threading.Thread.start = start_in_scope  # type: ignore[method-assign, assignment]
-    multiprocessing.current_process()._config["samebits"] = _Inherited(allow)  # type: ignore[attr-defined]
-
-
-class _Inherited:
-    """A spawned process unpickles its parent's configuration, and so this."""
-
-    def __init__(self, allow: list[str]) -> None:
-        self._allow = allow
-
-    def __reduce__(self) -> Any:
-        return _inherit, (self._allow,)
-
-
-def _inherit(allow: list[str]) -> _Inherited:
-    _cover_process(allow)
-    return _Inherited(allow)
-
-
-def _of_this_rank(path: Path) -> Path:
-    if os.environ.get("WORLD_SIZE", "1") == "1" or "RANK" not in os.environ:
-        return path
-    return path.with_stem(f"{path.stem}.{os.environ['RANK']}")
-
-
-def _run_as_main(command: list[str], is_module: bool) -> int:
-    """The exit code, after saying on the error stream what Python would."""
-    sys.argv, path = list(command), os.path.abspath(command[0])
-    # Unlike that of runpy's public functions, this module stays for exit handlers and threads.
-    main = sys.modules["__main__"] = types.ModuleType("__main__")
-    is_archive = not is_module and pkgutil.get_importer(path) is not None  # Or a folder.
-    if is_archive:
-        sys.path.insert(0, path)
-    elif not sys.flags.safe_path:
-        sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(path))
-    try:
-        if is_module or is_archive:
-            runpy._run_module_as_main(command[0], is_module)  # type: ignore[attr-defined]
-        else:
-            main.__file__, main.__loader__ = path, SourceFileLoader("__main__", path)
-            exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
-    except SystemExit as stop:
-        if isinstance(stop.code, int | None):
-            return stop.code or 0
-        print(stop.code, file=sys.stderr)
-        return 1
-    except BaseException as error:
-        trace = error.__traceback__
-        while trace and trace.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
-            trace = trace.tb_next
-        sys.excepthook(type(error), error.with_traceback(trace), trace)
-        return 130 if isinstance(error, KeyboardInterrupt) else 1
-    return 0

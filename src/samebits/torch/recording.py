@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 import samebits
 from samebits.arrays.torch import TORCH
-from samebits.arrays.torch_modes import count_writes, has_subclass, is_faked, unwatched
+from samebits.arrays.torch_modes import OwnMode, count_writes, has_subclass, is_faked, unwatched
 from samebits.autodiff.torch import name_in
 from samebits.checkpoint import digest, records
 from samebits.checkpoint.files import PathLike
@@ -50,6 +50,8 @@ def record(path: PathLike) -> Iterator[None]:
 
 
 class _Recorder(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, file: TextIO) -> None:
         super().__init__()
         self._file, self._process, self._lock = file, os.getpid(), threading.Lock()
@@ -63,7 +65,7 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(
         self, op: OpOverload, types: Sequence[type], args: Any = (), kwargs: Any = None
     ) -> Any:
-        if is_faked():
+        if is_faked() or not isinstance(op, OpOverload):
             return op(*args, **kwargs)
         if has_subclass(types):
             return NotImplemented
@@ -89,10 +91,9 @@ class _Recorder(TorchDispatchMode):
             read = []
         options = repr([x for x in read if isinstance(x, _OPTION)])
         with self._lock:
-            is_backward, place = self._place()
-            line = records.Operation(
-                self._step, is_backward, *place, name, options, inputs, results
-            )
+            is_backward, (module, source) = self._place()
+            facts = _is_stock(op), name, options, inputs, results
+            line = records.Operation(self._step, is_backward, module, source, *facts)
             print(json.dumps(vars(line), separators=(",", ":")), file=self._file)
         return result
 
@@ -119,6 +120,12 @@ class _Recorder(TorchDispatchMode):
             found = outer.named_modules(prefix=type(outer).__name__)
             self._names[outer] = {id(inner): type(inner).__name__} | {id(x): k for k, x in found}
         return self._names[outer][id(inner)]  # type: ignore[no-any-return]
+
+
+def _is_stock(op: OpOverload) -> bool:
+    modes = _get_current_dispatch_mode_stack()
+    is_checked = any(isinstance(x, OwnMode) and not x.allows(op) for x in modes)
+    return not (is_checked or op.namespace == "samebits")
 
 
 def _zeroed(start: int, x: Tensor) -> Tensor:

@@ -29,7 +29,11 @@ def _cross_entropy(
         rest = weight, reduction, ignored, smoothing
         return torch.ops.aten.cross_entropy_loss(logits, labels.long(), *rest)
     is_usual = logits.dtype in FLOATS and labels.dtype is torch.int64 and abs(ignored) < 2**31
-    if weight is not None or not is_usual or labels.ndim != logits.ndim - 1:
+    if (
+        weight is not None
+        or not is_usual
+        or labels.shape != logits.shape[:-1][:1] + logits.shape[2:]
+    ):
         return STOCK
     try:
         loss = cross_entropy(

@@ -1,9 +1,9 @@
 """The two places where the scope meets torch's dispatcher.
 
 A dispatch mode, below autograd, sees every operation. It lies beneath all other modes, so those
-see what they would see without it. Layers are caught earlier, by a key above autograd, before torch
-has chosen their operations by device and layout. Unlike a function mode, that key also sees the
-calls that torch itself makes, and is in force when a checkpoint is recomputed.
+see operations before they are taken apart. Layers are caught earlier, by a key above autograd,
+before torch has chosen their operations by device and layout. Unlike a function mode, that key also
+sees the calls that torch itself makes, and is in force when a checkpoint is recomputed.
 """
 
 from __future__ import annotations
@@ -32,6 +32,7 @@ class Scope(OwnMode):
         super().__init__()
         self.allow, self.outer = allow, outer
         self.guard: Guard = outer.guard if outer else Guard(current)
+        self.was_optimizing = torch._C._get_graph_executor_optimize()
         self._routes: dict[OpOverload, routes.Route | None] = {}
 
     @classmethod
@@ -58,7 +59,6 @@ class Scope(OwnMode):
         return result
 
     def allows(self, op: OpOverload) -> bool:
-        """Whether the user lets an operation through unchecked."""
         return bool(self.allow) and refusals.stem(name_of(op)) in self.allow
 
 
@@ -91,6 +91,7 @@ def push(allow: frozenset[str]) -> None:
     """Open a scope."""
     outer = current()
     _replace(outer, Scope(allow | outer.allow if outer else allow, outer))
+    torch._C._set_graph_executor_optimize(False)  # TorchScript would fuse and rewrite.
 
 
 def pop() -> None:
@@ -98,6 +99,7 @@ def pop() -> None:
     if (scope := current()) is None:
         raise RuntimeError("reproducible() must be closed by the thread that opened it.")
     _replace(scope, scope.outer)
+    torch._C._set_graph_executor_optimize(scope.was_optimizing)
     if not scope.outer:
         scope.guard.close()
 

@@ -6,6 +6,7 @@ import contextlib
 import threading
 from collections.abc import Iterable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.utils._contextlib import _DecoratorContextManager
@@ -22,12 +23,15 @@ class _ProcessSettings:
     def hold(self) -> None:
         with self._lock:
             if not self._count:
-                attention = torch.backends.mha
                 self._undo.enter_context(torch.compiler.set_stance("force_eager"))
+                attention = torch.backends.mha
                 self._undo.callback(
                     attention.set_fastpath_enabled, attention.get_fastpath_enabled()
                 )
                 attention.set_fastpath_enabled(False)
+                # By default some optimizers would use other formulas on a GPU than on a CPU.
+                devices = "torch.optim.optimizer._get_foreach_kernels_supported_devices"
+                self._undo.enter_context(mock.patch(devices, list))
             self._count += 1
 
     def release(self) -> None:
@@ -49,8 +53,8 @@ class reproducible(_DecoratorContextManager):
     for the thread that opens it. While it is open, `torch.compile` runs eagerly.
 
     Args:
-        allow: Operations to let through unchecked, with their gradients, by the names that a
-            refusal gives. An inner scope allows these and what the outer one does.
+        allow: Operations to let through unchecked, by the names that a refusal gives. A name
+            covers its `_backward` operations. An inner scope also allows what the outer one does.
 
     Example:
         >>> import torch, samebits.torch

@@ -35,10 +35,11 @@ def _probabilities(x: Tensor, target: Tensor, *_: Any) -> None:
         _require((own >= 0) & (own <= 1), "all elements of input and target between 0 and 1")
 
 
-@precondition("nll_loss2d_forward")
-def _labels_of_pixels(x: Tensor, labels: Tensor, *_: Any) -> None:
-    shape = [len(x), *x.shape[2:]]
-    _require(list(labels.shape) == shape, f"a target of shape {shape}, not {list(labels.shape)}")
+@precondition("nll_loss_forward nll_loss2d_forward")
+def _labels(x: Tensor, labels: Tensor, *_: Any) -> None:
+    _require(labels.dtype is torch.int64, f"a target of dtype torch.int64, not {labels.dtype}")
+    shape, given = [len(x), *x.shape[2:]], list(labels.shape)
+    _require(x.ndim == 1 or given == shape, f"a target of shape {shape}, not {given}")
 
 
 @precondition("ctc_loss")

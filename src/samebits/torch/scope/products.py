@@ -12,20 +12,26 @@ from torch import Tensor
 from samebits.functions import pointwise as f
 from samebits.functions.convolution import CONV, conv, geometry
 from samebits.functions.products import linear, matmul
-from samebits.functions.qr import qr
-from samebits.torch.scope.operands import FLOATS, each, is_integral, laid_out_like, per_axis, wide
+from samebits.torch.scope.operands import each, is_integral, laid_out_like, per_axis, wide
 from samebits.torch.scope.tables import KERNELS, STOCK, composed, kernel, layer
+
+
+def _meet(a: Tensor, b: Tensor, axis: int = -2) -> bool:
+    """If not, torch's kernel is exact or raises its own error."""
+    if is_integral(a.dtype) or a.dtype is not b.dtype or not (a.ndim and b.ndim):
+        return False
+    return a.shape[-1] == b.shape[max(axis, -b.ndim)]
 
 
 @layer("matmul")
 def _matmul(a: Tensor, b: Tensor) -> Any:
-    return matmul(a, b) if a.dtype in FLOATS else STOCK
+    return matmul(a, b) if _meet(a, b) else STOCK
 
 
 @layer("linear")
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     is_usual = weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1])
-    return linear(x, weight, bias) if is_usual and x.dtype in FLOATS else STOCK
+    return linear(x, weight, bias) if is_usual and _meet(x, weight, -1) else STOCK
 
 
 @layer("einsum")
@@ -36,9 +42,8 @@ def _einsum(equation: str, operands: list[Tensor], *, path: Any = None) -> Any:
 
 def _register_product(name: str, with_addend: str | None, *ranks: int) -> None:
     def fits(a: Tensor, b: Tensor) -> bool:
-        """If not, torch's kernel is exact or raises its own error."""
         is_batch_same = a.ndim < 3 or a.shape[0] == b.shape[0]
-        return not is_integral(a.dtype) and (a.ndim, b.ndim) == ranks and is_batch_same
+        return _meet(a, b) and (a.ndim, b.ndim) == ranks and is_batch_same
 
     def product(a: Tensor, b: Tensor, dtype: torch.dtype | None = None) -> Any:
         return matmul(a, b, dtype=dtype) if fits(a, b) else STOCK
@@ -88,14 +93,6 @@ def _grouped(
         elif span.start < span.stop:
             result[:, span] = matmul(a[i], b[:, span], dtype=dtype)
     return result
-
-
-@kernel("linalg_qr")
-def _qr(a: Tensor, mode: str = "reduced") -> Any:
-    if a.ndim < 2 or is_integral(a.dtype) or mode not in ("reduced", "complete", "r"):
-        return STOCK
-    q, r = qr(a.to(wide(a.dtype)), a.shape[-2] if mode == "complete" else min(a.shape[-2:]))
-    return a.new_empty(0) if mode == "r" else q.to(a.dtype), r.to(a.dtype)
 
 
 @layer("convolution _convolution")

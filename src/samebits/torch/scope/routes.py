@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from samebits.arrays.torch_modes import count_writes
 from samebits.torch.scope import (  # noqa: F401  (They fill the tables.)
+    algebra,
     collectives,
     draws,
     indexing,
