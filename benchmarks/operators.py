@@ -36,7 +36,7 @@ RANDOM = re.compile(
     r"dropout|^rand|normal|uniform|bernoulli|multinomial|cauchy|exponential$|geometric"
     r"|rrelu|fractional|multi_head"
 )
-ROUGH = ["nn.functional.ctc_loss"]
+ROUGH = ["nn.functional.ctc_loss", "native_layer_norm"]
 """Torch's float32 gradient is further from the truth than the tolerance, so float64 judges."""
 
 

@@ -64,6 +64,13 @@ def _bags(table: Tensor, indices: Tensor, starts: Tensor, *_: Any) -> None:
     _require(ends.diff() >= 0, "offsets that rise, up to the number of indices")
 
 
+@precondition("bilinear")
+def _bilinear(a: Tensor, b: Tensor, weight: Tensor, *_: Any) -> None:
+    _require(a.shape[:-1] == b.shape[:-1], "two inputs with one batch shape")
+    widths = a.shape[-1], b.shape[-1]
+    _require(weight.shape[1:] == widths, f"a weight whose last axes are {list(widths)}")
+
+
 @precondition("cdist")
 def _cdist(a: Tensor, b: Tensor, order: float = 2, *_: Any) -> None:
     _require(min(a.ndim, b.ndim) > 1 and a.shape[-1] == b.shape[-1], "rows of one width")

@@ -34,6 +34,13 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     return linear(x, weight, bias) if is_usual and _meet(x, weight, -1) else STOCK
 
 
+@layer("bilinear")
+def _bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    with torch.autocast(a.device.type, enabled=False):
+        pairs = (a[..., None] * b[..., None, :]).flatten(-2)
+        return torch.nn.functional.linear(pairs, weight.flatten(1), bias)
+
+
 @layer("einsum")
 def _einsum(equation: str, operands: list[Tensor], *, path: Any = None) -> Any:
     """From left to right. Torch's `path` depends on whether opt_einsum is installed."""

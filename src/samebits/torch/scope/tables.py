@@ -106,7 +106,7 @@ EXACT = _names(_MAKING + _MOVING + _COMPARING + _ROUNDING_NOTHING + _SENDING)
 MADE_OF_OTHERS = _names("""
     rand randn rand_like randn_like randint randint_like bernoulli uniform normal_functional
     exponential cauchy log_normal geometric random hann_window hamming_window bartlett_window
-    blackman_window allclose _trilinear
+    blackman_window allclose
     torch_nn::_linear_cross_entropy_batch_chunked
     torch_nn::_linear_cross_entropy_batch_chunked_no_reduction
     transformers::grouped_mm_fallback transformers::grouped_mm_fallback_backward
