@@ -17,6 +17,7 @@ plugins:
             show_source: false
 nav:
   - A tour: index.md
+  - Any PyTorch script: reproducible.md
   - Choosing a recipe: recipes.md
   - Parts:
       - Optimizers: optimizers.md
@@ -42,6 +43,7 @@ nav:
       - A fine-tune: finetune.md
   - Reference:
       - The arithmetic: arithmetic.md
+      - Operations in the scope: operations.md
       - Glossary: glossary.md
       - API: api.md
       - Architecture: architecture.md

@@ -437,6 +437,7 @@ CORNERS = [
     lambda: F.dropout(LAST * 0),
     lambda: F.conv2d(randn(*IMAGE), LAST[:, :, :2, :2].clone()),
     lambda: with_gradients(nn.MaxPool2d(2), LAST),
+    lambda: with_gradients(nn.MaxPool2d(3, 2), randn(5, 600, 600)),
     lambda: F.scaled_dot_product_attention(*[LAST[..., :3].transpose(1, 2)] * 2, randn(3, 9, 4, 2)),
 ]
 

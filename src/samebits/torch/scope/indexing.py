@@ -17,6 +17,8 @@ from samebits.torch.scope.tables import KERNELS, STOCK, Unsupported, kernel
 
 aten = torch.ops.aten
 _REDUCTIONS = "prod", "mean", "amax", "amin"
+_BLOCK = 1 << 20
+"""A pool's gradient goes by blocks of about so many elements, which bounds the working memory."""
 
 
 def _places(indices: Sequence[Tensor], lengths: Sequence[int], wraps: bool = False) -> Tensor:
@@ -180,10 +182,12 @@ def _put(x: Tensor, index: Tensor, values: Tensor, adds: bool = False) -> Any:
 def _register_pool_gradients(rank: int) -> None:
     def gradient(grad: Tensor, x: Tensor, *rest: Any) -> Any:
         """The last argument has, for each window, the place of its largest element in a plane."""
-        planes, size = x.shape[:-rank], math.prod(x.shape[-rank:])
-        starts = torch.arange(math.prod(planes), device=x.device).view(*planes, *[1] * rank) * size
-        sums = summed_rows(grad[..., None], rest[-1] + starts, x.numel(), grad.dtype)
-        return laid_out_like(x, sums.view(x.shape))
+        size, result = math.prod(x.shape[-rank:]), grad.new_empty(x.shape)
+        planes = (y.flatten(-rank).flatten(0, -2) for y in (result, grad, rest[-1]))
+        for out, own, places in zip(*(y.split(1 + _BLOCK // size) for y in planes), strict=True):
+            places = places + torch.arange(len(own), device=x.device)[:, None] * size
+            out.copy_(summed_rows(own[..., None], places, out.numel(), grad.dtype).view(out.shape))
+        return laid_out_like(x, result)
 
     for name in ("max_pool{}d_with_indices", "adaptive_max_pool{}d", "fractional_max_pool{}d"):
         KERNELS[f"{name.format(rank)}_backward"] = gradient
