@@ -7,6 +7,8 @@ import os
 import pathlib
 import runpy
 import sys
+import threading
+import time
 
 import torch
 import torch.distributed as dist
@@ -159,10 +161,20 @@ def stock_fit(model, ranks):
 
 @samebits.torch.reproducible()
 def in_scope(rank, world, mesh):
-    total, part = terms(rank), torch.empty(600 // world)
-    dist.all_reduce(total, async_op=True).wait()
-    dist.reduce_scatter_tensor(part, terms(rank))
-    assert torch.equal(part, total.chunk(world)[rank])
+    total, rooted, parts = terms(rank), terms(rank), torch.empty(3, 600 // world)
+    dist.all_reduce(total, async_op=True).wait(datetime.timedelta(minutes=1))
+    dist.reduce(rooted, 1)
+    assert torch.equal(rooted, total if rank == 1 else terms(rank))
+    dist.reduce_scatter_tensor(parts[0], terms(rank))
+    dist.reduce_scatter(parts[1], list(terms(rank).chunk(world)))
+    partial = DTensor.from_local(terms(rank), mesh, [Partial()])
+    parts[2] = partial.redistribute(mesh, [Shard(0)]).to_local()
+    assert (parts == total.chunk(world)[rank]).all()
+    dist.all_reduce(flags := torch.tensor([1 << rank]), dist.ReduceOp.BOR)
+    assert flags == 2**world - 1
+    time.sleep(0.2 * rank)  # A callback of the first rank would be left to gloo's thread.
+    future = dist.all_gather(list(torch.empty(world, 600)), total, async_op=True).get_future()
+    assert future.then(lambda _: threading.get_ident()).wait() == threading.get_ident()
     ddp = torch.nn.parallel.DistributedDataParallel(network().float())
     models = ddp, fully_shard(network().float(), mesh=mesh)
     return [sb.digest(total), *(stock_fit(model, [rank]) for model in models)]

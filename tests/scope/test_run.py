@@ -70,11 +70,21 @@ def test_with_torchrun_each_rank_is_covered_and_has_its_record(tmp_path, is_outs
 
 def test_a_child_is_covered_and_the_users_own_start_up_file_runs(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("print('started')")
-    child = "import subprocess, sys; subprocess.run([sys.executable, 'script.py', 'rank'])"
-    (tmp_path / "parent.py").write_text(child)
+    (tmp_path / "link").symlink_to(sys.prefix)
+    child = [str(tmp_path / "link/bin/python"), "script.py", "rank"]
+    (tmp_path / "parent.py").write_text(f"import subprocess; subprocess.run({child})")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), os.pathsep)
     monkeypatch.setenv("PYTHONUNBUFFERED", "1")
     assert run(tmp_path / "parent.py").stdout.split() == ["started"] * 3 + [OURS]
+
+
+@pytest.mark.full
+def test_pythons_flags_and_the_record_outlast_an_exec(tmp_path):
+    again = [sys.executable, "script.py", "rank"]
+    (tmp_path / "first.py").write_text(f"import os; assert 0; os.execv({again[0]!r}, {again})")
+    done = python("-O", "-m", "samebits", "run", f"--record={tmp_path}/run", tmp_path / "first.py")
+    assert done.stdout.split() == [OURS]
+    assert next(records.read(tmp_path / "run")).name == "randn"
 
 
 @pytest.mark.parametrize(

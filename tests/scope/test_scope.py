@@ -1,5 +1,6 @@
 """Opening and closing the scope, its refusals, and torch's other machinery within it."""
 
+import concurrent.futures
 import contextlib
 import copy
 import functools
@@ -164,6 +165,7 @@ def test_bad_uses_name_their_cause():
         lambda x: (y := x.clone(), y[0].exp_())[0],
         lambda x: (x @ x.T).T,
         lambda x: x[[0, 0, 1]],
+        lambda x: torch._foreach_sin([x, x])[1],
         lambda x: x.expand(3, 8, 64),
         lambda x: torch.cat([x, x]).split(3)[1],
         lambda x: checkpoint(F.dropout, x, use_reentrant=True),
@@ -186,9 +188,24 @@ def test_a_backward_pass_outside_the_scope_is_an_error(work):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_from_outside_is_not_recomputed_within(reentrant):
-    y = checkpoint(network(), X.clone().requires_grad_(), use_reentrant=reentrant)
-    with pytest.raises(RuntimeError, match="built outside"), reproducible():
+    y = checkpoint(F.dropout, X.clone().requires_grad_(), use_reentrant=reentrant)
+    assert reproducible()(is_in_scope)()
+    with pytest.raises(RuntimeError, match=r"built outside|different metadata"), reproducible():
         y.sum().backward()
+
+
+def test_a_graph_may_begin_outside_or_in_another_thread():
+    x = X.clone().requires_grad_()
+    doubled = x * 2
+
+    @reproducible()
+    def forward():
+        return checkpoint(torch.square, doubled, use_reentrant=True)
+
+    with reproducible(), concurrent.futures.ThreadPoolExecutor(1) as pool:
+        (slope,) = torch.autograd.grad(doubled.square().sum(), x, create_graph=True)
+        pool.submit(forward).result().sum().backward()
+    assert_same_bits([slope, x.grad], [8 * X] * 2)
 
 
 @pytest.mark.parametrize("scope", [reproducible, lambda: samebits.torch.record(os.devnull)])

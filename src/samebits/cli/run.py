@@ -12,8 +12,6 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from samebits.checkpoint import records
-
 SETTINGS = {"allow_interspersed_args": False}
 """Whatever follows the script is the script's."""
 
@@ -43,15 +41,16 @@ def run(
         _stop('PyTorch is not installed. Install it with `pip install "samebits[torch]"`.')
     if not (is_module or os.path.exists(command[0])):
         _stop(f"There is no file {command[0]!r}. {_remedy(command[0])}")
-    if record and record.is_file() and not records.may_be_overwritten(record):
-        _stop(f"--record would overwrite {record}, which is no record. Give it a file of its own.")
     names = [name.strip() for given in allow or [] for name in given.split(",")]
-    settings = sys.prefix, stock, names, record and str(record.absolute())
+    settings = os.path.realpath(sys.prefix), stock, names, record and str(record.absolute())
     folders = str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     os.environ["SAMEBITS_RUN"] = json.dumps(settings)
-    is_unbuffered = getattr(sys.stdout, "write_through", False)
-    python = [sys.executable, *["-u"] * is_unbuffered, "-m" if is_module else "--", *command]
+    os.environ.pop("SAMEBITS_RECORDING", None)
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    flags = [flag for flag in flags if flag not in ("-E", "-I", "-S")]  # They skip the start-up.
+    flags += ["-u"] * getattr(sys.stdout, "write_through", False)
+    python = [sys.executable, *flags, "-m" if is_module else "--", *command]
     if os.name == "nt":  # There exec does not wait.
         raise typer.Exit(subprocess.call(python))
     os.execv(sys.executable, python)

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import json
 import os
 import sys
 import threading
 from pathlib import Path
 from typing import Any
 
+from samebits.checkpoint.records import may_be_overwritten
 from samebits.torch.recording import record
 from samebits.torch.scope import reproducible
 
-_RECORDED = "SAMEBITS_RECORDED_RANK"
+_RECORDING = "SAMEBITS_RECORDING"
+"""Names the nearest process above this one that records."""
 
 
 def cover(is_stock: bool, allow: list[str], record_to: str | None) -> None:
@@ -39,12 +42,15 @@ def _hold(context: contextlib.AbstractContextManager[Any]) -> None:
 
 def _claim(path: Path) -> Path | None:
     """The file of this process, if it is the first of its rank and no worker of a pool."""
-    rank, above = (
-        os.environ.get("RANK", os.environ.get("LOCAL_RANK", "-")),
-        os.environ.get(_RECORDED),
-    )
-    if rank == above or sys.argv[0] == "-c":
+    rank = os.environ.get("RANK", os.environ.get("LOCAL_RANK"))
+    process, its_rank, its_path = json.loads(os.environ.get(_RECORDING, "[null, null, null]"))
+    if process == os.getpid():  # The script has started itself again.
+        return Path(its_path)
+    if process and (rank in (None, its_rank) or sys.argv[0] == "-c"):
         return None
-    os.environ[_RECORDED] = rank
-    is_alone = rank == "-" or os.environ.get("WORLD_SIZE", "1") == "1"
-    return path if is_alone and above is None else path.with_stem(f"{path.stem}.{rank}")
+    if rank and (process or os.environ.get("WORLD_SIZE", "1") != "1"):
+        path = path.with_stem(f"{path.stem}.{rank}")
+    if path.is_file() and not may_be_overwritten(path):
+        raise ValueError(f"--record would overwrite {path}, which is no record. Name another file.")
+    os.environ[_RECORDING] = json.dumps([os.getpid(), rank, str(path)])
+    return path

@@ -8,7 +8,7 @@ import traceback
 
 sys.path[:] = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
 prefix, *settings = json.loads(os.environ.get("SAMEBITS_RUN", "[null]"))
-if prefix == sys.prefix:  # Another installation of Python may have neither torch nor samebits.
+if prefix == os.path.realpath(sys.prefix):  # Another Python may have neither torch nor samebits.
     try:
         from samebits.torch.process import cover
 

@@ -52,8 +52,8 @@ def _solve(
     if upper:
         return _solve(a.flip(-2, -1), b.flip(-2), upper=False, unitriangular=unitriangular).flip(-2)
     whole = b.expand(*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), -1, -1)
-    both = (x.to(wide(b.dtype)) for x in (a, whole))
-    return triangular.solve_lower(*both, has_unit_diagonal=unitriangular).to(b.dtype)
+    both = (x.to(wide(a.dtype)) for x in (a, whole))
+    return triangular.solve_lower(*both, has_unit_diagonal=unitriangular).to(a.dtype)
 
 
 @kernel("_fft_c2c")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import collections
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -14,24 +12,14 @@ from torch._ops import OpOverload
 
 _OVERLAPPING = "expand", "unfold", "as_strided"
 """The views whose gradients are sums."""
-_next_node = torch._C._autograd._get_sequence_nr
-
-
-class _Thread(threading.local):
-    closed_at = 0
-    """The number of the first node that autograd made after this thread's last scope."""
-
-
-_THREAD = _Thread()
 
 
 class Guard:
     """That of an outermost scope. `is_open` tells whether any scope is open when it is called."""
 
     def __init__(self, is_open: Callable[[], object]) -> None:
-        self._outside = range(_THREAD.closed_at, _next_node())
-        self._results: collections.deque[Callable[[], Any]] = collections.deque(maxlen=64)
-        """The latest. Autograd gives them their nodes only after we have seen them."""
+        self._results: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        """Autograd gives them their nodes only after we have seen them."""
 
         def require_scope(grads: object) -> None:
             if not is_open():
@@ -50,32 +38,37 @@ class Guard:
             if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
                 return
         elif torch._C._any_requires_grad(*args) and (not op.is_view or op._opname in _OVERLAPPING):
-            self._hook_results()
-            self._refuse_recomputing()
+            self.hook_results()
+            _refuse_a_checkpoint_from_outside()
         else:
             return
-        first = result[0] if isinstance(result, tuple | list) and result else result
-        if isinstance(first, Tensor):
-            self._results.append(weakref.ref(first))
+        for x in result if isinstance(result, tuple | list) else [result]:
+            if isinstance(x, Tensor):
+                self._results[id(x)] = x
 
-    def close(self) -> None:
-        """Call it when the scope has ended."""
-        self._hook_results()
-        _THREAD.closed_at = _next_node()
+    def hook_results(self) -> None:
+        """Call it also when the scope has ended."""
+        results = [x for x in self._results.values() if x.requires_grad]
+        self._results.clear()
+        for x in results:
+            for own in (x, x._base if x._version else None):  # A write to a view is the base's.
+                node: Any = None if own is None else own.grad_fn
+                if node:
+                    node.register_prehook(self._hook)
+                    if _is_checkpoint(node):
+                        node.metadata["samebits"] = True
 
-    def _hook_results(self) -> None:
-        while self._results:
-            if (x := self._results.pop()()) is not None and x.requires_grad:
-                # A write to a view puts its node on the base.
-                for own in (x, x._base if x._version else None):
-                    if own is not None and (node := own.grad_fn):
-                        node.register_prehook(self._hook)
 
-    def _refuse_recomputing(self) -> None:
-        node = torch._C._current_autograd_node()
-        if node and node._sequence_nr() in self._outside:
-            raise RuntimeError(
-                "This graph was built outside samebits.torch.reproducible(), but its backward pass "
-                "runs within, where a checkpoint would be recomputed with other numbers. Run the "
-                "forward pass within the scope too."
-            )
+def _is_checkpoint(node: Any) -> bool:
+    """A reentrant one. For the other kind, torch sees that dropout has saved other tensors."""
+    return type(node).__name__ == "CheckpointFunctionBackward"
+
+
+def _refuse_a_checkpoint_from_outside() -> None:
+    node: Any = torch._C._current_autograd_node()
+    if _is_checkpoint(node) and "samebits" not in node.metadata:
+        raise RuntimeError(
+            "This checkpoint was built outside samebits.torch.reproducible(), but its backward "
+            "pass runs within, where it would be recomputed with other random numbers. Run the "
+            "forward pass within the scope too."
+        )

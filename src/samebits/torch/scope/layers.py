@@ -139,7 +139,8 @@ def _embedding_bag(
     indices, count = indices.flatten(), len(starts) - has_end
     places = torch.arange(len(indices), device=indices.device)
     bags = torch.searchsorted(starts.long(), places, right=True) - 1
-    kept = bags < count if padding is None else (bags < count) & (indices != padding % len(table))
+    kept = (bags >= 0) & (bags < count)
+    kept = kept if padding is None else kept & (indices != padding % len(table))
     rows, bags = torch.embedding(table, indices[kept], -1, by_frequency), bags[kept]
     rows = rows if weights is None else rows * weights.flatten()[kept, None]
     owners, how = bags[:, None].expand_as(rows), ("sum", "mean", "amax")[mode]

@@ -25,9 +25,6 @@ def _cross_entropy(
     ignored: int = -100,
     smoothing: float = 0.0,
 ) -> Any:
-    if labels.dtype is torch.uint8:
-        rest = weight, reduction, ignored, smoothing
-        return torch.ops.aten.cross_entropy_loss(logits, labels.long(), *rest)
     is_usual = logits.dtype in FLOATS and labels.dtype is torch.int64 and abs(ignored) < 2**31
     if (
         weight is not None
@@ -47,6 +44,15 @@ def _cross_entropy(
         raise IndexError(str(error)) from None
     # In torch, the mean of no rows is NaN.
     return (loss / (labels != ignored).sum() if reduction == _MEAN else loss).to(logits.dtype)
+
+
+@layer("nll_loss_nd")
+def _nll(x: Tensor, labels: Tensor, *rest: Any) -> Any:
+    """Two forms of labels that torch's kernel takes, and its decomposition does not."""
+    if labels.dtype is torch.uint8:
+        return torch.ops.aten.nll_loss_nd(x, labels.long(), *rest)
+    is_single = x.ndim == 1 and labels.shape == (1,)
+    return torch.ops.aten.nll_loss_nd(x, labels[0], *rest) if is_single else STOCK
 
 
 @layer("ctc_loss")
@@ -105,9 +111,15 @@ def _cdist(a: Tensor, b: Tensor, order: float = 2.0, how: int | None = None) -> 
     if order != 2 or how == 2 or (not how and a.dtype is torch.float64):
         return torch.linalg.vector_norm(a[..., None, :] - b[..., None, :, :], order, -1)
     x, y = a.double(), b.double()
-    xx, yy = ((z[..., None, :] @ z[..., None])[..., 0] for z in (x, y))
-    squares = xx + yy.mT - 2 * (x @ y.mT)  # For two equal rows, its three chains are equal.
-    return squares.masked_fill(squares <= 0, 1).sqrt().masked_fill(squares <= 0, 0).to(a.dtype)
+    sizes = x.square().sum(-1)[..., None] + y.square().sum(-1)[..., None, :]
+    squares = sizes - 2 * (x @ y.mT)
+    is_cancelled = ~(squares > sizes * 2**-20)  # These pairs go by their differences.
+    *batch, i, j = is_cancelled.nonzero(as_tuple=True)
+    x, y = (z.expand(*squares.shape[:-2], -1, -1) for z in (x, y))
+    close = torch.linalg.vector_norm(x[*batch, i] - y[*batch, j], dim=-1)
+    return (
+        squares.masked_fill(is_cancelled, 1).sqrt().masked_scatter(is_cancelled, close).to(a.dtype)
+    )
 
 
 @layer("pdist")

@@ -101,7 +101,7 @@ def pop() -> None:
     _replace(scope, scope.outer)
     torch._C._set_graph_executor_optimize(scope.was_optimizing)
     if not scope.outer:
-        scope.guard.close()
+        scope.guard.hook_results()
 
 
 def _layer(op: OpOverload, handler: Handler) -> Callable[..., Any]:

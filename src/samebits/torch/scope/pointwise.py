@@ -152,7 +152,10 @@ KERNELS["copysign"] = lambda x, sign: x.copysign(_signed(sign))
 @composed("ldexp")
 def _ldexp(x: Tensor, exponent: Tensor) -> Any:
     dtype = promoted((x, exponent), to_float=True)
-    return (x.double() * exponent.double().exp2()).to(wide(dtype)).to(dtype)
+    whole = exponent.double().clamp(-2200, 2200)
+    third = (whole.detach() / 3).trunc()  # The power itself may overflow.
+    y = x.double() * third.exp2() * third.exp2() * (whole - 2 * third).exp2()
+    return y.to(wide(dtype)).to(dtype)
 
 
 COMPOSED["fmax"] = lambda a, b: torch.where((a >= b) | b.isnan(), a, b)
