@@ -108,7 +108,7 @@ def packed(layer, x):
 
 def twice(layer, x):
     """The running statistics change between the first pass and its gradient."""
-    return layer(x) + layer(x.flip(-1)[1:]).sum() + layer.running_var.sum().to(x.dtype)
+    return layer(x) + layer(x.roll(1, 0) * 2) + layer.running_var.sum().to(x.dtype)
 
 
 def last(layer, x):
@@ -343,11 +343,12 @@ def test_stock_optimizers(name, options):
 
     with reproducible():
         found = run(**options)
-        plain = run(**{k: x for k, x in options.items() if k not in ("fused", "foreach")})
-    if "fused" in options or name == "AdamW":
-        assert_same_bits(found, plain)
-    moved = (run(**options) - randn(5, 33)).norm()
-    assert (found - run(**options)).norm() < (0.05 if name == "Muon" else 1e-3) * moved
+        if "fused" in options or name == "AdamW":
+            plain = {k: x for k, x in options.items() if k not in ("fused", "foreach")}
+            assert_same_bits(found, run(**plain))
+    stock = run(**options)
+    moved = (stock - randn(5, 33)).norm()
+    assert (found - stock).norm() < (0.05 if name == "Muon" else 1e-3) * moved
 
 
 @pytest.mark.parametrize("foreach", [False, True])

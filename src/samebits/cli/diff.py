@@ -55,10 +55,8 @@ _KERNELS = {
     (True, True): "Both used torch's own kernel, outside the scope or by allow.",
     (True, False): "A used torch's own kernel, and B did not.",
     (False, True): "B used torch's own kernel, and A did not.",
-    (
-        False,
-        False,
-    ): "Both ran under samebits. With one version of torch, that is a fault to report.",
+    (False, False): "Both ran under samebits. With one version of torch, that is a fault "
+    "to report.",
 }
 
 

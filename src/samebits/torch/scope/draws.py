@@ -16,6 +16,7 @@ from samebits.arrays.torch_modes import is_transformed, unwatched
 from samebits.autodiff.function import Function
 from samebits.functions import draws
 from samebits.torch.scope.operands import FLOATS, Pointwise, operand, wide
+from samebits.torch.scope.preconditions import require
 from samebits.torch.scope.tables import KERNELS, STOCK, Unsupported, composed, kernel, layer
 
 
@@ -41,17 +42,12 @@ def _drawn(
     return function.along(None, arrays, flags, dtype)
 
 
-def _require(holds: Any, what: str) -> None:
-    if not (holds.all() if isinstance(holds, Tensor) else holds):
-        raise RuntimeError(f"A random draw needs {what}.")
-
-
 def _register(
     name: str, function: Function, defaults: Sequence[float], holds: Callable[..., Any], what: str
 ) -> None:
     def fill(x: Tensor, *given: Any, generator: Any = None) -> Any:
         given = (*given, *defaults[len(given) :])
-        _require(holds(*given), f"{what} for {name}")
+        require(holds(*given), what)
         if name not in ("bernoulli_", "geometric_"):
             wide(x.dtype)
         flags = {"of": dtypes.name_of(x.dtype)} if name == "uniform_" else {}
@@ -133,10 +129,10 @@ def _multinomial(
     weights: Tensor, count: int, replaces: bool = False, *, generator: Any = None
 ) -> Any:
     x = weights.to(wide(weights.dtype))
-    _require(x.ndim in (1, 2) and count > 0 and x.shape[-1], "one or two axes, and a sample")
-    _require(replaces or count <= x.shape[-1], "no more samples than categories")
-    _require((x >= 0) & (x < math.inf), "probabilities without inf, nan or an element < 0")
-    _require(x.amax(-1) > 0, "a sum of probabilities above 0")
+    require(x.ndim in (1, 2) and count > 0 and x.shape[-1], "one or two axes, and a sample")
+    require(replaces or count <= x.shape[-1], "no more samples than categories")
+    require((x >= 0) & (x < math.inf), "probabilities without inf, nan or an element < 0")
+    require(x.amax(-1) > 0, "a sum of probabilities above 0")
     x = x / x.amax(-1, keepdim=True)
     if count == 1 or not replaces:  # A race, in which each category's time is exponential.
         return (x / torch.empty_like(x).exponential_(generator=generator)).topk(count).indices

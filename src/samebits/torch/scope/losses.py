@@ -26,11 +26,8 @@ def _cross_entropy(
     smoothing: float = 0.0,
 ) -> Any:
     is_usual = logits.dtype in FLOATS and labels.dtype is torch.int64 and abs(ignored) < 2**31
-    if (
-        weight is not None
-        or not is_usual
-        or labels.shape != logits.shape[:-1][:1] + logits.shape[2:]
-    ):
+    but_classes = logits.shape[:1] + logits.shape[2:] if logits.ndim > 1 else ()
+    if weight is not None or not is_usual or labels.shape != but_classes:
         return STOCK
     try:
         loss = cross_entropy(

@@ -66,14 +66,20 @@ def _multiply(a: Any, b: Any) -> Any:
 def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
     if rounding_mode == "floor":
         return KERNELS["floor_divide"](a, b)
+    dtype = promoted((a, b))
     if rounding_mode is not None:
-        is_inexact = rounding_mode == "trunc" and not is_integral(promoted((a, b)))
+        is_inexact = rounding_mode == "trunc" and not is_integral(dtype)
         return each(f.divide, a, b).result().trunc() if is_inexact else STOCK
-    if promoted((a, b)).is_complex and not torch.as_tensor(b).is_complex():
+    if dtype.is_complex and not torch.as_tensor(b).is_complex():
         return torch.complex(*(each(f.divide, part, b).result() for part in (a.real, a.imag)))
     # A GPU multiplies by the reciprocal of a divisor that is a number or lies on the CPU.
-    is_plain = isinstance(b, Tensor) and b.ndim and not promoted((a, b)).is_complex
+    is_plain = isinstance(b, Tensor) and b.ndim and not dtype.is_complex
     return STOCK if is_plain and _rounds_once(a, b) else each(f.divide, a, b, to_float=True)
+
+
+def _narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """From float64, by way of the compute dtype."""
+    return x.to(wide(dtype)).to(dtype)
 
 
 def _with_rest(function: Handler, a: Any, b: Any) -> Any:
@@ -85,7 +91,7 @@ def _with_rest(function: Handler, a: Any, b: Any) -> Any:
     # Torch's vector kernel fails where the quotient overflows, so divide by multiples first.
     for divisor in (y * step * step, y * step, y) if dtype is torch.float64 else [y]:
         rest = torch.fmod(rest, divisor)
-    return function(x, y, rest).to(wide(dtype)).to(dtype)
+    return _narrowed(function(x, y, rest), dtype)
 
 
 KERNELS["fmod"] = functools.partial(_with_rest, lambda x, y, rest: rest)
@@ -155,7 +161,7 @@ def _ldexp(x: Tensor, exponent: Tensor) -> Any:
     whole = exponent.double().clamp(-2200, 2200)
     third = (whole.detach() / 3).trunc()  # The power itself may overflow.
     y = x.double() * third.exp2() * third.exp2() * (whole - 2 * third).exp2()
-    return y.to(wide(dtype)).to(dtype)
+    return _narrowed(y, dtype)
 
 
 COMPOSED["fmax"] = lambda a, b: torch.where((a >= b) | b.isnan(), a, b)
@@ -181,7 +187,7 @@ def _silu_backward(grad: Tensor, x: Tensor) -> Any:
 
 def _in_the_widest(function: Function, x: Tensor) -> Any:
     """For functions that lose digits near their zeros."""
-    return function(x.double()).to(wide(dtype := promoted([x], to_float=True))).to(dtype)
+    return _narrowed(function(x.double()), promoted([x], to_float=True))
 
 
 for _name in ("lgamma", "digamma"):
