@@ -170,11 +170,18 @@ def in_scope(rank, world, mesh):
     partial = DTensor.from_local(terms(rank), mesh, [Partial()])
     parts[2] = partial.redistribute(mesh, [Shard(0)]).to_local()
     assert (parts == total.chunk(world)[rank]).all()
+    columns = torch.stack([terms(rank)] * 2, 1)
+    dist.all_reduce(columns[:, 0])
+    assert torch.equal(columns, torch.stack([total, terms(rank)], 1))
+    dist.group.WORLD.allreduce_coalesced([tied := terms(rank), tied]).wait()
+    assert torch.equal(tied, total)
     dist.all_reduce(flags := torch.tensor([1 << rank]), dist.ReduceOp.BOR)
     assert flags == 2**world - 1
-    time.sleep(0.2 * rank)  # A callback of the first rank would be left to gloo's thread.
-    future = dist.all_gather(list(torch.empty(world, 600)), total, async_op=True).get_future()
-    assert future.then(lambda _: threading.get_ident()).wait() == threading.get_ident()
+    gather = functools.partial(dist.all_gather, list(torch.empty(world, 600)), total)
+    for collective in gather, dist.barrier:
+        time.sleep(0.2 * rank)  # A callback of the first rank would be left to gloo's thread.
+        future = collective(async_op=True).get_future()
+        assert future.then(lambda _: threading.get_ident()).wait() == threading.get_ident()
     ddp = torch.nn.parallel.DistributedDataParallel(network().float())
     models = ddp, fully_shard(network().float(), mesh=mesh)
     return [sb.digest(total), *(stock_fit(model, [rank]) for model in models)]

@@ -477,6 +477,8 @@ def test_a_distance_does_not_depend_on_the_batch():
     with reproducible():
         assert_same_bits(torch.cdist(x, x)[:5, :3], torch.cdist(x[:5], x[:3]))
         assert not torch.cdist(x, x).diagonal().any()
+        close = torch.stack([x, x * 1e-4 + 100]).repeat(1, 3, 1)  # More pairs than a block has.
+        assert_same_bits(torch.vmap(torch.cdist)(close, close), torch.cdist(close, close))
 
 
 @pytest.mark.parametrize("arguments", some(["--samples=1 nn.*", "*"], ["--samples=1 nn.*"]))

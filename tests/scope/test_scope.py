@@ -167,6 +167,8 @@ def test_bad_uses_name_their_cause():
         lambda x: x[[0, 0, 1]],
         lambda x: torch._foreach_sin([x, x])[1],
         lambda x: x.expand(3, 8, 64),
+        lambda x: x.expand(3, 8, 64).mT,
+        lambda x: checkpoint(lambda y: F.dropout(y).view(-1), x, use_reentrant=True).view(4, -1),
         lambda x: torch.cat([x, x]).split(3)[1],
         lambda x: checkpoint(F.dropout, x, use_reentrant=True),
         lambda x: checkpoint(F.dropout, x, use_reentrant=False),
@@ -187,11 +189,22 @@ def test_a_backward_pass_outside_the_scope_is_an_error(work):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpoint_from_outside_is_not_recomputed_within(reentrant):
-    y = checkpoint(F.dropout, X.clone().requires_grad_(), use_reentrant=reentrant)
+@pytest.mark.parametrize("drop", [F.dropout, F.dropout1d, lambda x: x * torch.rand_like(x)])
+def test_a_checkpoint_from_outside_is_not_recomputed_within(drop, reentrant):
+    torch.manual_seed(8675)  # No scope has drawn from it.
+    y = checkpoint(drop, X.clone().requires_grad_(), use_reentrant=reentrant)
     assert reproducible()(is_in_scope)()
-    with pytest.raises(RuntimeError, match=r"built outside|different metadata"), reproducible():
+    with pytest.raises(RuntimeError, match="built outside"), reproducible():
         y.sum().backward()
+
+
+@reproducible()
+def test_a_checkpoint_may_return_a_view():
+    x = torch.ones(8, requires_grad=True)
+    y = checkpoint(lambda x: F.dropout(x).view(2, 4), x, use_reentrant=True).flatten()
+    y.sum().backward()
+    assert y.any()
+    assert_same_bits(x.grad, y)
 
 
 def test_a_graph_may_begin_outside_or_in_another_thread():

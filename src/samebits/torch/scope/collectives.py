@@ -19,7 +19,7 @@ from samebits.torch.scope.tables import COMPOSED, KERNELS, Handler, Unsupported
 _SUM, _MEAN, _, _MIN, _MAX = range(5)
 _MOVING = """
     allgather_ _allgather_base_ allgather_coalesced_ allgather_into_tensor_coalesced_ alltoall_
-    alltoall_base_ broadcast_ gather_ scatter_
+    alltoall_base_ barrier broadcast_ gather_ scatter_
 """
 
 
@@ -73,16 +73,18 @@ def _ended(results: Sequence[Tensor]) -> Any:
 
 @_reduction("allreduce_coalesced_")
 def _all_reduce_each(tensors: Sequence[Tensor], group: Any, how: Any, *_: Any) -> Any:
-    for x in tensors:
-        x.copy_(_total(x, group, how).view(x.shape))
+    for x, total in [(x, _total(x, group, how)) for x in tensors]:  # One may stand twice.
+        x.copy_(total.view(x.shape))
     return _ended(tensors)
 
 
 @_reduction("allreduce_")
 def _all_reduce(tensors: Sequence[Tensor], group: Any, how: Any, *_: Any) -> Any:
+    if len(tensors) > 1:
+        raise Unsupported("of several tensors in one process")
     _all_reduce_each(tensors, group, how)
     # This changes nothing. DDP's own hooks read the result from the future of a real work.
-    return torch.ops.c10d.broadcast_(tensors, group, 0, 0, True)
+    return torch.ops.c10d.broadcast_([tensors[0].contiguous()], group, 0, 0, True)
 
 
 @_reduction("reduce_")

@@ -15,6 +15,7 @@ from samebits.arrays.torch import TORCH
 from samebits.arrays.torch_modes import is_transformed, unwatched
 from samebits.autodiff.function import Function
 from samebits.functions import draws
+from samebits.torch.scope.guard import note_draw
 from samebits.torch.scope.operands import FLOATS, Pointwise, operand, wide
 from samebits.torch.scope.preconditions import require
 from samebits.torch.scope.tables import KERNELS, STOCK, Unsupported, composed, kernel, layer
@@ -30,6 +31,7 @@ def _counters(shape: Sequence[int], device: torch.device, generator: Any = None)
     with unwatched():
         key = torch.empty(2, dtype=torch.int32, device="cpu")
         key.random_(-(2**31), 2**31, generator=_on_the_cpu(generator))
+        note_draw(tuple(key.tolist()))
         return draws.counters(TORCH.xp, tuple(shape), key.to(device))
 
 

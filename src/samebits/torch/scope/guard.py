@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,9 @@ from torch._ops import OpOverload
 
 _OVERLAPPING = "expand", "unfold", "as_strided"
 """The views whose gradients are sums."""
+_MOST_KEYS = 1 << 16
+_KEYS: collections.OrderedDict[tuple[int, ...], None] = collections.OrderedDict()
+"""Those of the latest draws within any scope."""
 
 
 class Guard:
@@ -37,11 +41,12 @@ class Guard:
             # Otherwise this is the forward pass of an autograd.Function, such as a checkpoint.
             if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
                 return
-        elif torch._C._any_requires_grad(*args) and (not op.is_view or op._opname in _OVERLAPPING):
-            self.hook_results()
-            _refuse_a_checkpoint_from_outside()
-        else:
+        elif not torch._C._any_requires_grad(*args):
             return
+        else:
+            self.hook_results()  # A view may outlive the result that it was taken from.
+            if op.is_view and op._opname not in _OVERLAPPING:
+                return
         for x in result if isinstance(result, tuple | list) else [result]:
             if isinstance(x, Tensor):
                 self._results[id(x)] = x
@@ -52,23 +57,21 @@ class Guard:
         self._results.clear()
         for x in results:
             for own in (x, x._base if x._version else None):  # A write to a view is the base's.
-                node: Any = None if own is None else own.grad_fn
-                if node:
+                if own is not None and (node := own.grad_fn):
                     node.register_prehook(self._hook)
-                    if _is_checkpoint(node):
-                        node.metadata["samebits"] = True
 
 
-def _is_checkpoint(node: Any) -> bool:
-    """A reentrant one. For the other kind, torch sees that dropout has saved other tensors."""
-    return type(node).__name__ == "CheckpointFunctionBackward"
-
-
-def _refuse_a_checkpoint_from_outside() -> None:
-    node: Any = torch._C._current_autograd_node()
-    if _is_checkpoint(node) and "samebits" not in node.metadata:
+def note_draw(key: tuple[int, ...]) -> None:
+    """A checkpoint restores the generator, so it must draw a key that its forward pass drew."""
+    is_recomputing = torch._C._current_autograd_node() is not None and torch.is_grad_enabled()
+    if not is_recomputing:
+        _KEYS.pop(key, None)
+        _KEYS[key] = None
+        if len(_KEYS) > _MOST_KEYS:
+            _KEYS.popitem(last=False)
+    elif key not in _KEYS:
         raise RuntimeError(
-            "This checkpoint was built outside samebits.torch.reproducible(), but its backward "
-            "pass runs within, where it would be recomputed with other random numbers. Run the "
-            "forward pass within the scope too."
+            "This checkpoint would be recomputed with other random numbers than it first had. It "
+            "was built outside samebits.torch.reproducible(), or with preserve_rng_state=False. "
+            "Run the forward pass within the scope too, and let it restore the generator."
         )

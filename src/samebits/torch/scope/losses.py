@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
 
+from samebits.arrays.torch_modes import is_transformed
 from samebits.functions.losses import cross_entropy
 from samebits.torch.scope.operands import FLOATS
 from samebits.torch.scope.tables import LAYERS, STOCK, layer
 
 _NONE, _MEAN, _SUM = range(3)
+_MOST_PAIRS = 4096
+"""The differences of so many rows are held at once, unless a gradient needs them."""
 
 
 @layer("cross_entropy_loss")
@@ -102,24 +105,29 @@ for _name in ("multi_margin_loss", "multilabel_margin_loss_forward"):
     LAYERS[_name] = decomposition_table[getattr(torch.ops.aten, _name).default]
 
 
+def _distances(a: Tensor, b: Tensor, order: float = 2.0) -> Any:
+    return torch.linalg.vector_norm(a - b, order, -1)
+
+
 @layer("cdist")
 def _cdist(a: Tensor, b: Tensor, order: float = 2.0, how: int | None = None) -> Any:
     """Torch chooses its method by the number of rows. A row must not depend on that."""
     if order != 2 or how == 2 or (not how and a.dtype is torch.float64):
-        return torch.linalg.vector_norm(a[..., None, :] - b[..., None, :, :], order, -1)
+        return _distances(a[..., None, :], b[..., None, :, :], order)
     x, y = a.double(), b.double()
     sizes = x.square().sum(-1)[..., None] + y.square().sum(-1)[..., None, :]
     squares = sizes - 2 * (x @ y.mT)
     is_cancelled = ~(squares > sizes * 2**-20)  # These pairs go by their differences.
-    *batch, i, j = is_cancelled.nonzero(as_tuple=True)
+    far = squares.masked_fill(is_cancelled, 1).sqrt()
+    if is_transformed():  # Under vmap, their number may not vary.
+        return _distances(x[..., None, :], y[..., None, :, :]).where(is_cancelled, far).to(a.dtype)
     x, y = (z.expand(*squares.shape[:-2], -1, -1) for z in (x, y))
-    close = torch.linalg.vector_norm(x[*batch, i] - y[*batch, j], dim=-1)
-    return (
-        squares.masked_fill(is_cancelled, 1).sqrt().masked_scatter(is_cancelled, close).to(a.dtype)
-    )
+    blocks = (pairs.unbind(1) for pairs in is_cancelled.nonzero().split(_MOST_PAIRS))
+    close = torch.cat([_distances(x[*batch, i], y[*batch, j]) for *batch, i, j in blocks])
+    return far.masked_scatter(is_cancelled, close).to(a.dtype)
 
 
 @layer("pdist")
 def _pdist(x: Tensor, order: float = 2.0) -> Any:
     first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
-    return torch.linalg.vector_norm(x[first] - x[second], order, -1)
+    return _distances(x[first], x[second], order)

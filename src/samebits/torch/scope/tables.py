@@ -91,7 +91,7 @@ _ROUNDING_NOTHING = """
     sign floor ceil trunc frac nextafter frexp nan_to_num _amp_update_scale
 """
 _SENDING = """
-    c10d::barrier c10d::monitored_barrier c10d::recv c10d::recv_any_source c10d::send
+    c10d::monitored_barrier c10d::recv c10d::recv_any_source c10d::send
     c10d::check_for_nan _c10d_functional::all_gather_into_tensor _c10d_functional::broadcast
     _c10d_functional::all_gather_into_tensor_coalesced _c10d_functional::all_to_all_single
     _c10d_functional::all_gather_into_tensor_out _c10d_functional::wait_tensor
