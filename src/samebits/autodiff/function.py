@@ -33,6 +33,8 @@ class Function:
     __name__: str
     indices: Collection[str] = ()
     """The arrays of integers or bools that may be Python's or NumPy's, whatever the others are."""
+    is_placed = False
+    """Whether each CPU device of a JAX mesh runs its part natively. If not, XLA gets a graph."""
 
     def __init__(
         self,
@@ -206,6 +208,10 @@ class Function:
         if operations & {"index", "row_length"} and isinstance(call.rows.length, numbers.Integral):
             checks.require_countable(widest, call.rows.length)
         return call
+
+    def separable(self, trace: Trace) -> str:
+        """The letters along which a part of a result needs only the same part of each operand."""
+        return ""
 
     def last_axes(self, trace: Trace, operands: Sequence[Shape | None]) -> Shape:
         """The lengths of the result's own axes, which follow those that broadcast."""

@@ -23,7 +23,7 @@ from samebits.targets.xla import devices, ffi, partitioning
 
 def is_placed(call: Call) -> bool:
     """Whether a call is so slow as operations that it must always wait to see its devices."""
-    return call.compiled and isinstance(call.trace.function, Operation)
+    return call.compiled and bool(call.trace.function.is_placed)
 
 
 def run_whole(*operands: Any, call: Call) -> Sequence[Array]:
@@ -96,7 +96,7 @@ def _over_devices(piece: Piece, operands: Sequence[partitioning.Packed]) -> Sequ
         return piece.cut(lambda axis, length: length // counts.get(axis, 1)).run(arrays)
 
     trace = piece.call.trace
-    label = repr((piece.call, trace.signature, trace.steps, piece.results))
+    label = repr((piece.call, trace.signature, trace.steps, trace.fingerprint, piece.results))
     return partitioning.partitioned(part, operands, piece.axes, label)
 
 

@@ -61,6 +61,7 @@ class Operation(Function):
     """Its formula takes the `Spec` of each array, and returns their letters, and the result's."""
 
     kind: ClassVar[type[Trace]]
+    is_placed = True
 
     def result_lengths(self, shapes: Mapping[str, Shape], options: Mapping[str, Any]) -> Shape:
         """Those of the result's own axes. Raises ValueError unless the arrays' own axes agree."""
@@ -83,10 +84,6 @@ class Operation(Function):
     def title(self) -> str:
         """The name of the public function."""
         return self.__name__.lstrip("_")
-
-    def separable(self, trace: Trace) -> str:
-        """The letters along which a part of a result needs only the same part of each operand."""
-        raise NotImplementedError
 
     def prepare(
         self, axes: object, specs: Mapping[str, Spec], flags: Flags, dtype: Any, compiled: bool

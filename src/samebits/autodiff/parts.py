@@ -52,7 +52,7 @@ class Piece(NamedTuple):
 
         call, count = self.call, len(self.operands)
         shapes = tuple(map(part, self.axes, [*call.operands, *call.results]))
-        rows = Rows(part(range(len(call.rows.shape)), call.rows.shape), ())
+        rows = Rows(part(range(len(call.rows.shape)), call.rows.shape), call.rows.axes)
         return dataclasses.replace(call, rows=rows, operands=shapes[:count], results=shapes[count:])
 
 

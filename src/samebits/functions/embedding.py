@@ -85,8 +85,9 @@ _EMBEDDING = _Embedding(_embedding, per_row=["indices"])
 
 def summed_rows(rows: Array, indices: Array, count: int, dtype: Any) -> Array:
     """A table of `count` rows, each the sum of those that name it. It is `embedding`'s gradient."""
-    xp = library_of(rows, "rows").xp
-    table = xp.broadcast_to(xp.zeros((), dtype=dtype, device=rows.device), (count, rows.shape[-1]))
+    library = library_of(rows, "rows")
+    zero = library.xp.zeros((), dtype=dtype, device=library.device(rows))
+    table = library.xp.broadcast_to(zero, (count, rows.shape[-1]))
     return _EMBEDDING.gradients(rows, [table, indices], [0])[0]
 
 

@@ -30,8 +30,9 @@ def _root(turns: Value, *, of: Any) -> Any:
 
 
 def _roots(like: Array, rows: int, columns: int, n: int) -> Any:
-    xp = library_of(like, "x").xp
-    i, j = (xp.arange(k, dtype=xp.int64, device=like.device) for k in (rows, columns))
+    library = library_of(like, "x")
+    xp, device = library.xp, library.device(like)
+    i, j = (xp.arange(k, dtype=xp.int64, device=device) for k in (rows, columns))
     return _root(xp.astype(i[:, None] * j % n, xp.float64), of=n, dtype=dtypes.name_of(like.dtype))
 
 

@@ -152,6 +152,16 @@ def complex_product(a: Value, b: Value, c: Value, d: Value) -> Any:
 
 
 @function
+def complex_quotient(a: Value, b: Value, c: Value, d: Value) -> Any:
+    """The parts of (a + bi) / (c + di), by Smith's method, which squares nothing."""
+    is_flat = abs(c) >= abs(d)
+    a, b = ops.where(is_flat, a, b), ops.where(is_flat, b, -a)
+    c, d = ops.where(is_flat, c, d), ops.where(is_flat, d, -c)
+    ratio = ops.where(d == 0, 0, d / c)
+    return (a + b * ratio) / (c + d * ratio), (b - a * ratio) / (c + d * ratio)
+
+
+@function
 def polar(radius: Value, angle: Value) -> Any:
     """The parts of a complex number."""
     return radius * ops.cos(angle), radius * ops.sin(angle)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from samebits.arrays.library import Array, Shape, differ, surely
@@ -44,6 +44,17 @@ class _Linear(Bilinear):
         return shapes["weight"][-2:-1]
 
 
+def _contract(a: Spec, b: Spec, *, letters: str) -> dict[str, str]:
+    return dict(zip(("a", "b", "result"), letters.split(" "), strict=True))
+
+
+class _Contract(Bilinear):
+    def result_lengths(self, shapes: Mapping[str, Shape], options: Mapping[str, Any]) -> Shape:
+        left, right, result = options["axes"].split(" ")
+        lengths = dict(zip(left + right, shapes["a"] + shapes["b"], strict=True))
+        return tuple(lengths[letter] for letter in result)
+
+
 def require_inputs(x: Shape, weight: Shape) -> None:
     """Raise ValueError unless a weight takes the rows of `x`."""
     if surely(x[-1] != weight[-1]):
@@ -68,7 +79,15 @@ def require_outputs(shapes: Mapping[str, Shape], count: int) -> None:
         )
 
 
-_MATMUL, _LINEAR = _Matmul(_matmul), _Linear(_linear)
+_MATMUL, _LINEAR, _CONTRACT = _Matmul(_matmul), _Linear(_linear), _Contract(_contract)
+
+
+def contract(a: Array, b: Array, letters: Sequence[Sequence[str]], dtype: Any) -> Array:
+    """For the modes: a product with a letter for each axis of `a`, of `b` and of the result.
+
+    Each chain goes through the axes that the result lacks, in the order in which `a` has them.
+    """
+    return _CONTRACT.along(None, [a, b], {"letters": " ".join(map("".join, letters))}, dtype)
 
 
 def matmul(a: Array, b: Array, *, dtype: Any = None, compiled: bool = True) -> Array:

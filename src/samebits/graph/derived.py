@@ -37,6 +37,31 @@ def _is_huge(x: Value) -> Value:
     return x > 2.0 ** dtypes.FORMATS[x.dtype].fraction_bits
 
 
+def nearest(x: Value, *, ties_to_even: bool = True) -> Value:
+    """The nearest integer. A tie goes to the even one, or else away from zero."""
+    size, unit = abs(x), 2.0 ** dtypes.FORMATS[x.dtype].fraction_bits
+    whole = where(size < unit, (size + unit) - unit, size)  # The sum has no digits for a fraction.
+    return _signed_as(x, whole if ties_to_even else where(size - whole == 0.5, whole + 1, whole))
+
+
+def floor(x: Value) -> Value:
+    """The largest integer that is not above `x`."""
+    return where(nearest(x) > x, nearest(x) - 1, nearest(x))
+
+
+def ceil(x: Value) -> Value:
+    """The smallest integer that is not below `x`."""
+    return -floor(-x)
+
+
+def cbrt(x: Value) -> Value:
+    """The cube root: an estimate, and a step of Newton's method."""
+    size = abs(x)
+    rough = exp(log(size) / 3)
+    root = rough + (size / (rough * rough) - rough) / 3
+    return where((size > 0) & (size < INF), _signed_as(x, root), x)
+
+
 def log_over(x: Value, log_of_base: Fraction) -> Value:
     """The logarithm to another base. That of a power of the base is exact."""
     ordinary = log_pair(x) * pairs.constant(1 / log_of_base, x.dtype)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import linecache
-import sysconfig
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +10,7 @@ import torch
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
+from samebits.arrays.refusals import cannot
 from samebits.torch.frames import callers
 from samebits.torch.scope.operands import FLOATS, holds_floats
 from samebits.torch.scope.tables import Handler, Unsupported, name_of
@@ -57,17 +56,9 @@ def _aten_stems() -> set[str]:
 def refusal(op: OpOverload, case: str = "") -> NotImplementedError:
     """The error for an operation whose bits we cannot vouch for."""
     places = [(frame.f_code.co_filename, frame.f_lineno) for frame in callers()]
-    own = [place for place in places if not place[0].startswith(sysconfig.get_path("purelib"))]
-    lines = [
-        f'  File "{file}", line {line}\n    {linecache.getline(file, line).strip()}\n'
-        for file, line in dict.fromkeys([*own[:1], *places[:1]])
-    ]
     name = name_of(op)
-    return NotImplementedError(
-        f"samebits cannot make {name}{case} give the same bits on every machine.\n{''.join(lines)}"
-        "Write it with other operations, or let it through unchecked with "
-        f'reproducible(allow=["{name}"]) or `samebits run --allow {name}`.'
-    )
+    allowance = f'reproducible(allow=["{name}"]) or `samebits run --allow {name}`'
+    return cannot(name + case, places, allowance)
 
 
 def explained(op: OpOverload, handler: Handler, args: Any, kwargs: Any) -> Any:

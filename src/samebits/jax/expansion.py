@@ -1,0 +1,180 @@
+"""The first pass. It inlines calls and handlers, until only what `fusion` runs is left."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.interpreters import partial_eval as pe
+
+from samebits.arrays import dtypes
+from samebits.arrays.library import Array
+from samebits.arrays.refusals import cannot
+from samebits.jax import (  # noqa: F401  (They fill the tables.)
+    algebra,
+    collectives,
+    complex,
+    fusion,
+    indexing,
+    meshes,
+    ordering,
+    others,
+    pointwise,
+    products,
+    reductions,
+    windows,
+)
+from samebits.jax.jaxprs import (
+    Equation,
+    bound,
+    closed_over,
+    conformed,
+    dtypes_in,
+    is_inexact,
+    literal,
+)
+from samebits.jax.tables import (
+    COMPOSED,
+    EXACT,
+    EXACT_IF,
+    INTEGER,
+    MOVES,
+    OWN,
+    POINTWISE,
+    REDUCTIONS,
+    STOCK,
+    Handler,
+    Unsupported,
+    is_fused,
+    stock,
+)
+
+CALLS = {
+    **dict.fromkeys(("call", "closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
+    **dict.fromkeys(("jit", "remat2", "composite", "eval_jaxpr"), "jaxpr"),
+    OWN: "call_jaxpr",
+    "custom_vmap_call": "call",
+    "remat_opt": "fwd_jaxpr",
+}
+"""The primitives that only call a jaxpr, with the parameter that holds it."""
+BODIES = {"scan": ["jaxpr"], "while": ["cond_jaxpr", "body_jaxpr"], "cond": ["branches"]}
+"""Control flow, which stays, with the parameters that hold its jaxprs."""
+
+
+def run(jaxpr: ClosedJaxpr, allow: frozenset[str], *operands: Array) -> list[Array]:
+    """The jaxpr's results, with the promised bits and with its types."""
+    results = meshes.automatic(functools.partial(_fused, jaxpr, allow), jaxpr, operands)
+    return list(map(conformed, results, jaxpr.out_avals))
+
+
+def _fused(jaxpr: ClosedJaxpr | Jaxpr, allow: frozenset[str], *operands: Array) -> list[Array]:
+    flat, given = closed_over(functools.partial(_expand, jaxpr, allow), operands)
+    flat, _ = pe.dce_jaxpr(flat, [True] * len(flat.outvars), instantiate=True)
+    return fusion.evaluate(flat, given)
+
+
+def _expand(jaxpr: ClosedJaxpr | Jaxpr, allow: frozenset[str], *operands: Array) -> list[Array]:
+    jaxpr, constants = (jaxpr, ()) if isinstance(jaxpr, Jaxpr) else (jaxpr.jaxpr, jaxpr.consts)
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *operands], strict=True))
+    mesh = jax.sharding.get_abstract_mesh()
+
+    def read(x: Any) -> Array:
+        return literal(x) if isinstance(x, Literal) else known[x]
+
+    for eqn in jaxpr.eqns:
+        source = source_info_util.user_context(eqn.source_info.traceback)
+        with source, eqn.ctx.manager, jax.sharding.use_abstract_mesh(mesh):
+            results = _route(meshes.untyped(eqn), allow, list(map(read, eqn.invars)))
+        known.update(zip(eqn.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def _route(eqn: Equation, allow: frozenset[str], operands: list[Array]) -> Sequence[Array]:
+    name = eqn.primitive.name
+    if name in CALLS:
+        return _inline(eqn, allow, operands)
+    if name in BODIES:
+        return bound(eqn, *operands, **{k: _body(eqn.params[k], allow) for k in BODIES[name]})
+    if name == "shard_map":
+        return meshes.mapped(eqn, functools.partial(_fused, eqn.params["jaxpr"], allow), operands)
+    if name in allow:
+        bind = functools.partial(bound, eqn)
+        return (stock(bind) if is_fused(eqn) else bind)(*operands)
+    if name in EXACT_IF and EXACT_IF[name](eqn):
+        return bound(eqn, *operands)
+    for applies, handler in COMPOSED.get(name, ()):
+        if applies(eqn):
+            return _compose(eqn, handler, allow, operands)
+    inexact = [dtype.name for dtype in dtypes_in(eqn) if is_inexact(dtype)]
+    is_known = any(name in table for table in (INTEGER, POINTWISE, REDUCTIONS, COMPOSED))
+    if is_fused(eqn) or name in MOVES or name in EXACT or (is_known and not inexact):
+        return bound(eqn, *operands)
+    odd = [dtype for dtype in inexact if dtype not in dtypes.FLOATS]
+    raise _refusal(eqn, f" on {odd[0]}" if is_known and odd else "")
+
+
+def _inline(eqn: Equation, allow: frozenset[str], operands: list[Array]) -> Sequence[Array]:
+    name, params = eqn.primitive.name, eqn.params
+    if name == "jit" and params["name"] == STOCK:
+        return bound(eqn, *operands)
+    if name == OWN:
+        allow |= params["options"].allow
+    if name == "remat2" and params["differentiated"] and params["prevent_cse"]:
+        operands = jax.lax.optimization_barrier(operands)  # Or XLA would keep the first results.
+    operands = meshes.placed(operands, params.get("in_shardings"))
+    results = _expand(params[CALLS[name]], allow, *operands)
+    return meshes.placed(results, params.get("out_shardings"))
+
+
+def _body(jaxpr: Any, allow: frozenset[str]) -> Any:
+    if isinstance(jaxpr, tuple):
+        return tuple(_body(branch, allow) for branch in jaxpr)
+
+    def body(*operands: Array) -> list[Array]:
+        return list(map(conformed, _fused(jaxpr, allow, *operands), jaxpr.out_avals))
+
+    return jax.make_jaxpr(body)(*map(meshes.retyped, jaxpr.in_avals))
+
+
+def _compose(
+    eqn: Equation, handler: Handler, allow: frozenset[str], operands: list[Array]
+) -> Sequence[Array]:
+    """A literal reaches the handler as an array of NumPy. No operand has a weak type there."""
+    traced = {i: x for i, x in enumerate(operands) if not _is_literal(x)}
+
+    def call(*tracers: Array) -> list[Array]:
+        given = dict(enumerate(operands)) | dict(zip(traced, tracers, strict=True))
+        found = handler(*given.values(), **eqn.params)
+        results = found if eqn.primitive.multiple_results else [found]
+        return [conformed(x, y.aval) for x, y in zip(results, eqn.outvars, strict=True)]
+
+    try:
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            jaxpr = jax.make_jaxpr(call)(*map(_strong, traced.values()))
+    except Unsupported as error:
+        raise _refusal(eqn, f" {error}") from None
+    return _expand(jaxpr, allow, *traced.values())
+
+
+def _is_literal(x: Array) -> bool:
+    return isinstance(x, np.ndarray) and not x.ndim
+
+
+def _strong(x: Array) -> Any:
+    return jax.typeof(x).update(weak_type=False)
+
+
+_BETWEEN = os.path.dirname(jax.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__))
+
+
+def _refusal(eqn: Equation, case: str) -> NotImplementedError:
+    frames = eqn.source_info.traceback.frames if eqn.source_info.traceback else []
+    places = [(x.file_name, x.line_num) for x in frames if not x.file_name.startswith(_BETWEEN)]
+    name = eqn.primitive.name
+    return cannot(name + case, places, f'reproducible(function, allow=["{name}"])')

@@ -1,0 +1,59 @@
+"""What the passes need to make and to read jaxprs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Jaxpr
+
+from samebits.arrays.jax import JAX
+from samebits.arrays.library import Array
+
+Equation: TypeAlias = Any
+"""A `JaxprEqn`. By JAX's annotations, its variables would have neither shape nor dtype."""
+
+
+def closed_over(function: Callable[..., Any], args: Sequence[Any]) -> tuple[Jaxpr, list[Any]]:
+    """A jaxpr without constants, and its operands: what the function closes over, then `args`."""
+    closed = jax.make_jaxpr(function)(*args)
+    jaxpr = closed.jaxpr
+    variables, names = [*jaxpr.constvars, *jaxpr.invars], jaxpr.debug_info.with_unknown_names()
+    return jaxpr.replace(constvars=[], invars=variables, debug_info=names), [*closed.consts, *args]
+
+
+def literal(x: Any) -> Array:
+    """A literal's value, as an array of NumPy."""
+    return np.asarray(x.val, x.aval.dtype)
+
+
+def dtypes_in(eqn: Equation) -> list[Any]:
+    """Those of the operands and then of the results."""
+    return [x.aval.dtype for x in (*eqn.invars, *eqn.outvars) if hasattr(x.aval, "dtype")]
+
+
+def is_inexact(dtype: Any) -> bool:
+    """Whether it is a real or a complex floating-point type."""
+    return bool(jnp.issubdtype(dtype, jnp.inexact))
+
+
+def bound(eqn: Equation, *args: Array, **changed: Any) -> list[Array]:
+    """The results of an equation's primitive, with some other parameters."""
+    found = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params | changed))
+    return list(found) if eqn.primitive.multiple_results else [found]
+
+
+def conformed(x: Array, like: Any) -> Array:
+    """`x` with a type's dtype and weakness. In `shard_map`, it also varies as the type does."""
+    own = jax.typeof(x)
+    if not isinstance(own, jax.core.ShapedArray):
+        return x
+    if (own.dtype, own.weak_type) != (like.dtype, like.weak_type):
+        x = jax.lax.convert_element_type_p.bind(
+            x, new_dtype=like.dtype, weak_type=like.weak_type, sharding=None
+        )
+    missing = like.manual_axis_type.varying - (JAX.varying_axes(x) or frozenset())
+    return jax.lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") if missing else x

@@ -1,0 +1,184 @@
+"""The primitive that carries a function's jaxpr, as JAX traced it, until it is run or lowered.
+
+A transformation from outside is applied to that jaxpr, and gives this primitive again. So all that
+JAX's rules add, such as the sums of a gradient, is evaluated by samebits too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax._src.config import explicit_x64_dtypes
+from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive, Var
+from jax.interpreters import ad, batching, mlir
+from jax.interpreters import partial_eval as pe
+
+from samebits.arrays.library import Array
+from samebits.jax import expansion
+from samebits.jax.jaxprs import closed_over, conformed
+from samebits.jax.reductions import with_batch_first
+from samebits.jax.tables import OWN
+
+_reproducible_p = Primitive(OWN)
+_reproducible_p.multiple_results = True
+
+
+class Options(NamedTuple):
+    """What a jaxpr was traced with, and its derivatives are too."""
+
+    allow: frozenset[str]
+    x64: bool
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        """Where x64 is turned off for a function, it still gets the dtypes that it names."""
+        with contextlib.ExitStack() as stack:
+            if jax.enable_x64.value and not self.x64:
+                stack.enter_context(explicit_x64_dtypes("allow"))
+            stack.enter_context(jax.enable_x64(self.x64))
+            stack.enter_context(jax.disable_jit(False))
+            yield
+
+
+class Staged(NamedTuple):
+    """A traced call."""
+
+    jaxpr: Jaxpr
+    operands: Sequence[Array]
+    options: Options
+    rebuild: Callable[[Sequence[Array]], Any]
+    """From the jaxpr's results to what the function returned."""
+
+    def run(self, like: Sequence[Any] = ()) -> Any:
+        """What the function returns, with the types of other variables if they are given."""
+        known: dict[Any, Array] = dict(zip(self.jaxpr.invars, self.operands, strict=True))
+        # A result that is an operand stays one, or `scan` would keep a copy for each step.
+        is_new = [
+            not (isinstance(x, Var) and isinstance(known.get(x), jax.Array))
+            for x in self.jaxpr.outvars
+        ]
+        jaxpr, _ = pe.dce_jaxpr(self.jaxpr, is_new, instantiate=True)
+        params = {"call_jaxpr": ClosedJaxpr(jaxpr, ()), "options": self.options}
+        found = iter(_reproducible_p.bind(*self.operands, **params))
+        pairs = zip(self.jaxpr.outvars, is_new, strict=True)
+        results = [next(found) if new else known[x] for x, new in pairs]
+        if like:
+            results = [conformed(x, y.aval) for x, y in zip(results, like, strict=True)]
+        return self.rebuild(results)
+
+
+def _separated(tree: Any) -> tuple[list[Array], Callable[[Sequence[Array]], Any]]:
+    """The arrays of a tree, and a function that puts others in their places."""
+    leaves, structure = jax.tree.flatten(tree)
+    arrays = {i: x for i, x in enumerate(leaves) if _is_array(x)}
+    rest, places = [None if i in arrays else x for i, x in enumerate(leaves)], list(arrays)
+
+    def rebuild(others: Sequence[Array]) -> Any:
+        new = dict(zip(places, others, strict=True))
+        return jax.tree.unflatten(structure, [new.get(i, x) for i, x in enumerate(rest)])
+
+    return list(arrays.values()), rebuild
+
+
+def _is_array(x: Any) -> bool:
+    is_host = isinstance(x, np.ndarray | np.generic) and x.dtype.kind not in "OSU"
+    return isinstance(x, jax.Array) or (is_host and x.dtype != jax.float0)
+
+
+def stage(function: Callable[[Any], Any], given: Any, options: Options) -> Staged:
+    """Trace a function of one tree."""
+    (arrays, refill), rebuilds = _separated(given), []
+
+    def flat(*arrays: Array) -> list[Array]:
+        results, rebuild = _separated(function(refill(arrays)))
+        rebuilds.append(rebuild)
+        return results
+
+    with options.tracing():
+        jaxpr, operands = closed_over(flat, arrays)
+    return Staged(jaxpr, operands, options, rebuilds[0])
+
+
+def _on(jaxpr: ClosedJaxpr, operands: Sequence[Any], changed: dict[int, Array]) -> list[Array]:
+    """JAX's own evaluation, with some operands replaced."""
+    return jax.core.eval_jaxpr(jaxpr.jaxpr, (), *(dict(enumerate(operands)) | changed).values())
+
+
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Any], *, call_jaxpr: ClosedJaxpr, options: Options
+) -> Any:
+    """Two calls, of which the second is linear. So reverse mode need not look into either."""
+    moving = {i: x for i, x in enumerate(tangents) if type(x) is not ad.Zero}
+
+    def forward(primals: Sequence[Array]) -> Any:
+        function = functools.partial(_on, call_jaxpr, primals)
+        return jax.linearize(function, {i: primals[i] for i in moving})
+
+    results, linear = stage(forward, primals, options).run()
+    changes = stage(lambda x: x[0](x[1]), (linear, moving), options).run()
+    return results, [
+        ad.Zero(jax.typeof(x).to_tangent_aval()) if change.dtype == jax.float0 else change
+        for x, change in zip(results, changes, strict=True)
+    ]
+
+
+def _transpose(
+    grads: Sequence[Any], *operands: Any, call_jaxpr: ClosedJaxpr, options: Options
+) -> list[Any]:
+    unknown = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
+    used = {i: grad for i, grad in enumerate(grads) if type(grad) is not ad.Zero}
+
+    def backward(given: Any) -> Any:
+        def linear(changed: dict[int, Array]) -> dict[int, Array]:
+            results = _on(call_jaxpr, given[0], changed)
+            return {i: results[i] for i in used}
+
+        return jax.linear_transpose(linear, unknown)(given[1])[0]
+
+    known = [None if i in unknown else x for i, x in enumerate(operands)]
+    found = stage(backward, (known, used), options).run() if used else {}
+    return [found.get(i) for i in range(len(operands))]
+
+
+def _batch(
+    axis: Any, operands: Sequence[Array], axes: Any, *, call_jaxpr: ClosedJaxpr, options: Options
+) -> Any:
+    def item(operands: Sequence[Array]) -> tuple[dict[int, Array], ...]:
+        results = dict(enumerate(_on(with_batch_first(call_jaxpr), operands, {})))
+        shared = {i: x for i, x in results.items() if getattr(x, "batch_dim", None) is None}
+        return {i: x for i, x in results.items() if i not in shared}, shared
+
+    names = {"axis_name": axis.name, "axis_size": axis.size, "spmd_axis_name": axis.spmd_name}
+    mapped = jax.vmap(item, (list(axes),), (0, None), **names)
+    own, shared = stage(mapped, list(operands), options).run()
+    order = range(len(call_jaxpr.out_avals))
+    return [own.get(i, shared.get(i)) for i in order], [0 if i in own else None for i in order]
+
+
+def _evaluate(*operands: Array, call_jaxpr: ClosedJaxpr, options: Options) -> list[Array]:
+    # Some functions of float32 compute in float64.
+    with jax.enable_x64(True), jax.disable_jit(False):
+        return expansion.run(call_jaxpr, options.allow, *operands)
+
+
+def _lower(context: Any, *operands: Any, **params: Any) -> Any:
+    with jax.enable_x64(True):
+        return mlir.lower_fun(_evaluate, multiple_results=True)(context, *operands, **params)
+
+
+def _types(*operands: Any, call_jaxpr: ClosedJaxpr, options: Options) -> Any:
+    return call_jaxpr.out_avals, call_jaxpr.effects
+
+
+_reproducible_p.def_impl(_evaluate)
+_reproducible_p.def_effectful_abstract_eval(_types)
+mlir.register_lowering(_reproducible_p, _lower)
+ad.primitive_jvps[_reproducible_p] = _jvp
+ad.primitive_transposes[_reproducible_p] = _transpose
+batching.fancy_primitive_batchers[_reproducible_p] = _batch
+pe.dce_rules[_reproducible_p] = pe.dce_jaxpr_closed_call_rule

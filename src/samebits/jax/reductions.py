@@ -1,0 +1,102 @@
+"""Reductions and scans."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, Var, jaxpr_as_fun
+
+from samebits import ops
+from samebits.arrays import dtypes
+from samebits.arrays.library import Array
+from samebits.functions import pointwise as f
+from samebits.functions.scans import scan
+from samebits.graph.rows import Rows
+from samebits.jax.jaxprs import Equation, conformed
+from samebits.jax.tables import REDUCTIONS, Handler, always, composed
+
+REDUCTIONS.update(reduce_sum=ops.sum, reduce_max=ops.max, reduce_min=ops.min)
+
+
+def widened(x: Array) -> Array:
+    """Floats in their compute dtype."""
+    return lax.convert_element_type(x, dtypes.compute_dtype(x.dtype.name))
+
+
+def as_rows(x: Array, axes: Sequence[int]) -> Array:
+    """`x` with some axes merged, in row-major order, into a last one."""
+    rows = Rows(x.shape, tuple(sorted(map(int, axes))))
+    x = jnp.moveaxis(x, rows.axes, range(-len(rows.axes), 0))
+    return x.reshape(*rows.without_axes, rows.length)
+
+
+def _running(combine: Handler, x: Array, *, axis: int, reverse: bool) -> Array:
+    # A product of some middle terms can overflow where none from the start does.
+    terms = lax.convert_element_type(x, "float64") if combine is lax.mul else widened(x)
+    flipped = (axis,) * reverse
+    return lax.rev(scan(combine, lax.rev(terms, flipped), axis), flipped)
+
+
+_COMBINATIONS: dict[str, Handler] = {
+    "cumsum": lax.add,
+    "cumprod": lax.mul,
+    "cummax": lax.max,
+    "cummin": lax.min,
+    "cumlogsumexp": f.log_add_exp,
+}
+for _name, _combine in _COMBINATIONS.items():
+    composed(_name)(functools.partial(_running, _combine))
+
+
+@composed("reduce_prod")
+def _product(x: Array, *, axes: Sequence[int]) -> Array:
+    rows = as_rows(x, axes)
+    if not rows.shape[-1]:
+        return jnp.ones(rows.shape[:-1], x.dtype)
+    return lax.cumprod(rows, rows.ndim - 1)[..., -1]
+
+
+def folded(jaxpr: ClosedJaxpr, starts: Sequence[Array], rows: Sequence[Array]) -> Sequence[Array]:
+    """Rows, reduced by any function of single elements. It takes them from first to last."""
+    step: Handler = jaxpr_as_fun(jaxpr)
+    for _ in rows[0].shape[:-1]:
+        step = jax.vmap(step)
+    totals = [
+        conformed(lax.broadcast(x, y.shape[:-1]), jax.typeof(y))
+        for x, y in zip(starts, rows, strict=True)
+    ]
+    terms = [jnp.moveaxis(x, -1, 0) for x in rows]
+    return lax.scan(lambda totals, terms: (step(*totals, *terms), None), totals, terms)[0]
+
+
+@composed("reduce", when=always)
+def _reduce(*operands: Array, jaxpr: Any, dimensions: Sequence[int], **_: Any) -> Sequence[Array]:
+    count = len(operands) // 2
+    return folded(jaxpr, operands[count:], [as_rows(x, dimensions) for x in operands[:count]])
+
+
+def with_batch_first(item: Any) -> Any:
+    """A jaxpr, or any parameter, in which `vmap` puts its axis first before each sum of floats.
+
+    The order of a sum over several axes depends on which of them end the shape. JAX's rule for
+    a transposition moves the batch to the front, even if it moves nothing else.
+    """
+    if isinstance(item, ClosedJaxpr):
+        return item.replace(jaxpr=with_batch_first(item.jaxpr))
+    if isinstance(item, Jaxpr):
+        return item.replace(eqns=[new for eqn in item.eqns for new in _with_batch_first(eqn)])
+    return tuple(map(with_batch_first, item)) if type(item) is tuple else item
+
+
+def _with_batch_first(eqn: Equation) -> list[Equation]:
+    if eqn.primitive is not lax.reduce_sum_p or len(eqn.params["axes"]) < 2:
+        return [eqn.replace(params={k: with_batch_first(x) for k, x in eqn.params.items()})]
+    moved: Any = Var(eqn.invars[0].aval)
+    params = {"permutation": tuple(range(moved.aval.ndim))}
+    move = eqn.replace(primitive=lax.transpose_p, params=params, outvars=[moved])
+    return [move, eqn.replace(invars=[moved])]
