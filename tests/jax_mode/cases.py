@@ -205,7 +205,7 @@ OTHERS = {
     ),
     "any reduction": lambda x, y: (
         lax.reduce(x, x.dtype.type(1), lambda a, b: jnp.hypot(a, b), (0, 2)),
-        lax.reduce_window(x, 1.0, lax.mul, (1, 2, 2), (1, 1, 2), "SAME"),
+        lax.reduce_window(x, x.dtype.type(1), lax.mul, (1, 2, 2), (1, 1, 2), "SAME"),
     ),
     "forward mode": lambda x, y: jax.jvp(lambda x: DIFFERENTIABLE["max pool"](x, y), [x], [y]),
     "solver": lambda x, y: jax.scipy.sparse.linalg.cg(definite(x[0]), y[0, :, 0])[0],

@@ -26,7 +26,7 @@ def with_gradients(name, wrap=lambda function: function):
             return jax.tree.leaves(wrap(ALL[name])(x, y))
         results, pull_back = jax.vjp(wrap(ALL[name]), x, y)
         grads = jax.tree.map(
-            lambda z: z if z.dtype.kind == "f" else np.zeros(z.shape, jax.float0), results
+            lambda z: np.zeros(z.shape, jax.float0) if z.dtype.kind in "bi" else z, results
         )
         return jax.tree.leaves((results, pull_back(grads)))
 

@@ -15,7 +15,8 @@ from samebits.arrays.library import Array
 from samebits.functions import fourier, triangular
 from samebits.functions.qr import qr
 from samebits.jax.reductions import widened
-from samebits.jax.tables import Handler, Unsupported, always, composed
+from samebits.jax.refusals import Unsupported
+from samebits.jax.tables import Handler, always, composed
 
 
 def _on_host(function: Handler, shapes: Sequence[Any], *arrays: Array) -> Sequence[Array]:

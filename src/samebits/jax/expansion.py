@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from jax.interpreters import partial_eval as pe
 
 from samebits.arrays import dtypes
 from samebits.arrays.library import Array
-from samebits.arrays.refusals import cannot
 from samebits.jax import (  # noqa: F401  (They fill the tables.)
     algebra,
     collectives,
@@ -39,6 +36,7 @@ from samebits.jax.jaxprs import (
     is_inexact,
     literal,
 )
+from samebits.jax.refusals import Unsupported, noting
 from samebits.jax.tables import (
     COMPOSED,
     EXACT,
@@ -50,7 +48,6 @@ from samebits.jax.tables import (
     REDUCTIONS,
     STOCK,
     Handler,
-    Unsupported,
     is_fused,
     stock,
 )
@@ -69,7 +66,10 @@ BODIES = {"scan": ["jaxpr"], "while": ["cond_jaxpr", "body_jaxpr"], "cond": ["br
 
 def run(jaxpr: ClosedJaxpr, allow: frozenset[str], *operands: Array) -> list[Array]:
     """The jaxpr's results, with the promised bits and with its types."""
-    results = meshes.automatic(functools.partial(_fused, jaxpr, allow), jaxpr, operands)
+    try:
+        results = meshes.automatic(functools.partial(_fused, jaxpr, allow), jaxpr, operands)
+    except Unsupported as error:
+        raise error.refusal() from None
     return list(map(conformed, results, jaxpr.out_avals))
 
 
@@ -88,8 +88,7 @@ def _expand(jaxpr: ClosedJaxpr | Jaxpr, allow: frozenset[str], *operands: Array)
         return literal(x) if isinstance(x, Literal) else known[x]
 
     for eqn in jaxpr.eqns:
-        source = source_info_util.user_context(eqn.source_info.traceback)
-        with source, eqn.ctx.manager, jax.sharding.use_abstract_mesh(mesh):
+        with noting(eqn), eqn.ctx.manager, jax.sharding.use_abstract_mesh(mesh):
             results = _route(meshes.untyped(eqn), allow, list(map(read, eqn.invars)))
         known.update(zip(eqn.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
@@ -105,7 +104,7 @@ def _route(eqn: Equation, allow: frozenset[str], operands: list[Array]) -> Seque
         return meshes.mapped(eqn, functools.partial(_fused, eqn.params["jaxpr"], allow), operands)
     if name in allow:
         bind = functools.partial(bound, eqn)
-        return (stock(bind) if is_fused(eqn) else bind)(*operands)
+        return (stock(bind) if is_fused(eqn) or name in MOVES else bind)(*operands)
     if name in EXACT_IF and EXACT_IF[name](eqn):
         return bound(eqn, *operands)
     for applies, handler in COMPOSED.get(name, ()):
@@ -116,7 +115,7 @@ def _route(eqn: Equation, allow: frozenset[str], operands: list[Array]) -> Seque
     if is_fused(eqn) or name in MOVES or name in EXACT or (is_known and not inexact):
         return bound(eqn, *operands)
     odd = [dtype for dtype in inexact if dtype not in dtypes.FLOATS]
-    raise _refusal(eqn, f" on {odd[0]}" if is_known and odd else "")
+    raise Unsupported(f"on {odd[0]}" if is_known and odd else "")
 
 
 def _inline(eqn: Equation, allow: frozenset[str], operands: list[Array]) -> Sequence[Array]:
@@ -152,13 +151,10 @@ def _compose(
         given = dict(enumerate(operands)) | dict(zip(traced, tracers, strict=True))
         found = handler(*given.values(), **eqn.params)
         results = found if eqn.primitive.multiple_results else [found]
-        return [conformed(x, y.aval) for x, y in zip(results, eqn.outvars, strict=True)]
+        return list(map(conformed, results, (_strong(x.aval) for x in eqn.outvars)))
 
-    try:
-        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-            jaxpr = jax.make_jaxpr(call)(*map(_strong, traced.values()))
-    except Unsupported as error:
-        raise _refusal(eqn, f" {error}") from None
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        jaxpr = jax.make_jaxpr(call)(*(_strong(jax.typeof(x)) for x in traced.values()))
     return _expand(jaxpr, allow, *traced.values())
 
 
@@ -166,15 +162,5 @@ def _is_literal(x: Array) -> bool:
     return isinstance(x, np.ndarray) and not x.ndim
 
 
-def _strong(x: Array) -> Any:
-    return jax.typeof(x).update(weak_type=False)
-
-
-_BETWEEN = os.path.dirname(jax.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__))
-
-
-def _refusal(eqn: Equation, case: str) -> NotImplementedError:
-    frames = eqn.source_info.traceback.frames if eqn.source_info.traceback else []
-    places = [(x.file_name, x.line_num) for x in frames if not x.file_name.startswith(_BETWEEN)]
-    name = eqn.primitive.name
-    return cannot(name + case, places, f'reproducible(function, allow=["{name}"])')
+def _strong(aval: Any) -> Any:
+    return aval.update(weak_type=False)

@@ -17,7 +17,8 @@ from samebits.jax.jaxprs import Equation
 from samebits.jax.moves import bits, from_bits
 from samebits.jax.ordering import from_keys, keys
 from samebits.jax.reductions import widened
-from samebits.jax.tables import Handler, Unsupported, composed, on_floats
+from samebits.jax.refusals import Unsupported
+from samebits.jax.tables import Handler, composed, on_floats
 
 _Mode = lax.GatherScatterMode
 

@@ -8,7 +8,8 @@ from jax.extend.core import jaxpr_as_fun, primitives
 
 from samebits.arrays.library import Array
 from samebits.jax.jaxprs import Equation
-from samebits.jax.tables import EXACT_IF, Unsupported, always, composed
+from samebits.jax.refusals import Unsupported
+from samebits.jax.tables import EXACT_IF, always, composed
 
 
 @composed("random_bits random_split random_fold_in", when=lambda eqn: not _is_counted(eqn))

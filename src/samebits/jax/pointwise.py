@@ -18,11 +18,11 @@ from samebits.graph import derived
 from samebits.graph.rounding import cast
 from samebits.graph.value import Value
 from samebits.jax.jaxprs import Equation, dtypes_in
+from samebits.jax.refusals import Unsupported
 from samebits.jax.tables import (
     EXACT_IF,
     POINTWISE,
     Handler,
-    Unsupported,
     always,
     composed,
     is_fused,

@@ -6,14 +6,12 @@ JAX's rules add, such as the sums of a gradient, is evaluated by samebits too.
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax._src.config import explicit_x64_dtypes
 from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive, Var
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
@@ -33,16 +31,6 @@ class Options(NamedTuple):
 
     allow: frozenset[str]
     x64: bool
-
-    @contextlib.contextmanager
-    def tracing(self) -> Iterator[None]:
-        """Where x64 is turned off for a function, it still gets the dtypes that it names."""
-        with contextlib.ExitStack() as stack:
-            if jax.enable_x64.value and not self.x64:
-                stack.enter_context(explicit_x64_dtypes("allow"))
-            stack.enter_context(jax.enable_x64(self.x64))
-            stack.enter_context(jax.disable_jit(False))
-            yield
 
 
 class Staged(NamedTuple):
@@ -99,8 +87,13 @@ def stage(function: Callable[[Any], Any], given: Any, options: Options) -> Stage
         rebuilds.append(rebuild)
         return results
 
-    with options.tracing():
+    with jax.enable_x64(options.x64), jax.disable_jit(False):
         jaxpr, operands = closed_over(flat, arrays)
+    if any(isinstance(x, jax.Ref) for x in operands):
+        raise TypeError(
+            "reproducible cannot take a function that reads or writes a jax.Ref from outside. "
+            "Pass it ref[...], and have it return the new value."
+        )
     return Staged(jaxpr, operands, options, rebuilds[0])
 
 

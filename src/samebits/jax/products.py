@@ -13,7 +13,8 @@ from jax import lax
 from samebits.arrays.library import Array
 from samebits.functions.convolution import conv
 from samebits.functions.products import contract
-from samebits.jax.tables import Unsupported, composed
+from samebits.jax.refusals import Unsupported
+from samebits.jax.tables import composed
 
 
 def _alike(a: Array, b: Array, preferred: Any) -> tuple[Array, Array, Any]:

@@ -16,18 +16,19 @@ Condition: TypeAlias = Callable[[Equation], Any]
 _Handler = TypeVar("_Handler", bound=Handler)
 
 
-def _names(text: str) -> frozenset[str]:
+def names(text: str) -> frozenset[str]:
+    """The words of a text."""
     return frozenset(text.split())
 
 
-MOVES = _names("""
+MOVES = names("""
     broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather pad reshape rev scatter
     select_n slice split squeeze stack tile transpose unstack sharding_constraint
     all_gather all_gather_invariant all_to_all pbroadcast ppermute
 """)
 """They only move elements. XLA gets those as integers, whose bits it keeps between devices too."""
 
-EXACT = _names("""
+EXACT = names("""
     bitcast_convert_type complex real imag nextafter reduce_precision copy device_put
     optimization_barrier layout_constraint pvary axis_index platform_index dim_as_value
     create_token after_all debug_callback debug_print inspect_sharding dce_sink
@@ -40,7 +41,7 @@ EXACT = _names("""
 EXACT_IF: dict[str, Condition] = {}
 """They are exact where a condition holds."""
 
-INTEGER = _names("""
+INTEGER = names("""
     clz mulhi population_count reduce_and reduce_or reduce_xor shift_left shift_right_arithmetic
     shift_right_logical lu_pivots_to_permutation ragged_dot_general unvmap_all unvmap_any
     unvmap_max
@@ -64,11 +65,7 @@ OWN = "samebits_reproducible"
 """The primitive of `reproducible` itself."""
 STOCK = "samebits_stock"
 """The name of a `jit` whose primitives are left to XLA."""
-_LOGIC = _names("and or xor not select_n")
-
-
-class Unsupported(Exception):
-    """Raised by a handler, with the case in words that follow the primitive's name."""
+_LOGIC = names("and or xor not select_n")
 
 
 def on_floats(eqn: Equation) -> bool:
@@ -91,11 +88,11 @@ def is_fused(eqn: Equation) -> bool:
     return found <= set(dtypes.FLOATS) if found else name in _LOGIC
 
 
-def composed(names: str, when: Condition = on_floats) -> Callable[[_Handler], _Handler]:
+def composed(primitives: str, when: Condition = on_floats) -> Callable[[_Handler], _Handler]:
     """Add a handler to `COMPOSED`."""
 
     def add(handler: _Handler) -> _Handler:
-        for name in names.split():
+        for name in primitives.split():
             COMPOSED[name].append((when, handler))
         return handler
 

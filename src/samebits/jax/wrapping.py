@@ -5,14 +5,13 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-import numpy as np
 from jax.extend.core import Primitive
 
-from samebits.jax.primitive import Options, Staged, stage
+from samebits.jax.widths import call
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -50,7 +49,7 @@ def reproducible(
     @functools.wraps(function, updated=())
     def wrapper(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> Any:
         if not _holds_objects((owner, args, kwargs)):
-            return _call(lambda given: function(*given[0], **given[1]), (args, kwargs), names)
+            return call(lambda given: function(*given[0], **given[1]), (args, kwargs), names)
         if not _holds_objects(owner):
             return _call_on_objects(lambda a, k: function(*a, **k), (args, kwargs), names)
         method = function.__func__ if inspect.ismethod(function) else type(function).__call__
@@ -80,32 +79,4 @@ def _call_on_objects(function: Callable[..., Any], given: Any, allow: frozenset[
     from flax.nnx.transforms.general import merge_inputs, split_inputs
 
     pure = merge_inputs(function, ctxtag=__name__)
-    return split_inputs(lambda *x: _call(lambda x: pure(*x), x, allow), ctxtag=__name__)(*given)
-
-
-def _call(function: Callable[[Any], Any], given: Any, allow: frozenset[str]) -> Any:
-    staged = stage(function, given, Options(allow, x64=jax.enable_x64.value))
-    if not staged.options.x64 or _needs_x64(staged):
-        return staged.run()
-    narrow = stage(function, jax.tree.map(_narrowed, given), Options(allow, x64=False))
-    return narrow.run(like=staged.jaxpr.outvars)
-
-
-def _needs_x64(staged: Staged) -> bool:
-    """If not, the function gets 32-bit defaults. JAX would else draw another dropout mask."""
-
-    def is_among(variables: Sequence[Any], names: Sequence[str]) -> bool:
-        return any(x.aval.dtype.name in names and not x.aval.weak_type for x in variables)
-
-    floats, integers = ("float64", "complex128"), ("int64", "uint64")
-    jaxpr = staged.jaxpr
-    return is_among(jaxpr.invars, floats) or is_among(jaxpr.outvars, floats + integers)
-
-
-def _narrowed(x: Any) -> Any:
-    """A Python float that `jit` has made an array, as it would be with x64 off."""
-    if isinstance(x, jax.Array) and x.dtype == np.float64:
-        return jax.lax.convert_element_type_p.bind(
-            x, new_dtype=np.dtype("float32"), weak_type=True, sharding=None
-        )
-    return x
+    return split_inputs(lambda *x: call(lambda x: pure(*x), x, allow), ctxtag=__name__)(*given)
