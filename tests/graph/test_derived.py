@@ -27,6 +27,7 @@ CASES = {
     "asinh": (derived.asinh, mp.asinh, np.arcsinh, (-1e30, 1e30), 4),
     "acosh": (derived.acosh, mp.acosh, np.arccosh, (1, 1e30), 4),
     "atanh": (derived.atanh, mp.atanh, np.arctanh, (-1, 1), 4),
+    "cbrt": (derived.cbrt, lambda x: mp.sign(x) * mp.cbrt(abs(x)), np.cbrt, (-1e38, 1e38), 1),
     "erfc": (derived.erfc, mp.erfc, None, (-6, 27), 8),
     "erfinv": (derived.erfinv, mp.erfinv, None, (-1, 1), 4),
     "log2": (log2, lambda x: mp.log(x, 2), np.log2, (0, 1e30), 1),
@@ -85,6 +86,25 @@ def test_edges_are_those_of_c(dtype):
     pair = np.meshgrid(x, x)
     for function, peer in (derived.atan2, np.arctan2), (derived.hypot, np.hypot):
         assert_same_kind(evaluate(function, *pair, backend=REFERENCE), peer(*pair))
+
+
+@each_dtype
+@np.errstate(all="ignore")
+def test_whole_numbers_are_exact(rng, dtype):
+    unit = 1 / np.finfo(dtype).eps
+    halves = as_dtype(np.add.outer([0, unit / 2, unit, 2 * unit], np.arange(-9, 9) / 2), dtype)
+    x = np.concatenate([halves.ravel(), within(rng, -1e9, 1e9, dtype, 50)])
+    x = x[x != 0]
+    x = np.concatenate([x, -x, np.nextafter(x, 0), np.nextafter(x, 2 * x), normal_edges(dtype)])
+    away = np.where(abs(x - np.trunc(x)) == 0.5, x + np.copysign(0.5, x), np.rint(x))
+    for function, expected in [
+        (derived.floor, np.floor(x)),
+        (derived.ceil, np.ceil(x)),
+        (derived.nearest, np.rint(x)),
+        (functools.partial(derived.nearest, ties_to_even=False), away),
+    ]:
+        for backend in REFERENCE, NATIVE:
+            assert_same_bits(evaluate(function, x, backend=backend), expected)
 
 
 def test_logarithms_of_powers_of_the_base_are_exact():

@@ -3,6 +3,7 @@
 Each takes two arrays of the shape [4, 8, 12], with normal draws.
 """
 
+import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -73,6 +74,17 @@ def branches(x, y):
 
 def halved(x):
     return lax.while_loop(lambda x: (x * x).sum() > 1, lambda x: x * 0.7 + 1e-3, x)
+
+
+def stored(x, y):
+    """Diffrax and Optimistix loop in this way."""
+
+    def step(state):
+        i, x, rows = state
+        return i + 1, jnp.sin(x) * y + x, rows.at[i].set(x[0])
+
+    options = {"max_steps": 4, "kind": "checkpointed", "buffers": lambda state: state[2]}
+    return eqxi.while_loop(lambda state: state[0] < 3, step, (0, x, y), **options)[1:]
 
 
 DIFFERENTIABLE = {
@@ -183,6 +195,7 @@ DIFFERENTIABLE = {
     ),
     "scan": recurrence,
     "cond": branches,
+    "loop of Equinox": stored,
     "checkpoint": lambda x, y: jax.checkpoint(lambda x: jnp.sin(x @ y.mT).sum(0))(x),
     "custom derivatives": lambda x, y: clipped_gradient(jax.jit(jax.nn.relu6)(x * y + y)),
     "named axis": lambda x, y: jax.vmap(lambda x: x - lax.pmean(x, "i"), axis_name="i")(x),

@@ -1,7 +1,9 @@
-"""Small models of Flax and Equinox, written as usual. Run as a script, it prints their digests."""
+"""Small models of Flax and Equinox, written as usual.
+
+Run as a script, it prints the digests of one: under `reproducible`, and with stock JAX.
+"""
 
 import functools
-import json
 import sys
 
 import equinox as eqx
@@ -155,9 +157,9 @@ def train(name, *, stock=False, compile=True, devices=1, x64=False):
         return jax.tree.leaves(MODELS[name](wrap, compile, place))
 
 
-def digest(name, **how):
-    return sb.digest([np.asarray(x) for x in train(name, **how)])
+def digest(arrays):
+    return sb.digest([np.asarray(x) for x in arrays])
 
 
 if __name__ == "__main__":
-    print(json.dumps({x: [digest(x), digest(x, stock=True)] for x in sys.argv[1:]}))
+    print(*(digest(train(sys.argv[1], stock=stock)) for stock in (False, True)))

@@ -1,6 +1,5 @@
 """What `reproducible` takes and returns, how it composes, and what it refuses."""
 
-import functools
 import re
 
 import equinox as eqx
@@ -27,10 +26,6 @@ def loss(w, x):
 
 def assert_same(actual, expected):
     assert_same_bits(jax.tree.leaves(actual), jax.tree.leaves(expected))
-
-
-def primitives_of(function, *args):
-    return {eqn.primitive.name for eqn in jax.make_jaxpr(function)(*args).eqns}
 
 
 TRANSFORMS = {
@@ -99,12 +94,20 @@ def test_a_scan_outside_keeps_no_copy_of_a_weight_for_each_step():
 
 def test_a_checkpoint_saves_memory():
     def needs(wrap):
-        layer = wrap(lambda x: jnp.sin(jnp.sin(jnp.sin(x @ x) @ x) @ x))
-        function = jax.grad(lambda x: functools.reduce(lambda x, _: layer(x), range(8), x).sum())
+        layer = wrap(lambda x, _: (jnp.sin(jnp.sin(jnp.sin(x @ x) @ x) @ x), None))
+        function = jax.grad(lambda x: lax.scan(layer, x, length=8)[0].sum())
         compiled = jax.jit(reproducible(function)).lower(jnp.ones((128, 128))).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert needs(jax.checkpoint) < 0.6 * needs(lambda function: function)
+
+
+def test_a_linear_call_has_its_own_transpose():
+    def function(x):
+        return jax.custom_derivatives.linear_call(lambda _, x: x * 3, lambda _, g: g * 0.3, (), x)
+
+    result, pull_back = jax.vjp(reproducible(function), X)
+    assert_same([result, pull_back(X)], [X * 3, X * 0.3])
 
 
 def test_donation():
@@ -214,6 +217,8 @@ def test_with_x64_on_nothing_of_64_bits_is_narrowed():
     with jax.enable_x64():
         assert reproducible(lambda: jnp.ones(3) / 3)().tolist() == third.tolist()
         assert reproducible(lambda x: x[0] == jnp.ones(()) / 3)(third)
+        made = jnp.asarray(third)
+        assert reproducible(lambda x: (made - x).astype(x.dtype))(np.float32(third)).all()
         assert reproducible(lambda: jnp.arange(3) << 40)()[2] == 2**41
         assert reproducible(lambda i: (i // 2**40).astype("int32"))(np.int64(2**41)) == 2
         assert reproducible(lambda i: (i * 999_999 % 7).astype("int32"))(np.int64(2**30 + 1)) == 0
@@ -325,6 +330,8 @@ def test_references_are_refused_before_they_are_written():
     with pytest.raises(TypeError, match="return the new value"):
         jax.jit(reproducible(add))(X)
     assert not total[...].any()
+    with pytest.raises(TypeError, match="return the new value"):
+        jax.jit(reproducible(jax.jit(lambda x: jax.new_ref(x)[0])))(X)
 
 
 def test_bad_arguments():

@@ -113,11 +113,12 @@ def test_as_a_graph_of_xla(name, jitted):
     assert_same_bits(exported.call(X, Y), jitted(name))
 
 
-@pytest.mark.parametrize("case", in_turns(["bfloat16", "float16"], DIFFERENTIABLE), ids=" ".join)
+IN_HALVES = [name for name in DIFFERENTIABLE if name not in ("complex", "fourier", "factors")]
+
+
+@pytest.mark.parametrize("case", in_turns(IN_HALVES, ["bfloat16", "float16"]), ids=" ".join)
 def test_halves(case):
-    dtype, name = case
-    if name in ("complex", "fourier", "factors"):
-        return
+    name, dtype = case
     x, y, function = X.astype(dtype), Y.astype(dtype), with_gradients(name)
     found = jax.jit(reproducible(function))(x, y)
     assert [z.dtype for z in found] == [z.dtype for z in jax.eval_shape(function, x, y)]

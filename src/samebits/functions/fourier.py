@@ -41,7 +41,9 @@ def _factor(n: int) -> int:
     for k in itertools.chain(range(_RADIX, 1, -1), range(_RADIX + 1, LARGEST_PRIME)):
         if n % k == 0:
             return k
-    raise ValueError(f"The length has a prime factor above {LARGEST_PRIME}. Pad it.")
+    raise ValueError(
+        f"The length of a Fourier transform has a prime factor above {LARGEST_PRIME}. Pad it."
+    )
 
 
 def transform(real: Array, imaginary: Array) -> tuple[Array, Array]:

@@ -47,6 +47,7 @@ from samebits.jax.tables import (
     POINTWISE,
     REDUCTIONS,
     STOCK,
+    WRITTEN_IN_JAX,
     Handler,
     is_fused,
     stock,
@@ -57,6 +58,7 @@ CALLS = {
     **dict.fromkeys(("jit", "remat2", "composite", "eval_jaxpr"), "jaxpr"),
     OWN: "call_jaxpr",
     "custom_vmap_call": "call",
+    "linear_call": "callee",
     "remat_opt": "fwd_jaxpr",
 }
 """The primitives that only call a jaxpr, with the parameter that holds it."""
@@ -105,6 +107,8 @@ def _route(eqn: Equation, allow: frozenset[str], operands: list[Array]) -> Seque
     if name in allow:
         bind = functools.partial(bound, eqn)
         return (stock(bind) if is_fused(eqn) or name in MOVES else bind)(*operands)
+    if name in WRITTEN_IN_JAX:
+        return _compose(eqn, eqn.primitive.impl, allow, operands)
     if name in EXACT_IF and EXACT_IF[name](eqn):
         return bound(eqn, *operands)
     for applies, handler in COMPOSED.get(name, ()):

@@ -38,6 +38,8 @@ class Staged(NamedTuple):
 
     jaxpr: Jaxpr
     operands: Sequence[Array]
+    constants: int
+    """How many of the operands, from the first, the function has made or closed over."""
     options: Options
     rebuild: Callable[[Sequence[Array]], Any]
     """From the jaxpr's results to what the function returned."""
@@ -89,12 +91,13 @@ def stage(function: Callable[[Any], Any], given: Any, options: Options) -> Stage
 
     with jax.enable_x64(options.x64), jax.disable_jit(False):
         jaxpr, operands = closed_over(flat, arrays)
-    if any(isinstance(x, jax.Ref) for x in operands):
+    makes_one = any(type(x).__name__ == "InternalMutableArrayEffect" for x in jaxpr.effects)
+    if makes_one or any(isinstance(x, jax.Ref) for x in operands):
         raise TypeError(
-            "reproducible cannot take a function that reads or writes a jax.Ref from outside. "
-            "Pass it ref[...], and have it return the new value."
+            "reproducible cannot take a function that uses a jax.Ref. Pass it ref[...], "
+            "write with x.at[...], and have it return the new value."
         )
-    return Staged(jaxpr, operands, options, rebuilds[0])
+    return Staged(jaxpr, operands, len(operands) - len(arrays), options, rebuilds[0])
 
 
 def _on(jaxpr: ClosedJaxpr, operands: Sequence[Any], changed: dict[int, Array]) -> list[Array]:

@@ -61,6 +61,9 @@ The first that applies is traced, and its primitives are routed in turn. Its res
 to the dtypes of the primitive's.
 """
 
+WRITTEN_IN_JAX = names("select_if_vmap maybe_set vprim")
+"""Their own implementation is their handler. These are of Equinox's loops."""
+
 OWN = "samebits_reproducible"
 """The primitive of `reproducible` itself."""
 STOCK = "samebits_stock"

@@ -29,7 +29,7 @@ _GROWING = names("""
 def call(function: Callable[[Any], Any], given: Any, allow: frozenset[str]) -> Any:
     """What a function of one tree returns, with the dtypes that JAX would give it."""
     wide = stage(function, given, Options(allow, x64=jax.enable_x64.value))
-    if not wide.options.x64 or _needs_64_bits(wide.jaxpr):
+    if not wide.options.x64 or _needs_64_bits(wide):
         return wide.run()
     try:
         with explicit_x64_dtypes("error"):
@@ -46,9 +46,18 @@ def _among(variables: Iterable[Any], dtypes: tuple[str, ...]) -> list[Any]:
     ]
 
 
-def _needs_64_bits(jaxpr: Any) -> bool:
-    """A weak type is that of a Python number. As an integer result, it is a count of steps."""
-    typed = _among(jaxpr.invars, _FLOATS) + _among(jaxpr.outvars, _INTEGERS)
+def _needs_64_bits(wide: Staged) -> bool:
+    """A weak type is that of a Python number. As an integer result, it is a count of steps.
+
+    A constant on the host does not count: `jnp.array([0.1])` is one, and float64 only by default.
+    """
+    jaxpr = wide.jaxpr
+    taken = [
+        jaxpr.invars[i]
+        for i, x in enumerate(wide.operands)
+        if i >= wide.constants or isinstance(x, jax.Array)
+    ]
+    typed = _among(taken, _FLOATS) + _among(jaxpr.outvars, _INTEGERS)
     floats = [x for x in jaxpr.outvars if str(x.aval.dtype) in _FLOATS]
     return bool(floats) or not all(x.aval.weak_type for x in typed) or _may_outgrow(jaxpr)
 
