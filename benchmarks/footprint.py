@@ -1,6 +1,7 @@
 """Start-up time, and how time and memory grow. Each row is measured in a process of its own.
 
 With the argument `models`, it measures the peak memory of whole models under `reproducible`.
+With `flax`, it measures how long a training step takes to compile under JAX's, and its peak memory.
 """
 
 import json
@@ -104,6 +105,23 @@ def whole_models():
         print(f"| {work} | {ours / 1e6:.0f} | {stock / 1e6:.0f} | {ours / stock:.2f} |", flush=True)
 
 
+def flax_start(is_ours):
+    from suites import flax
+
+    run, seconds = flax.compiled(is_ours)
+    run()
+    return seconds, peak_bytes()
+
+
+def flax_step():
+    turns = [[in_new_process(flax_start, x) for x in (True, False)] for _ in range(5)]
+    for i, (label, unit) in enumerate([("Seconds to compile, aim 3", 1), ("Peak MB", 1e6)]):
+        ours, stock = (
+            statistics.median(x[i] for x in own) / unit for own in zip(*turns, strict=True)
+        )
+        print(f"{label}: {ours:.4g} against stock JAX's {stock:.4g}, {ours / stock:.2f} times")
+
+
 def main():
     columns = zip(*(in_new_process(start_up) for _ in range(7)), strict=True)
     labels = "import samebits, with NumPy", "import ml_dtypes", "First step, with compilation"
@@ -139,5 +157,7 @@ if __name__ == "__main__":
         print(json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2]))))
     elif sys.argv[1:] == ["models"]:
         whole_models()
+    elif sys.argv[1:] == ["flax"]:
+        flax_step()
     else:
         main()

@@ -15,7 +15,7 @@ import harness
 
 IN_GRAPHS = ["adamw", "step", "softmax", "functions", "products", "layers"]
 ON_ANY_DEVICE = [*IN_GRAPHS, "rules", "numerics", "models"]
-SUITES = [*ON_ANY_DEVICE, "jax", "schedules"]
+SUITES = [*ON_ANY_DEVICE, "jax", "flax", "schedules"]
 
 
 def measure(suites, threads, only):
@@ -74,6 +74,7 @@ def main():
         settings = {"OMP_NUM_THREADS": str(threads), "BENCHMARK_DEVICE": args.device}
         # NumPy's threads would spin through the next rival's turn. This is 2^24 cycles.
         settings["OPENBLAS_THREAD_TIMEOUT"] = "24"
+        settings["JAX_NUM_CPU_DEVICES"] = "2"
         settings["BENCHMARK_GRAPHS"] = str(int(args.graphs))
         subprocess.run([sys.executable, *sys.argv], env=os.environ | settings, check=True)
 

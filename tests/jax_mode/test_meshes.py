@@ -122,6 +122,11 @@ def test_moves_keep_negative_zeros_and_subnormals(dtype):
     assert_same_bits(found, (x[i], np.concatenate([x[1:], x]), x, x[:1]))
 
 
+def test_a_kernel_of_float64_is_split_while_x64_is_off():
+    function = jax.jit(reproducible(lambda x: x[..., :7].cumprod(-1)))
+    assert_same_bits(function(jax.device_put(X, sharding("x"))), function(X))
+
+
 def in_parts(x):
     y = jnp.exp(x).cumsum(-1).at[:, cases.INDICES].add(x) @ Y[0].T
     y = lax.scan(lambda y, _: (jnp.sin(y) + 1, None), y, length=2)[0]

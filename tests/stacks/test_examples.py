@@ -45,6 +45,11 @@ def test_on_policy(example, tiny):
     assert ours != stock
 
 
+def test_port_to_jax(example):
+    assert example("port_to_jax.py") == "0 of 12800 logits differ\n"
+    assert int(example("port_to_jax.py", "--stock").split()[0]) > 1000
+
+
 def test_finetune_trainer(example, tiny, tmp_path):
     (tmp_path / "text").write_text("Größer als zuvor. " * 20, "utf-8")
 

@@ -144,7 +144,9 @@ def _lower_on_cpu(context: Any, *operands: Any, program: Program) -> Any:
     # A native call would gather sharded arrays, and means nothing to another process.
     native = devices.is_one(context) and not devices.is_export(context) and ffi.works()
     function = ffi.call if native else _as_operations
-    return mlir.lower_fun(function, multiple_results=True)(context, *operands, program=program)
+    # Tracing has checked the dtypes. XLA has a device's part lowered later, under other settings.
+    with jax.enable_x64(native or jax.enable_x64.value):
+        return mlir.lower_fun(function, multiple_results=True)(context, *operands, program=program)
 
 
 def _batch(operands: Sequence[Array], axes: Sequence[Any], *, program: Program) -> Any:
