@@ -18,6 +18,7 @@ plugins:
 nav:
   - A tour: index.md
   - Any PyTorch script: reproducible.md
+  - Any JAX function: reproducible_jax.md
   - Choosing a recipe: recipes.md
   - Parts:
       - Optimizers: optimizers.md
@@ -43,7 +44,7 @@ nav:
       - A fine-tune: finetune.md
   - Reference:
       - The arithmetic: arithmetic.md
-      - Operations in the scope: operations.md
+      - Operations under reproducible: operations.md
       - Glossary: glossary.md
       - API: api.md
       - Architecture: architecture.md

@@ -37,6 +37,7 @@ PUBLIC = {
         where""",
     "samebits.torch": """Adagrad Adam AdamW Lion Optimizer RMSprop ReduceLROnPlateau SGD ScheduleLR
         apply_policy from_functional record reproducible to_functional to_stock""",
+    "samebits.jax": "reproducible",
     "samebits.optax": """State adagrad adam adamw apply_updates from_functional from_rule from_stock
         lion reduce_on_plateau rmsprop sgd to_functional to_stock""",
 }

@@ -39,7 +39,7 @@ def reproducible(
         ... def draw(key):
         ...     return jax.nn.gelu(jax.random.normal(key, (64, 64), "float32")).sum()
         >>> print(draw(jax.random.key(0)), jax.jit(draw)(jax.random.key(0)))
-        0 0
+        1124.4346 1124.4346
     """
     if not callable(function):
         raise TypeError(f"reproducible takes a function first, not {function!r}.")
