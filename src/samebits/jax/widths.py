@@ -51,7 +51,7 @@ def _needs_64_bits(wide: Staged) -> bool:
 
     A constant on the host does not count: `jnp.array([0.1])` is one, and float64 only by default.
     """
-    jaxpr = wide.jaxpr
+    jaxpr: Any = wide.jaxpr
     taken = [
         jaxpr.invars[i]
         for i, x in enumerate(wide.operands)
