@@ -28,7 +28,7 @@ JAX = """\
 These are the primitives that [`samebits.jax.reproducible`](reproducible_jax.md) takes, by the names
 that `jax.make_jaxpr` shows. Any other is refused."""
 COMPUTED = {*jax.POINTWISE, *jax.REDUCTIONS, *jax.COMPOSED}
-LET_THROUGH = (jax.MOVES | jax.EXACT | jax.INTEGER) - set(jax.POINTWISE)
+LET_THROUGH = (jax.MOVES | jax.EXACT) - set(jax.POINTWISE)
 SECTIONS = {
     TORCH: {
         "Let through": (
@@ -46,11 +46,9 @@ SECTIONS = {
         "Refused even on integers": ("They break ties or overflow by device.", tables.NEVER_EXACT),
     },
     JAX: {
-        "Left to XLA": (
-            "These only move numbers, need no rounding, or are taken on integers alone.",
-            LET_THROUGH,
-        ),
-        "Replaced": ("On integers, XLA's own mostly runs.", COMPUTED - LET_THROUGH),
+        "Left to XLA": ("These only move numbers, or need no rounding.", LET_THROUGH),
+        "On integers only": ("These are left to XLA too.", jax.INTEGER),
+        "Replaced": ("On integers, XLA's own mostly runs.", COMPUTED - LET_THROUGH - {"cond"}),
         "Entered": (
             "What these call is treated in the same way.",
             {*expansion.CALLS, *expansion.BODIES, *jax.WRITTEN_IN_JAX, "shard_map"},

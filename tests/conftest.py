@@ -24,6 +24,8 @@ from support import MACHINES, Backend, some
 SLOW_TO_START = [Backend("jax", False), Backend("xla", True)]
 """XLA compiles for seconds on these, so without --full each test runs only its first case there."""
 SLOWEST = [
+    "tests/jax_mode/test_primitives.py",
+    "tests/jax_mode/test_models.py",
     "tests/test_check.py",
     "tests/test_train.py",
     "tests/test_docs.py",

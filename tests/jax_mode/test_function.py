@@ -3,6 +3,7 @@
 import re
 
 import equinox as eqx
+import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +11,7 @@ import optax
 import pytest
 from flax import nnx
 from jax import lax
+from jax.experimental import checkify
 
 import samebits as sb
 from samebits.jax import reproducible
@@ -102,6 +104,11 @@ def test_a_checkpoint_saves_memory():
     assert needs(jax.checkpoint) < 0.6 * needs(lambda function: function)
 
 
+def test_a_checkpoint_is_hidden_from_the_search_for_common_parts():
+    function = jax.grad(lambda x: jax.checkpoint(jnp.sin)(x @ x.T).sum())
+    assert "optimization_barrier" in jax.jit(reproducible(function)).lower(X).as_text()
+
+
 def test_a_linear_call_has_its_own_transpose():
     def function(x):
         return jax.custom_derivatives.linear_call(lambda _, x: x * 3, lambda _, g: g * 0.3, (), x)
@@ -162,6 +169,41 @@ def test_objects_of_nnx_are_changed_for_the_caller_and_stay_tied():
         np.testing.assert_allclose(model.first.mean[...], stock.first.mean[...], rtol=1e-5)
 
 
+def test_a_module_of_an_outer_trace_is_only_read():
+    teacher, dropout = nnx.Linear(40, 3, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+    expected = sb.linear(X, teacher.kernel[...].T)
+    for lift in (jax.jit, jax.vmap, jax.checkpoint):
+        assert_same(lift(reproducible(teacher))(X), expected)
+    both = reproducible(lambda dropout, teacher: dropout(teacher(X)))
+    nnx.jit(lambda dropout: both(dropout, teacher))(dropout)
+    with pytest.raises(flax.errors.TraceContextError):
+        jax.jit(reproducible(dropout))(X)
+    assert (dropout.rate, dropout.rngs.count[...]) == (0.5, 1)
+
+
+def test_every_platform_takes_the_branch_of_a_cpu():
+    function = reproducible(lambda x: lax.platform_dependent(x, cpu=jnp.flip, default=jnp.sort))
+    assert_same(function(X), np.flip(X))
+    text = jax.export.export(jax.jit(function), platforms=["tpu"])(X).mlir_module()
+    assert ("stablehlo.reverse" in text, "stablehlo.sort" in text) == (True, False)
+
+
+def test_checkify_from_outside():
+    error, found = checkify.checkify(reproducible(loss))(W, X)
+    assert error.get() is None
+    assert_same(found, reproducible(loss)(W, X))
+
+
+@pytest.mark.parametrize("exponent", [2, 3, 3.0, -2.0, -1, 0.5, -0.5, 1.0, 5, 1.7])
+def test_a_power_is_the_same_whether_or_not_its_exponent_is_traced(exponent):
+    x, power = np.float32([*X.flat, 0, -0.0, np.inf, -np.inf]), reproducible(jnp.power)
+    found = power(x, exponent)
+    assert_same(jax.jit(power)(x, exponent), found)
+    with np.errstate(all="ignore"):
+        expected = np.float64(x) ** np.full(len(x), exponent, float)
+    np.testing.assert_allclose(found, expected, rtol=1e-6)
+
+
 def test_a_module_of_equinox_is_a_function_and_its_checks_work():
     model = eqx.nn.Linear(40, 3, key=KEY)
     assert_same(reproducible(model)(X[0]), sb.linear(X[0], model.weight, model.bias))
@@ -198,40 +240,6 @@ def test_our_optimizers_keep_their_bits_within():
     for function in (run, jax.vmap(run, (None, 0))):
         given = jnp.float32(0.1), jnp.asarray(W, jnp.bfloat16)
         assert_same(jax.jit(reproducible(function))(*given), jax.jit(function)(*given))
-
-
-def test_with_x64_on_a_function_of_float32_has_the_bits_of_x64_off():
-    def function(x, rate, labels, count):
-        kept = jax.random.bernoulli(jax.random.fold_in(KEY, count), 0.5, x.shape)
-        return jnp.where(kept, x * rate**3, jnp.arange(40) / 7)[labels].astype(x.dtype), count + 1
-
-    given = X, 0.9, np.int64([3, -1]), 5
-    with jax.enable_x64():
-        found, count = jax.jit(reproducible(function))(*given)
-        assert (count, count.dtype, count.weak_type) == (6, "int64", True)
-    assert_same(found, jax.jit(reproducible(function))(*given)[0])
-
-
-def test_with_x64_on_nothing_of_64_bits_is_narrowed():
-    third = np.full(3, 1 / 3)
-    with jax.enable_x64():
-        assert reproducible(lambda: jnp.ones(3) / 3)().tolist() == third.tolist()
-        assert reproducible(lambda x: x[0] == jnp.ones(()) / 3)(third)
-        made = jnp.asarray(third)
-        assert reproducible(lambda x: (made - x).astype(x.dtype))(np.float32(third)).all()
-        assert reproducible(lambda: jnp.arange(3) << 40)()[2] == 2**41
-        assert reproducible(lambda i: (i // 2**40).astype("int32"))(np.int64(2**41)) == 2
-        assert reproducible(lambda i: (i * 999_999 % 7).astype("int32"))(np.int64(2**30 + 1)) == 0
-        assert reproducible(lambda: jnp.sqrt(2.0))() == 2**0.5
-        cancelled = reproducible(lambda x: (x.astype("float64") + 1e-9 - x).astype(x.dtype))
-        assert cancelled(np.float32(1)) > 0
-        large = np.int64([2**41])
-        with pytest.raises(OverflowError, match="does not fit in 32 bits"):
-            reproducible(lambda i: i > 0)(large)
-        with pytest.raises(jax.errors.JaxRuntimeError, match="does not fit in 32 bits"):  # noqa: PT012
-            jax.jit(reproducible(lambda i: i > 0))(large).block_until_ready()
-            jax.effects_barrier()
-        assert reproducible(lambda i: i.astype("int64") > 0)(large)
 
 
 @pytest.mark.parametrize(
@@ -289,6 +297,7 @@ REFUSED = {
     "bessel_i0e": jax.scipy.special.i0e,
     "convert_element_type on float8_e4m3fn": lambda x: x.astype(jnp.float8_e4m3fn),
     "dot_general on complex64": lambda x: (x + 1j) @ x.T,
+    "fft of length 2053": lambda x: jnp.fft.fft(x[0], 2053),
     "pure_callback": lambda x: jax.pure_callback(np.sin, x, x),
     "random_bits with a key<rbg>": lambda x: jax.random.bits(jax.random.key(0, impl="rbg"), (3,)),
     "rng_uniform": lambda x: lax.rng_uniform(1, 2, (3,)),
@@ -309,12 +318,20 @@ def test_each_remedy_works(case):
     np.testing.assert_allclose(np.complex64(found), np.complex64(stock), rtol=1e-4, atol=1e-4)
 
 
-def test_what_is_allowed_is_left_to_xla_there_and_only_there():
-    ours, stock = reproducible(jnp.tanh)(X), jnp.tanh(X)
-    assert (ours != stock).any()
-    inner = reproducible(jnp.tanh, lax.tanh_p)
-    assert_same(reproducible(lambda x: (inner(x), jnp.tanh(x)))(X), [stock, ours])
-    assert_same(reproducible(reproducible(jnp.tanh), "tanh")(X), stock)
+def test_what_is_allowed_is_so_there_and_only_there():
+    inner = reproducible(eigenvalues, lax.linalg.eigh_p)
+    assert_same(reproducible(reproducible(eigenvalues), "eigh")(X), reproducible(inner)(X))
+    with pytest.raises(NotImplementedError, match="eigh"):
+        reproducible(lambda x: (inner(x), eigenvalues(x)))(X)
+
+
+def test_an_allowed_primitive_is_ours_wherever_it_can_be():
+    def products(x):
+        return x @ x.T, (x + 1j) @ x.T
+
+    wide = np.tile(X, 30)
+    assert (products(jnp.asarray(wide))[0] != sb.matmul(wide, wide.T)).any()
+    assert_same(reproducible(products, ["dot_general"])(wide)[0], sb.matmul(wide, wide.T))
 
 
 def test_a_result_that_nothing_reads_is_not_refused():

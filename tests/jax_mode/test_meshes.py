@@ -115,11 +115,24 @@ def test_moves_keep_negative_zeros_and_subnormals(dtype):
             jnp.concatenate([x[1:], x]),
             jnp.roll(x, 3, 0),
             lax.dynamic_index_in_dim(x, i[0]),
+            x[0],
+            jnp.broadcast_to(x[7:], x.shape),
         )
 
     x, i = np.tile(np.array([-0.0, 1e-39, -1e-40, 1], dtype), (8, 1)), np.int32([5, 0, 7])
     found = jax.jit(reproducible(moves))(jax.device_put(x, sharding("x")), i)
-    assert_same_bits(found, (x[i], np.concatenate([x[1:], x]), x, x[:1]))
+    assert_same_bits(found, (x[i], np.concatenate([x[1:], x]), x, x[:1], x[0], x))
+
+
+def test_a_row_keeps_its_zeros_on_the_way_to_a_kernel():
+    x = jax.device_put(np.full((8, 4), -0.0, np.float32), sharding("x"))
+    assert jax.jit(reproducible(lambda x: 1 / x[0]))(x).tolist() == [-np.inf] * 4
+
+
+@pytest.mark.parametrize("axes", [(), ("x",)])
+def test_what_runs_on_the_host_takes_sharded_arrays_without_jit(axes):
+    factors = reproducible(lambda x: tuple(jnp.linalg.qr(x)))
+    assert_same_bits(factors(jax.device_put(X, sharding(*axes))), factors(X))
 
 
 def test_a_kernel_of_float64_is_split_while_x64_is_off():

@@ -95,12 +95,19 @@ def test_an_item_of_vmap_has_its_own_bits(name, jitted):
 @pytest.mark.parametrize("name", some(ALL, ["arithmetic", "rounding", "choices"]))
 def test_with_x64_on(name, jitted):
     with jax.enable_x64():
-        results = jax.jit(reproducible(lambda *x: as_floats(with_gradients(name)(*x))))(X, Y)
-    assert_same_bits(results, as_floats(jitted(name)))
+        results = jax.jit(reproducible(with_gradients(name)))(X, Y)
+    narrowed = [np.asarray(x).astype(x.dtype.name.replace("int64", "int32")) for x in results]
+    assert_same_bits(narrowed, jitted(name))
 
 
-def as_floats(arrays):
-    return [x.astype(jnp.float32) for x in arrays]
+REWRITTEN = ["moments", "scans"]
+"""JAX's rules for the derivatives of `prod` and of the scans compute the value in another way."""
+
+
+@pytest.mark.parametrize("name", some([x for x in DIFFERENTIABLE if x not in REWRITTEN], ["sums"]))
+def test_a_derivative_leaves_the_value_as_it_is(name, jitted):
+    plain = jax.tree.leaves(jax.jit(reproducible(ALL[name]))(X, Y))
+    assert_same_bits(jitted(name)[: len(plain)], plain)
 
 
 @pytest.mark.parametrize(

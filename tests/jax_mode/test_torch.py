@@ -93,6 +93,14 @@ WIDE = {
 }
 
 
+def test_a_running_product_outlasts_a_part_that_overflows():
+    x = np.float32([1, 1e-30, 1e30, 1e30])
+    with samebits.torch.reproducible():
+        expected = torch.tensor(x).cumprod(0)
+    assert_same_bits(samebits.jax.reproducible(jnp.cumprod)(x), expected)
+    assert expected.isfinite().all()
+
+
 @pytest.mark.parametrize(
     "case", in_turns(CASES, dtypes.FLOATS) + in_turns(WIDE, dtypes.WIDE), ids=" ".join
 )

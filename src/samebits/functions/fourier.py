@@ -20,6 +20,10 @@ LARGEST_PRIME = 2048
 _RADIX = 32
 
 
+class LengthError(ValueError):
+    """A length has too large a prime factor."""
+
+
 @function
 def _root(turns: Value, *, of: Any) -> Any:
     """The parts of exp(-2 pi i turns / of). Those of a quarter turn are exact."""
@@ -41,7 +45,7 @@ def _factor(n: int) -> int:
     for k in itertools.chain(range(_RADIX, 1, -1), range(_RADIX + 1, LARGEST_PRIME)):
         if n % k == 0:
             return k
-    raise ValueError(
+    raise LengthError(
         f"The length of a Fourier transform has a prime factor above {LARGEST_PRIME}. Pad it."
     )
 

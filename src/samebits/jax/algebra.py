@@ -14,9 +14,10 @@ from jax import lax
 from samebits.arrays.library import Array
 from samebits.functions import fourier, triangular
 from samebits.functions.qr import qr
+from samebits.jax.moves import bits, from_bits, integer
 from samebits.jax.reductions import widened
 from samebits.jax.refusals import Unsupported
-from samebits.jax.tables import Handler, always, composed
+from samebits.jax.tables import Handler, always, composed, stock
 
 
 def _on_host(function: Handler, shapes: Sequence[Any], *arrays: Array) -> Sequence[Array]:
@@ -33,9 +34,15 @@ def _on_host(function: Handler, shapes: Sequence[Any], *arrays: Array) -> Sequen
         results = function(*(np.asarray(x).view(dtype)[..., 0] for x in arrays))
         return [np.ascontiguousarray(x[..., None]).view(np.uint8) for x in results]
 
-    types = [jax.ShapeDtypeStruct((*shape, dtype.itemsize), np.uint8) for shape in shapes]
-    given = [lax.bitcast_convert_type(widened(x), np.uint8) for x in arrays]
-    return [lax.bitcast_convert_type(x, dtype) for x in jax.pure_callback(call, types, *given)]
+    @stock  # Without a `jit` around all of it, JAX cannot put the results back on a mesh.
+    def travel(*arrays: Array) -> list[Array]:
+        types = [jax.ShapeDtypeStruct((*shape, dtype.itemsize), np.uint8) for shape in shapes]
+        found = jax.pure_callback(
+            call, types, *(lax.bitcast_convert_type(x, "uint8") for x in arrays)
+        )
+        return [lax.bitcast_convert_type(x, integer(dtype)) for x in found]
+
+    return [from_bits(x, dtype) for x in travel(*(bits(widened(x)) for x in arrays))]
 
 
 @composed("qr")
@@ -86,7 +93,10 @@ def _fourier(x: Array, *, fft_type: Any, fft_lengths: Sequence[int]) -> Array:
 def _transform(x: Array, axes: Sequence[int], direction: int) -> Array:
     parts = [jnp.real(x), jnp.imag(x)][::direction]
     for axis in axes:
-        found = fourier.transform(*(jnp.moveaxis(part, axis, -1) for part in parts))
+        try:
+            found = fourier.transform(*(jnp.moveaxis(part, axis, -1) for part in parts))
+        except fourier.LengthError:
+            raise Unsupported(f"of length {x.shape[axis]}, with its large prime factor,") from None
         parts = [jnp.moveaxis(part, -1, axis) for part in found]
     count = math.prod(x.shape[axis] for axis in axes) if direction < 0 else 1
     return lax.complex(*(part / count for part in parts[::direction]))

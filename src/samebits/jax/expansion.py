@@ -55,8 +55,7 @@ from samebits.jax.tables import (
 
 CALLS = {
     **dict.fromkeys(("call", "closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
-    **dict.fromkeys(("jit", "remat2", "composite", "eval_jaxpr"), "jaxpr"),
-    OWN: "call_jaxpr",
+    **dict.fromkeys(("jit", "remat2", "composite", "eval_jaxpr", OWN), "jaxpr"),
     "custom_vmap_call": "call",
     "linear_call": "callee",
     "remat_opt": "fwd_jaxpr",
@@ -100,13 +99,21 @@ def _route(eqn: Equation, allow: frozenset[str], operands: list[Array]) -> Seque
     name = eqn.primitive.name
     if name in CALLS:
         return _inline(eqn, allow, operands)
-    if name in BODIES:
+    if name in BODIES and not eqn.params.get("branches_platforms"):
         return bound(eqn, *operands, **{k: _body(eqn.params[k], allow) for k in BODIES[name]})
     if name == "shard_map":
         return meshes.mapped(eqn, functools.partial(_fused, eqn.params["jaxpr"], allow), operands)
-    if name in allow:
-        bind = functools.partial(bound, eqn)
-        return (stock(bind) if is_fused(eqn) or name in MOVES else bind)(*operands)
+    try:
+        return _look_up(eqn, allow, operands)
+    except Unsupported:
+        if name not in allow:
+            raise
+    bind = functools.partial(bound, eqn)
+    return (stock(bind) if is_fused(eqn) or name in MOVES else bind)(*operands)
+
+
+def _look_up(eqn: Equation, allow: frozenset[str], operands: list[Array]) -> Sequence[Array]:
+    name = eqn.primitive.name
     if name in WRITTEN_IN_JAX:
         return _compose(eqn, eqn.primitive.impl, allow, operands)
     if name in EXACT_IF and EXACT_IF[name](eqn):

@@ -13,7 +13,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, Literal
 
@@ -26,7 +25,7 @@ from samebits.graph.rounding import cast, round_to
 from samebits.graph.rows import Rows, in_turn
 from samebits.graph.value import Value
 from samebits.jax.jaxprs import Equation, literal
-from samebits.jax.moves import let_through
+from samebits.jax.moves import laid_out, let_through
 from samebits.jax.tables import POINTWISE, REDUCTIONS, is_fused
 
 _LONGEST = 48
@@ -148,9 +147,8 @@ def _kept_axes(eqn: Equation) -> dict[int, int] | None:
 
 def _whole(view: _View, like: Any) -> Array:
     _compute(view.cell)
-    x, shape = view.cell.array, getattr(like, "shape", ())
-    x = x if view.shape == view.cell.shape else jax.lax.reshape(x, view.shape)
-    return x if view.shape == shape else jax.lax.broadcast_in_dim(x, shape, range(len(shape)))
+    x = view.cell.array
+    return laid_out(x, view.shape, like.shape) if hasattr(like, "shape") else x
 
 
 def _bind(eqn: Equation, operands: Sequence[_View], results: Sequence[_View]) -> None:
@@ -193,9 +191,9 @@ def _compute(root: _Cell) -> None:
         shape,
         axes if root.rows else None,
     )
-    arrays = run(call, [jax.lax.reshape(leaf.cell.array, leaf.shape) for leaf in leaves])
+    arrays = run(call, [jnp.asarray(laid_out(x.cell.array, x.shape)) for x in leaves])
     for cell, array in zip(stored, arrays, strict=True):
-        cell.array, cell.operands = jax.lax.reshape(array, cell.shape), ()
+        cell.array, cell.operands = laid_out(array, cell.shape), ()
 
 
 def _group(root: _Cell, shape: Shape) -> list[_Cell]:

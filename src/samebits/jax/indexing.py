@@ -18,7 +18,7 @@ from samebits.jax.moves import bits, from_bits
 from samebits.jax.ordering import from_keys, keys
 from samebits.jax.reductions import widened
 from samebits.jax.refusals import Unsupported
-from samebits.jax.tables import Handler, composed, on_floats
+from samebits.jax.tables import Handler, composed, on_floats, stock
 
 _Mode = lax.GatherScatterMode
 
@@ -73,15 +73,27 @@ def _apply(*_: Array, **params: Any) -> Array:
     raise Unsupported("with a function to apply")
 
 
-@composed("scatter", when=lambda eqn: not eqn.params["unique_indices"])
+def _is_unique(eqn: Equation) -> bool:
+    """Whether it is promised, or there is one index for each item of a batch."""
+    batch = eqn.params["dimension_numbers"].scatter_indices_batching_dims
+    lengths = [n for i, n in enumerate(eqn.invars[1].aval.shape[:-1]) if i not in batch]
+    return eqn.params["unique_indices"] or math.prod(lengths) == 1
+
+
+@composed("scatter", when=lambda eqn: not _is_unique(eqn))
 def _write(x: Array, indices: Array, updates: Array, **params: Any) -> Array:
+    """All updates of one place take the last one's value, and then their order cannot matter."""
     if jnp.iscomplexobj(x):
         parts = zip(*((y.real, y.imag) for y in (x, updates)), strict=True)
         return lax.complex(*(_write(old, indices, new, **params) for old, new in parts))
     order = lax.iota(_counter(updates.size), updates.size).reshape(updates.shape)
-    last = jnp.full(x.shape, -1, order.dtype)
-    last = _Scatter(x, indices, updates, params).write(lax.scatter_max, last, order)
-    return from_bits(lax.select(last < 0, bits(x), bits(updates).ravel()[last]), x.dtype)
+    scatter = _Scatter(x, indices, updates, params)
+    last = scatter.read(scatter.write(lax.scatter_max, jnp.zeros(x.shape, order.dtype), order), 0)
+
+    def write(x: Array, indices: Array, updates: Array) -> Array:
+        return lax.scatter(x, indices, updates, scatter.numbers, mode=scatter.mode)
+
+    return from_bits(stock(write)(bits(x), indices, bits(updates).ravel()[last]), x.dtype)
 
 
 def _counter(count: int) -> Any:
@@ -93,12 +105,13 @@ def _combined(combine: Handler, x: Array, indices: Array, updates: Array, **para
     return scatter.write(lax.scatter, x, combine(scatter.read(x), updates), unique_indices=True)
 
 
-def _is_unique(eqn: Equation) -> bool:
-    return on_floats(eqn) and eqn.params["unique_indices"]
+def _is_unique_on_floats(eqn: Equation) -> bool:
+    return on_floats(eqn) and _is_unique(eqn)
 
 
 for _name in ("add", "sub", "mul"):
-    composed(f"scatter-{_name}", _is_unique)(functools.partial(_combined, getattr(lax, _name)))
+    _handler = functools.partial(_combined, getattr(lax, _name))
+    composed(f"scatter-{_name}", _is_unique_on_floats)(_handler)
 
 
 @composed("scatter-mul")

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr
+from jax.extend.core import ClosedJaxpr, Jaxpr, primitives
 
 from samebits.arrays.jax import JAX
 from samebits.arrays.library import Array
@@ -23,6 +24,32 @@ def closed_over(function: Callable[..., Any], args: Sequence[Any]) -> tuple[Jaxp
     jaxpr = closed.jaxpr
     variables, names = [*jaxpr.constvars, *jaxpr.invars], jaxpr.debug_info.with_unknown_names()
     return jaxpr.replace(constvars=[], invars=variables, debug_info=names), [*closed.consts, *args]
+
+
+def rewritten(item: Any, rewrite: Callable[[Jaxpr], Jaxpr]) -> Any:
+    """A jaxpr, or any parameter, in which each jaxpr is rewritten, from the innermost outwards."""
+    if isinstance(item, ClosedJaxpr):
+        return item.replace(jaxpr=rewritten(item.jaxpr, rewrite))
+    if isinstance(item, Jaxpr):
+        params = [{k: rewritten(x, rewrite) for k, x in eqn.params.items()} for eqn in item.eqns]
+        eqns = [eqn.replace(params=x) for eqn, x in zip(item.eqns, params, strict=True)]
+        return rewrite(item.replace(eqns=eqns))
+    return tuple(rewritten(x, rewrite) for x in item) if type(item) is tuple else item
+
+
+def replaced(item: Any, when: Callable[[Equation], bool], function: Callable[..., Any]) -> Any:
+    """A jaxpr in which some equations, at any depth, become `function(equation, *operands)`."""
+
+    def rewrite(jaxpr: Jaxpr) -> Any:
+        return jaxpr.replace(eqns=[_calling(function, x) if when(x) else x for x in jaxpr.eqns])
+
+    return rewritten(item, rewrite)
+
+
+def _calling(function: Callable[..., Any], eqn: Equation) -> Equation:
+    with eqn.ctx.manager:
+        jaxpr = jax.make_jaxpr(functools.partial(function, eqn))(*(x.aval for x in eqn.invars))
+    return eqn.replace(primitive=primitives.closed_call_p, params={"call_jaxpr": jaxpr})
 
 
 def literal(x: Any) -> Array:

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from samebits.arrays.library import Array
+from samebits.arrays.library import Array, Shape
 from samebits.jax.jaxprs import Equation, bound, is_inexact
 from samebits.jax.tables import MOVES
 
@@ -28,7 +28,7 @@ def let_through(eqn: Equation, operands: Sequence[Array]) -> list[Array]:
 
         def move(part: Callable[[Any], Any]) -> list[Array]:
             own = part(np.array(0 if fill is None else fill, dtype))
-            changed = {} if fill is None else {"fill_value": own.view(_integer(own.dtype)).item()}
+            changed = {} if fill is None else {"fill_value": own.view(integer(own.dtype)).item()}
             given = [bits(part(x)) if x.dtype == dtype else x for x in operands]
             return [from_bits(x, own.dtype) for x in bound(eqn, *given, **changed)]
 
@@ -38,9 +38,20 @@ def let_through(eqn: Equation, operands: Sequence[Array]) -> list[Array]:
         return list(map(jax.lax.complex, real, move(operator.attrgetter("imag"))))
 
 
+def laid_out(x: Array, shape: Shape, whole: Shape | None = None) -> Array:
+    """`x` in another shape, which is then broadcast to a whole one if that is given."""
+    whole = shape if whole is None else whole
+    if x.shape == shape == whole:
+        return x
+    if jnp.iscomplexobj(x):
+        return jax.lax.complex(*(laid_out(part, shape, whole) for part in (x.real, x.imag)))
+    moved = jax.lax.broadcast_in_dim(jax.lax.reshape(bits(x), shape), whole, range(len(whole)))
+    return from_bits(moved, x.dtype)
+
+
 def bits(x: Array) -> Array:
     """The bits of floats, as signed integers. Any other array stays as it is."""
-    return jax.lax.bitcast_convert_type(x, _integer(x.dtype)) if is_inexact(x.dtype) else x
+    return jax.lax.bitcast_convert_type(x, integer(x.dtype)) if is_inexact(x.dtype) else x
 
 
 def from_bits(x: Array, dtype: Any) -> Array:
@@ -48,5 +59,6 @@ def from_bits(x: Array, dtype: Any) -> Array:
     return jax.lax.bitcast_convert_type(x, dtype) if is_inexact(dtype) else x
 
 
-def _integer(dtype: Any) -> Any:
+def integer(dtype: Any) -> Any:
+    """The signed integers of a dtype's size."""
     return jnp.dtype(f"int{jax.dtypes.itemsize_bits(dtype)}")

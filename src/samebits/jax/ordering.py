@@ -13,7 +13,8 @@ from samebits.arrays import dtypes
 from samebits.arrays.library import Array
 from samebits.jax.jaxprs import Equation, is_inexact
 from samebits.jax.moves import bits, from_bits
-from samebits.jax.tables import Handler, composed, on_floats
+from samebits.jax.reductions import widened
+from samebits.jax.tables import Handler, composed, on_floats, stock
 
 
 def keys(x: Array, nan: int = 1) -> Array:
@@ -56,5 +57,7 @@ def _sort(*arrays: Array, dimension: int, num_keys: int, **_: Any) -> Sequence[A
 
 @composed("top_k")
 def _top(x: Array, *, k: int, axis: int = -1) -> Sequence[Array]:
-    _, places = lax.top_k(keys(x), k, axis=axis)
+    """XLA has a quick way for float32 only. It gets one float for each key."""
+    ranked = from_keys(keys(wide := widened(x)), wide.dtype)
+    _, places = stock(functools.partial(lax.top_k, k=k, axis=axis))(ranked)
     return jnp.take_along_axis(x, places, axis), places

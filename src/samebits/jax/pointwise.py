@@ -135,8 +135,9 @@ def _is_small_power(eqn: Equation) -> bool:
 
 @composed("pow", when=_is_small_power)
 def _small_power(x: Array, exponent: Array) -> Array:
-    """As in torch, where the exponent is a Python number."""
+    """It only saves time. Unlike a root, a power drops the sign of zero and of infinity."""
     if abs(exponent) == 0.5:
+        x = lax.select(lax.is_finite(x) & (x != 0), x, abs(x))
         return lax.sqrt(x) if exponent > 0 else lax.rsqrt(x)
     return lax.integer_pow(x, int(exponent))
 

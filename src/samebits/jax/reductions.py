@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, Var, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from samebits import ops
 from samebits.arrays import dtypes
@@ -17,7 +17,7 @@ from samebits.arrays.library import Array
 from samebits.functions import pointwise as f
 from samebits.functions.scans import scan
 from samebits.graph.rows import Rows
-from samebits.jax.jaxprs import Equation, conformed
+from samebits.jax.jaxprs import Equation, bound, conformed, replaced
 from samebits.jax.tables import REDUCTIONS, Handler, always, composed
 
 REDUCTIONS.update(reduce_sum=ops.sum, reduce_max=ops.max, reduce_min=ops.min)
@@ -80,23 +80,17 @@ def _reduce(*operands: Array, jaxpr: Any, dimensions: Sequence[int], **_: Any) -
     return folded(jaxpr, operands[count:], [as_rows(x, dimensions) for x in operands[:count]])
 
 
-def with_batch_first(item: Any) -> Any:
-    """A jaxpr, or any parameter, in which `vmap` puts its axis first before each sum of floats.
+def with_batch_first(jaxpr: ClosedJaxpr) -> Any:
+    """A jaxpr in which `vmap` puts its axis first before each sum over several axes.
 
-    The order of a sum over several axes depends on which of them end the shape. JAX's rule for
-    a transposition moves the batch to the front, even if it moves nothing else.
+    The order of such a sum depends on which of them end the shape. JAX's rule for a transposition
+    moves the batch to the front, even if it moves nothing else.
     """
-    if isinstance(item, ClosedJaxpr):
-        return item.replace(jaxpr=with_batch_first(item.jaxpr))
-    if isinstance(item, Jaxpr):
-        return item.replace(eqns=[new for eqn in item.eqns for new in _with_batch_first(eqn)])
-    return tuple(map(with_batch_first, item)) if type(item) is tuple else item
 
+    def moved(eqn: Equation, x: Array) -> list[Array]:
+        return bound(eqn, lax.transpose_p.bind(x, permutation=tuple(range(x.ndim))))
 
-def _with_batch_first(eqn: Equation) -> list[Equation]:
-    if eqn.primitive is not lax.reduce_sum_p or len(eqn.params["axes"]) < 2:
-        return [eqn.replace(params={k: with_batch_first(x) for k, x in eqn.params.items()})]
-    moved: Any = Var(eqn.invars[0].aval)
-    params = {"permutation": tuple(range(moved.aval.ndim))}
-    move = eqn.replace(primitive=lax.transpose_p, params=params, outvars=[moved])
-    return [move, eqn.replace(invars=[moved])]
+    def is_open(eqn: Equation) -> bool:
+        return eqn.primitive is lax.reduce_sum_p and len(eqn.params["axes"]) > 1
+
+    return replaced(jaxpr, is_open, moved)

@@ -1,103 +1,131 @@
-"""With x64 on, a function that has no use for 64 bits is traced as if it were off.
+"""Two things for which x64 would give a float32 model other bits, though it asks for no float64.
 
-Otherwise its Python numbers would be float64, and JAX would draw other dropout masks.
+JAX would draw other dropout masks, and compute optax's schedules and bias corrections in float64.
+No integer is touched, and no float that was passed in or named as float64.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax._src.config import explicit_x64_dtypes
-from jax.extend.core import Var, jaxprs_in_params
+from jax import lax
+from jax.extend.core import Jaxpr, Literal, Var, jaxpr_as_fun
 
+from samebits.arrays import dtypes
 from samebits.arrays.library import Array
-from samebits.jax.jaxprs import conformed
-from samebits.jax.primitive import Options, Staged, stage
-from samebits.jax.tables import names
+from samebits.jax.jaxprs import Equation, bound, replaced, rewritten
+from samebits.jax.tables import POINTWISE
 
-_FLOATS, _INTEGERS = ("float64", "complex128"), ("int64", "uint64")
-_GROWING = names("""
-    mul integer_pow dot_general reduce_sum reduce_prod cumsum cumprod shift_left shift_right_logical
-    bitcast_convert_type random_seed
-""")
-"""Their results may depend on the upper word, even if the operands fit the lower."""
+_RARE = 2.0**-10
+"""A draw of 23 bits is too coarse for an outcome that is less likely."""
 
 
-def call(function: Callable[[Any], Any], given: Any, allow: frozenset[str]) -> Any:
-    """What a function of one tree returns, with the dtypes that JAX would give it."""
-    wide = stage(function, given, Options(allow, x64=jax.enable_x64.value))
-    if not wide.options.x64 or _needs_64_bits(wide):
-        return wide.run()
-    try:
-        with explicit_x64_dtypes("error"):
-            narrow = stage(function, jax.tree.map(_narrowed, given), Options(allow, x64=False))
-    except (OverflowError, TypeError, ValueError):  # It names a 64-bit dtype, or a large integer.
-        return wide.run()
-    _require_fit(wide)
-    return narrow.run(like=wide.jaxpr.outvars)
+def as_without_x64(jaxpr: Jaxpr) -> Any:
+    """A jaxpr that was traced with x64 on, with these two as they are with x64 off."""
+    return rewritten(replaced(jaxpr, _is_dropout, _draw), _with_twins)
 
 
-def _among(variables: Iterable[Any], dtypes: tuple[str, ...]) -> list[Any]:
-    return [
-        x for x in variables if isinstance(x, Var) and str(getattr(x.aval, "dtype", "")) in dtypes
-    ]
+def _is_scalar(x: Any, dtype: str) -> bool:
+    return str(getattr(x.aval, "dtype", "")) == dtype and not x.aval.ndim
 
 
-def _needs_64_bits(wide: Staged) -> bool:
-    """A weak type is that of a Python number. As an integer result, it is a count of steps.
-
-    A constant on the host does not count: `jnp.array([0.1])` is one, and float64 only by default.
-    """
-    jaxpr: Any = wide.jaxpr
-    taken = [
-        jaxpr.invars[i]
-        for i, x in enumerate(wide.operands)
-        if i >= wide.constants or isinstance(x, jax.Array)
-    ]
-    typed = _among(taken, _FLOATS) + _among(jaxpr.outvars, _INTEGERS)
-    floats = [x for x in jaxpr.outvars if str(x.aval.dtype) in _FLOATS]
-    return bool(floats) or not all(x.aval.weak_type for x in typed) or _may_outgrow(jaxpr)
+def _is_dropout(eqn: Equation) -> bool:
+    """Whether it is `bernoulli` with one probability. Only mode="high" has a subtraction."""
+    return (
+        eqn.params.get("name") == "_bernoulli"
+        and _is_scalar(eqn.invars[-1], "float64")
+        and all(x.primitive is not lax.sub_p for x in eqn.params["jaxpr"].eqns)
+    )
 
 
-def _may_outgrow(jaxpr: Any) -> bool:
-    """Whether 64-bit integers among the operands serve for more than indices, labels or counts."""
-    reached = set(_among(jaxpr.invars, _INTEGERS))
+def _draw(eqn: Equation, key: Array, p: Array) -> Any:
+    def narrow(key: Array, p: Array) -> Any:
+        draw = replaced(eqn.params["jaxpr"], lambda x: x.primitive.name == "random_bits", _words)
+        return jaxpr_as_fun(draw)(key, p.astype("float32").astype("float64"))
+
+    is_rare = (p < _RARE) | (p > 1 - _RARE)
+    return lax.cond(is_rare, jaxpr_as_fun(eqn.params["jaxpr"]), narrow, key, p)
+
+
+def _words(eqn: Equation, key: Array) -> list[Array]:
+    """A uniform float64 takes a word's upper 52 bits. These make it the uniform float32."""
+    return [(x >> 9).astype("uint64") << 41 for x in bound(eqn, key, bit_width=32)]
+
+
+class _Pair(NamedTuple):
+    """A variable or a literal, and what it would be with x64 off, if that is known."""
+
+    own: Any
+    twin: Any = None
+
+
+def _with_twins(jaxpr: Jaxpr) -> Any:
+    """Arithmetic on Python's numbers is done in float32 too. A conversion to less reads that."""
+    eqns: list[Equation] = []
+    results = _emit(jaxpr, list(map(_pair, jaxpr.invars)), eqns)
+    return jaxpr.replace(eqns=eqns, outvars=[x.own for x in results])
+
+
+def _pair(x: Any) -> _Pair:
+    if isinstance(x, Literal) and _is_scalar(x, "float64"):
+        with np.errstate(over="ignore"):
+            wide, narrow = float(x.val), np.float32(x.val)
+        is_lost = narrow.is_integer() != wide.is_integer() or np.isinf(narrow) != np.isinf(wide)
+        return _Pair(x, None if is_lost else Literal(narrow, x.aval.update(dtype=narrow.dtype)))
+    is_wide = str(getattr(x.aval, "dtype", "")).endswith(("64", "128"))
+    return _Pair(x, x if isinstance(x, Literal) or not is_wide else None)
+
+
+def _emit(jaxpr: Jaxpr, operands: Sequence[_Pair], eqns: list[Equation]) -> list[_Pair]:
+    """Add a jaxpr's equations to a list, each followed by its twin if it has one."""
+    known = dict(zip(jaxpr.invars, operands, strict=True))
+
+    def read(x: Any) -> _Pair:
+        return known[x] if isinstance(x, Var) and x in known else _pair(x)
+
     for eqn in jaxpr.eqns:
-        if reached.intersection(_among(eqn.invars, _INTEGERS)):
-            if eqn.primitive.name in _GROWING or any(
-                map(_may_outgrow, jaxprs_in_params(eqn.params))
-            ):
-                return True
-            reached.update(_among(eqn.outvars, _INTEGERS))
-    return False
+        given = list(map(read, eqn.invars))
+        if _is_open(eqn):
+            results = _emit(eqn.params["jaxpr"].jaxpr, given, eqns)
+        else:
+            results = _emit_one(eqn, given, eqns)
+        known.update(zip(eqn.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
 
 
-def _narrowed(x: Any) -> Any:
-    """JAX narrows the arrays of NumPy by itself."""
-    if not (isinstance(x, jax.Array) and str(x.dtype) in _FLOATS + _INTEGERS):
-        return x
-    with jax.enable_x64(False):
-        dtype = jax.dtypes.canonicalize_dtype(x.dtype)
-    return conformed(x, jax.typeof(x).update(dtype=dtype))
+def _is_open(eqn: Equation) -> bool:
+    """Whether it is a plain `jit` that a twin may enter or leave, as that of `jnp.where`."""
+    if eqn.primitive.name != "jit" or eqn.params["jaxpr"].consts:
+        return False
+    layouts = *eqn.params["in_shardings"], *eqn.params["out_shardings"]
+    is_plain = not any(isinstance(x, jax.sharding.Sharding) for x in layouts)
+    return is_plain and any(_is_scalar(x, "float64") for x in (*eqn.invars, *eqn.outvars))
 
 
-def _require_fit(wide: Staged) -> None:
-    integers = set(_among(wide.jaxpr.invars, _INTEGERS))
-    for variable, x in zip(wide.jaxpr.invars, wide.operands, strict=True):
-        if variable in integers:
-            fits: Array = (x == x.astype(np.int32)).all()
-            if isinstance(fits, jax.core.Tracer):
-                jax.debug.callback(_require, fits)
-            else:
-                _require(fits)
+def _emit_one(eqn: Equation, operands: Sequence[_Pair], eqns: list[Equation]) -> list[_Pair]:
+    own, twins = [x.own for x in operands], [x.twin for x in operands]
+    results: list[Any] = [Var(x.aval) for x in eqn.outvars]
+    has_twins = eqn.primitive.name in POINTWISE and None not in twins and _is_of_numbers(eqn)
+    if has_twins and str(eqn.params.get("new_dtype")) in ("float32", *dtypes.HALVES):
+        own = twins
+    eqns.append(eqn.replace(invars=own, outvars=results))
+    if not (has_twins and _is_scalar(results[0], "float64")):
+        return list(map(_pair, results))
+    twin: Any = Var(results[0].aval.update(dtype=np.dtype("float32")))
+    params = eqn.params | ({"new_dtype": twin.aval.dtype} if "new_dtype" in eqn.params else {})
+    eqns.append(eqn.replace(invars=twins, outvars=[twin], params=params))
+    return [_Pair(results[0], twin)]
 
 
-def _require(fits: Array) -> None:
-    if not fits:
-        raise OverflowError(
-            "An integer does not fit in 32 bits, with which reproducible computes unless the "
-            'function asks for more. Write x.astype("int64") for it within the function.'
-        )
+def _is_of_numbers(eqn: Equation) -> bool:
+    """Whether nothing in it names float64. A weak type is that of a Python number.
+
+    JAX forgets the weak type in `0.9 ** count`, and then that of each literal that this meets.
+    """
+    if eqn.primitive is lax.convert_element_type_p:
+        return bool(eqn.params["weak_type"] or eqn.params["new_dtype"] != np.float64)
+    wide = [x for x in eqn.invars if _is_scalar(x, "float64")]
+    return any(isinstance(x, Var) or x.aval.weak_type for x in wide)

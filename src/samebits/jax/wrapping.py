@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 from jax.extend.core import Primitive
 
-from samebits.jax.widths import call
+from samebits.jax.objects import lifted, objects_in
+from samebits.jax.primitive import Options, call
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -31,7 +31,8 @@ def reproducible(
 
     Args:
         function: Any function that `jax.jit` could trace.
-        allow: Primitives to let through unchecked, by the names that a refusal gives.
+        allow: Primitives to leave to XLA where they would be refused, by the names that a refusal
+            gives.
 
     Example:
         >>> import jax, samebits.jax
@@ -48,12 +49,14 @@ def reproducible(
 
     @functools.wraps(function, updated=())
     def wrapper(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> Any:
-        if not _holds_objects((owner, args, kwargs)):
-            return call(lambda given: function(*given[0], **given[1]), (args, kwargs), names)
-        if not _holds_objects(owner):
-            return _call_on_objects(lambda a, k: function(*a, **k), (args, kwargs), names)
-        method = function.__func__ if inspect.ismethod(function) else type(function).__call__
-        return _call_on_objects(lambda a, k: method(*a, **k), ((owner, *args), kwargs), names)
+        run = functools.partial(call, options=Options(names, jax.enable_x64.value))
+        called: Any = function
+        if objects_in(owner):  # It is traced as an argument, so that its changes are seen.
+            called = function.__func__ if inspect.ismethod(function) else type(function).__call__
+            args = (owner, *args)  # type: ignore[assignment]
+        if objects_in((args, kwargs)):
+            run = functools.partial(lifted, run)
+        return run(lambda given: called(*given[0], **given[1]), (args, kwargs))
 
     return wrapper
 
@@ -62,21 +65,3 @@ def _name(entry: Any) -> str:
     if not isinstance(entry, str | Primitive):
         raise TypeError(f"allow takes names such as 'eigh', as a refusal gives, not {entry!r}.")
     return str(entry)
-
-
-def _holds_objects(tree: Any) -> bool:
-    """Whether a tree has objects of Flax NNX, which a function may change."""
-    if not (nnx := sys.modules.get("flax.nnx")):
-        return False
-
-    def is_object(x: Any) -> bool:
-        return isinstance(x, nnx.Pytree | nnx.Variable)
-
-    return any(map(is_object, jax.tree.leaves(tree, is_object)))
-
-
-def _call_on_objects(function: Callable[..., Any], given: Any, allow: frozenset[str]) -> Any:
-    from flax.nnx.transforms.general import merge_inputs, split_inputs
-
-    pure = merge_inputs(function, ctxtag=__name__)
-    return split_inputs(lambda *x: call(lambda x: pure(*x), x, allow), ctxtag=__name__)(*given)
