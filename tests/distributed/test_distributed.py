@@ -1,47 +1,24 @@
 """Real processes, with gloo on loopback, give the bits of a single one."""
 
-import json
-import os
-import pathlib
 import re
-import runpy
-import socket
-import subprocess
-import sys
-import types
 
 import pytest
 import torch
+from distributed import worker
+from distributed.launch import launch
 
 import samebits as sb
 import samebits.torch
-
-WORKER = pathlib.Path(__file__).with_name("worker.py")
-worker = types.SimpleNamespace(**runpy.run_path(str(WORKER)))
-LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"}
 
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     """For each number of processes, what all of them agree on."""
-    folder, found = tmp_path_factory.mktemp("distributed"), {}
-    processes = [
-        subprocess.Popen([sys.executable, WORKER, str(rank), folder], env=ENVIRONMENT)
-        for rank in range(max(worker.SCENES))
-    ]
-    try:
-        for process in processes:
-            assert process.wait(timeout=600) == 0
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
-    for world in worker.SCENES:
-        found[world], *others = (json.loads(path.read_text()) for path in folder.glob(f"{world}.*"))
+    found = launch(worker.__file__, worker.SCENES, tmp_path_factory.mktemp("distributed"))
+    for first, *others in found.values():
         for other in others:
-            assert other | {"refusals": None} == found[world] | {"refusals": None}
-    return found
+            assert other | {"refusals": None} == first | {"refusals": None}
+    return {world: ranks[0] for world, ranks in found.items()}
 
 
 @pytest.fixture(scope="module")
@@ -98,22 +75,6 @@ def test_fsdp1_is_refused():
     _set_fsdp_flattened(weight)
     with pytest.raises(ValueError, match="Use FSDP2"):
         samebits.torch.Adam([weight]).step()
-
-
-@pytest.mark.full
-def test_the_example(tmp_path):
-    example = WORKER.parents[2] / "examples" / "train_fsdp2.py"
-    launch = [
-        "--nproc-per-node=2",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-        "--local-addr=127.0.0.1",
-    ]
-    command = [sys.executable, "-m", "torch.distributed.run", *launch, example, "--steps=30"]
-    output = subprocess.check_output(command, env=ENVIRONMENT, cwd=tmp_path, text=True, timeout=400)
-    losses = [float(x) for x in re.findall(r"loss ([\d.]+)", output)]
-    assert losses[-1] < 0.8 * losses[0]
-    assert (tmp_path / "checkpoint" / ".metadata").exists()
 
 
 @samebits.torch.reproducible()

@@ -1,12 +1,7 @@
-"""One process of test_distributed.py: python worker.py RANK FOLDER"""
+"""The scenes of test_distributed.py."""
 
 import datetime
 import functools
-import json
-import os
-import pathlib
-import runpy
-import sys
 import threading
 import time
 
@@ -187,11 +182,8 @@ def in_scope(rank, world, mesh):
     return [sb.digest(total), *(stock_fit(model, [rank]) for model in models)]
 
 
-def take_part(rank, world, folder, scenes):
-    store = dist.FileStore(str(folder / f"store{world}"), world)
-    dist.init_process_group(
-        "gloo", store=store, rank=rank, world_size=world, timeout=datetime.timedelta(minutes=6)
-    )
+def play(scene, folder):
+    rank, world = dist.get_rank(), dist.get_world_size()
     mesh = init_device_mesh("cpu", (world,))
     rows = functools.partial(given_gradients, mesh=mesh, placements=[Shard(0)])
 
@@ -218,19 +210,4 @@ def take_part(rank, world, folder, scenes):
         "refusals": lambda: refusals(mesh),
         "scope": lambda: in_scope(rank, world, mesh),
     }
-    (folder / f"{world}.{rank}.json").write_text(json.dumps({x: known[x]() for x in scenes}))
-    dist.barrier()
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    rank, folder = int(sys.argv[1]), pathlib.Path(sys.argv[2])
-    runpy.run_path(str(pathlib.Path(__file__).parents[1] / "kernel_cache.py"))["install"]()
-    for world, scenes in SCENES.items():
-        if rank < world:
-            take_part(rank, world, folder, scenes)
-    # A thread of torch's gloo backend may still be freeing a tensor, which aborts the process if
-    # Python is shutting down. So leave without the shutdown.
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(0)
+    return known[scene]()

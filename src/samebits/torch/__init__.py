@@ -1,6 +1,7 @@
 """A scope that makes a PyTorch program reproducible, and drop-ins for `torch.optim`."""
 
 import samebits.autodiff.torch  # noqa: F401  (It registers the op that a saved graph may hold.)
+from samebits.torch.batches import micro_batches
 from samebits.torch.builtin import SGD, Adagrad, Adam, AdamW, Lion, RMSprop
 from samebits.torch.exchange import from_functional, to_functional, to_stock
 from samebits.torch.optimizer import Optimizer
@@ -21,6 +22,7 @@ __all__ = [
     "ScheduleLR",
     "apply_policy",
     "from_functional",
+    "micro_batches",
     "record",
     "reproducible",
     "to_functional",

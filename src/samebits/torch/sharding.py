@@ -62,7 +62,7 @@ def refuse_flattened(weight: torch.Tensor, name: str) -> None:
 
 def assign(target: Any, source: Any, label: str) -> None:
     """Copy into a plain or distributed tensor, from one laid out alike or from a plain one."""
-    layout = _RowSplit.of(target, label)
+    layout = RowSplit.of(target, label)
     parts = layout.local(target, label), layout.local(source.detach(), label)
     for part in parts:
         TORCH.require(part, label)
@@ -70,7 +70,7 @@ def assign(target: Any, source: Any, label: str) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class _RowSplit:
+class RowSplit:
     """How the rows of a tensor are dealt out. A plain tensor has no mesh."""
 
     mesh: Any = None
@@ -79,9 +79,9 @@ class _RowSplit:
     part: int = 0
 
     @staticmethod
-    def of(x: Any, label: str) -> _RowSplit:
+    def of(x: Any, label: str) -> RowSplit:
         if not is_distributed(x):
-            return _RowSplit()
+            return RowSplit()
         mesh, placements = x.device_mesh, tuple(x.placements)
         axes = [i for i, placement in enumerate(placements) if not placement.is_replicate()]
         rows = imported(_MODULE).Shard
@@ -91,8 +91,8 @@ class _RowSplit:
                 "Shard(0) on at most one axis of the mesh, as FSDP2 and HSDP do."
             )
         if not axes:
-            return _RowSplit(mesh, placements)
-        return _RowSplit(mesh, placements, mesh.size(axes[0]), mesh.get_local_rank(axes[0]))
+            return RowSplit(mesh, placements)
+        return RowSplit(mesh, placements, mesh.size(axes[0]), mesh.get_local_rank(axes[0]))
 
     def rows(self, count: int, part: int | None = None) -> slice:
         """The rows of a part, by default this one, as torch.chunk deals them."""
@@ -135,8 +135,8 @@ class _RowSplit:
 class ShardedState(FlatState):
     """Some of its weights are DTensors, as are the arrays of their states but scalars."""
 
-    def _layout(self, i: int) -> _RowSplit:
-        return _RowSplit.of(self.weights[i], f"The parameter {self.names[i]!r}")
+    def _layout(self, i: int) -> RowSplit:
+        return RowSplit.of(self.weights[i], f"The parameter {self.names[i]!r}")
 
     def initial_state(self, i: int) -> LeafState:
         recipe, name = self.recipe(i), self.bare_names[i]

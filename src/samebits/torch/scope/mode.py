@@ -17,7 +17,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from samebits.arrays.torch_modes import ABOVE, ABOVE_AUTOGRAD, OwnMode, has_subclass, is_faked
-from samebits.torch.scope import refusals, routes
+from samebits.torch.scope import refusals, routes, shards
 from samebits.torch.scope.guard import Guard
 from samebits.torch.scope.operands import is_ordinary
 from samebits.torch.scope.tables import LAYERS, PRECONDITIONS, STOCK, Handler, name_of
@@ -45,6 +45,8 @@ class Scope(OwnMode):
         if is_faked():
             return op(*args, **kwargs)
         if types and has_subclass(types):
+            if whole := shards.route_of(op, args, kwargs):
+                return routes.within(whole)(self, (op, args, kwargs), {})
             return NotImplemented
         try:
             route = self._routes[op]

@@ -53,21 +53,21 @@ def route_of(op: OpOverload) -> Route | None:
     if not torch._C._dispatch_has_kernel(op.name()):  # A question of TorchScript's, such as a size.
         return None
     if has(_IMPLICIT) and not has(DispatchKey.CPU):
-        return _within(functools.partial(op._op_dk, _IMPLICIT))
+        return within(functools.partial(op._op_dk, _IMPLICIT))
     for key in names:
         if handler := t.KERNELS.get(key):
             return _in_form(op, key, _outside(handler))
         if handler := t.COMPOSED.get(key) or t.LAYERS.get(key):
-            return _in_form(op, key, _within(handler))
+            return _in_form(op, key, within(handler))
     if has(_EXPLICIT) and (name in t.MADE_OF_OTHERS or name.startswith("_foreach_")):
-        return _within(functools.partial(_by_others, op))
+        return within(functools.partial(_by_others, op))
     for key in t.DECOMPOSED.intersection(names):
         if key != name or any(argument.is_out for argument in op._schema.arguments):
-            return _in_form(op, key, _within(getattr(torch.ops.aten, key)))
+            return _in_form(op, key, within(getattr(torch.ops.aten, key)))
         if op in decomposition_table:
-            return _in_form(op, key, _within(decomposition_table[op]))
+            return _in_form(op, key, within(decomposition_table[op]))
     if op.namespace == "prims" and hasattr(op, "impl_aten"):  # What decompositions are made of.
-        return _within(op.impl_aten)
+        return within(op.impl_aten)
     return None if op.is_view else functools.partial(_only_on_integers, op)
 
 
@@ -88,7 +88,7 @@ def _outside(handler: t.Handler) -> Route:
     return lambda mode, args, kwargs: handler(*args, **kwargs)
 
 
-def _within(handler: t.Handler) -> Route:
+def within(handler: t.Handler) -> Route:
     """The route that calls a handler with the scope on, so that all it calls is routed in turn."""
 
     def route(mode: Any, args: Any, kwargs: Any) -> Any:

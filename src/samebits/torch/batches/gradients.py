@@ -1,0 +1,84 @@
+"""Takes each gradient from autograd as soon as it exists, so that no `.grad` holds a part."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from samebits.torch import sharding
+from samebits.torch.batches.sums import Sum
+
+
+def _local(x: Any) -> Tensor:
+    return x._local_tensor if sharding.is_distributed(x) else x  # type: ignore[no-any-return]
+
+
+def _grad_dtype(weight: Any) -> torch.dtype:
+    return weight.grad_dtype or torch.promote_types(weight.dtype, torch.float32)  # type: ignore[no-any-return]
+
+
+def require_ready(name: str, weight: Tensor) -> None:
+    """Raise ValueError if a parameter's gradient could not be the mean and nothing else."""
+    sharding.RowSplit.of(weight, f"The parameter {name!r}")
+    if weight.grad is not None and _local(weight.grad).any():
+        raise ValueError(
+            f"{name!r} already has a gradient, which micro_batches would replace. Call "
+            "optimizer.zero_grad() first, and have one loop for all micro-batches of a step."
+        )
+    if weight._post_accumulate_grad_hooks:
+        raise ValueError(
+            f"{name!r} has a hook that would take one micro-batch's gradient for the step's. Do "
+            "not use release_gradients or such a hook, and finish any earlier loop on this model."
+        )
+
+
+class Gradient:
+    """That of `weight`. Autograd computes with `whole`, which under FSDP2 is another tensor."""
+
+    def __init__(self, name: str, weight: Tensor, whole: Tensor) -> None:
+        self.name, self.weight, self._whole = name, weight, whole
+        dtype = _grad_dtype(weight if whole.dtype == weight.dtype else whole)
+        layout = sharding.RowSplit.of(weight, name)
+        self.sum = Sum(weight.shape, whole.device, dtype, _grad_dtype(weight), layout)
+        self.is_sent = False
+        """Whether this round's term has gone."""
+        self._version = whole._version
+
+    def taken(self, refuse: Callable[[str], NoReturn]) -> RemovableHandle:
+        """Until the handle is removed, the gradient goes to the sum."""
+
+        def take(whole: Any) -> None:
+            term, whole.grad = whole.grad, None
+            if term is None:
+                return
+            if term.layout != torch.strided:
+                refuse(f"The gradient of {self.name!r} is sparse. Pass sparse=False to its layer.")
+            if self.is_sent:
+                refuse(
+                    f"{self.name!r} got a second gradient in one micro-batch, after FSDP2 had "
+                    "moved on. Add the losses and call backward() once, and checkpoint with "
+                    "use_reentrant=False."
+                )
+            self.sum.term = term if self.sum.term is None else self.sum.term + term
+
+        if self._whole is not self.weight:
+            self._whole.requires_grad_().grad_dtype = self.sum.term_dtype  # type: ignore[attr-defined]
+        return self._whole.register_post_accumulate_grad_hook(take)
+
+    def require_unchanged(self) -> None:
+        """Raise if a micro-batch has written to the parameter."""
+        if self._whole._version != self._version:
+            raise RuntimeError(
+                f"The parameter {self.name!r} changed in a micro-batch, so it would depend on "
+                "which process ran which. Change it after the loop, and give no Embedding "
+                "a max_norm."
+            )
+
+    def set(self, mean: Tensor) -> None:
+        """Make this process's shard of the mean the gradient, laid out as the parameter is."""
+        own = torch.empty_like(_local(self.weight), dtype=mean.dtype).copy_(mean)
+        self.weight.grad = self.sum.layout.spread(own, self.weight.shape)

@@ -1,0 +1,131 @@
+"""What the loop must know of DDP and FSDP2."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from samebits.arrays.modules import imported
+from samebits.torch import sharding
+
+
+def _replicated(model: nn.Module) -> list[DistributedDataParallel]:
+    return [x for x in model.modules() if isinstance(x, DistributedDataParallel)]
+
+
+def sharded_modules(model: nn.Module) -> dict[str, Any]:
+    """Those to which `fully_shard` has been applied, by name."""
+    fsdp = imported("torch.distributed.fsdp")
+    return {name: x for name, x in model.named_modules() if fsdp and isinstance(x, fsdp.FSDPModule)}
+
+
+def _units(model: nn.Module) -> dict[Any, str]:
+    """The sets of parameters that FSDP2 gathers at once, each with its module's name."""
+    modules = sharded_modules(model).items()
+    return {unit: name for name, x in modules for unit in x._get_fsdp_state()._fsdp_param_groups}
+
+
+def groups_of(model: nn.Module) -> Sequence[Any]:
+    """The process groups over which a model is spread, one for each axis of its mesh."""
+    grids = [[x.process_group] for x in _replicated(model)]
+    grids += [unit.mesh_info.mesh.get_all_groups() for unit in _units(model)]
+    if len({str(list(map(dist.get_process_group_ranks, grid))) for grid in grids}) > 1:
+        raise ValueError(
+            "The model's parts are spread over different groups of processes. Give DDP and "
+            "fully_shard the same ones everywhere."
+        )
+    return grids[0] if grids else []
+
+
+def device_of(model: nn.Module) -> torch.device:
+    """Where it computes, even if FSDP2 keeps its shards on the CPU."""
+    return next(x.device for x in (*_units(model), *model.parameters()))  # type: ignore[no-any-return]
+
+
+def prepare(model: nn.Module) -> None:
+    """Raise ValueError for what is not data parallelism. Leave FSDP2's shards in the modules."""
+    for module in sharded_modules(model).values():
+        module.reshard()  # A forward pass alone leaves the root gathered.
+    shards = {x.sharded_param: x for unit in _units(model) for x in unit.fsdp_params}
+    ignored = {name for x in _replicated(model) for name in x.parameters_to_ignore}
+    for name, weight in model.named_parameters():
+        sharding.refuse_flattened(weight, name)
+        if sharding.is_distributed(weight) and (weight not in shards or shards[weight].is_dtensor):
+            raise ValueError(
+                f"{name!r} is a DTensor that fully_shard has not made from a plain tensor. "
+                "micro_batches serves only DDP and FSDP2, and needs the whole model."
+            )
+        if weight.requires_grad and name.partition("module.")[2] in ignored:
+            raise ValueError(f"DDP ignores {name!r}, so it may differ by process. Let DDP have it.")
+
+
+def gathered_weights(model: nn.Module) -> dict[Tensor, Tensor]:
+    """For each of FSDP2's shards, the whole parameter to which autograd gives the gradient.
+
+    FSDP2 makes it when it first gathers, and from then on only frees and refills its memory.
+    """
+    for module in sharded_modules(model).values():
+        if not all(hasattr(x, "_unsharded_param") for x in _own_parameters(module)):
+            module.unshard()
+            module.reshard()
+    return {x.sharded_param: x.unsharded_param for unit in _units(model) for x in unit.fsdp_params}
+
+
+def _own_parameters(module: Any) -> list[Any]:
+    return [x for unit in module._get_fsdp_state()._fsdp_param_groups for x in unit.fsdp_params]
+
+
+@dataclasses.dataclass
+class _AllGather:
+    """FSDP2's own, after a call on the stream that computes."""
+
+    own: Any
+    before: Callable[[], None]
+    stream: Callable[[], contextlib.AbstractContextManager[Any]]
+
+    def allocate(self, *args: Any, **kwargs: Any) -> Any:
+        return self.own.allocate(*args, **kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self.stream():
+            self.before()
+        return self.own(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def taken_over(model: nn.Module, before_gathering: Callable[[str], None]) -> Iterator[None]:
+    """Within this context the wrappers send nothing but FSDP2's weights, and announce those.
+
+    FSDP2 finds no gradients to reduce, since the loop takes them first. A failure resets it.
+    """
+    with contextlib.ExitStack() as stack:
+        for ddp in _replicated(model):
+            stack.enter_context(ddp.no_sync())
+            stack.enter_context(mock.patch.object(ddp, "require_forward_param_sync", False))
+            stack.enter_context(mock.patch.object(ddp, "static_graph", False))
+            ddp.reducer._rebuild_buckets()  # Or the next forward pass would, which a rank may lack.
+        for unit, name in _units(model).items():
+            device = torch.get_device_module(unit.device)
+            stream = functools.partial(device.stream, device.current_stream())
+            announce = functools.partial(before_gathering, name)
+            changed = {
+                "_all_gather_comm": _AllGather(unit._all_gather_comm, announce, stream),
+                "reduce_scatter_unused_params": False,
+            }
+            stack.enter_context(mock.patch.multiple(unit, **changed))
+        try:
+            yield
+        except BaseException:
+            for module in sharded_modules(model).values():
+                if module._get_fsdp_state()._is_root:
+                    module.reset_iter_state()
+            raise

@@ -1,0 +1,60 @@
+"""Operations on DTensors that would depend on how the shards are cut. They see the whole."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves, tree_map
+
+from samebits.arrays.modules import imported
+from samebits.optim import callers
+from samebits.torch.sharding import is_distributed
+
+_NORMS = "_foreach_norm", "_foreach_powsum", "linalg__powsum", "dot", "vdot"
+_PRODUCTS = "mm", "addmm", "bmm", "baddbmm"
+
+
+def _split_axes(x: Any) -> set[int]:
+    return {p.dim for p in x.placements if hasattr(p, "dim")} if is_distributed(x) else set()
+
+
+def _gathered(x: Any) -> Any:
+    if not _split_axes(x):
+        return x
+    whole = imported("torch.distributed.tensor").Replicate()
+    return x.redistribute(placements=[whole if hasattr(p, "dim") else p for p in x.placements])
+
+
+def route_of(op: OpOverload, args: Any, kwargs: Any) -> Callable[..., Any] | None:
+    """What computes an operation on tensor subclasses, if they cannot be left to it."""
+    name = getattr(op, "_opname", "")
+    if name in _NORMS or name in _PRODUCTS:
+        # A product in a model is split on purpose, by tensor parallelism.
+        applies = name in _NORMS or any(callers.within("torch.optim"))
+        return _on_wholes if applies and any(map(_split_axes, tree_leaves(args))) else None
+    if not (name and args and (split := _split_axes(args[0]))):
+        return None
+    if torch.Tag.nondeterministic_seeded in op.tags and op._schema.is_mutable:
+        return _drawn_whole
+    if torch.Tag.reduction not in op.tags:
+        return None
+    given = dict(zip((x.name for x in op._schema.arguments), args, strict=False)) | kwargs
+    axes = [x % args[0].ndim for x in tree_leaves(given.get("dim")) if x is not None]
+    return _on_wholes if not axes or split.intersection(axes) else None
+
+
+def _on_wholes(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    if op._opname.startswith("_foreach_") and len(args[0]) > 1:  # One whole at a time.
+        return [op([x], *args[1:], **kwargs)[0] for x in args[0]]
+    return op(*tree_map(_gathered, args), **kwargs)
+
+
+def _drawn_whole(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    whole, *rest = (x.full_tensor() if is_distributed(x) else x for x in args)
+    drawn = imported("torch.distributed.tensor").distribute_tensor(
+        op(whole, *rest, **kwargs), args[0].device_mesh, args[0].placements, src_data_rank=None
+    )
+    return args[0].copy_(drawn)
