@@ -19,6 +19,7 @@ nav:
   - A tour: index.md
   - Any PyTorch script: reproducible.md
   - Any JAX function: reproducible_jax.md
+  - Any number of processes: micro_batches.md
   - Choosing a recipe: recipes.md
   - Parts:
       - Optimizers: optimizers.md

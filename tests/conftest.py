@@ -26,6 +26,8 @@ SLOW_TO_START = [Backend("jax", False), Backend("xla", True)]
 SLOWEST = [
     "tests/jax_mode/test_primitives.py",
     "tests/jax_mode/test_models.py",
+    "tests/distributed/test_any_number.py",
+    "tests/distributed/test_example.py",
     "tests/test_check.py",
     "tests/test_train.py",
     "tests/test_docs.py",

@@ -36,7 +36,7 @@ PUBLIC = {
         maximum mean min minimum power round_to sigmoid sign sin sqrt stop_gradient sum tanh
         where""",
     "samebits.torch": """Adagrad Adam AdamW Lion Optimizer RMSprop ReduceLROnPlateau SGD ScheduleLR
-        apply_policy from_functional record reproducible to_functional to_stock""",
+        apply_policy from_functional micro_batches record reproducible to_functional to_stock""",
     "samebits.jax": "reproducible",
     "samebits.optax": """State adagrad adam adamw apply_updates from_functional from_rule from_stock
         lion reduce_on_plateau rmsprop sgd to_functional to_stock""",

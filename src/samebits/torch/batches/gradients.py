@@ -18,7 +18,7 @@ def _local(x: Any) -> Tensor:
 
 
 def _grad_dtype(weight: Any) -> torch.dtype:
-    return weight.grad_dtype or torch.promote_types(weight.dtype, torch.float32)  # type: ignore[no-any-return]
+    return weight.grad_dtype or torch.promote_types(weight.dtype, torch.float32)
 
 
 def require_ready(name: str, weight: Tensor) -> None:
@@ -66,8 +66,8 @@ class Gradient:
             self.sum.term = term if self.sum.term is None else self.sum.term + term
 
         if self._whole is not self.weight:
-            self._whole.requires_grad_().grad_dtype = self.sum.term_dtype  # type: ignore[attr-defined]
-        return self._whole.register_post_accumulate_grad_hook(take)
+            self._whole.requires_grad_().grad_dtype = self.sum.term_dtype
+        return self._whole.register_post_accumulate_grad_hook(take)  # type: ignore[no-any-return]
 
     def require_unchanged(self) -> None:
         """Raise if a micro-batch has written to the parameter."""

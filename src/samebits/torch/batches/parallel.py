@@ -48,7 +48,7 @@ def groups_of(model: nn.Module) -> Sequence[Any]:
 
 def device_of(model: nn.Module) -> torch.device:
     """Where it computes, even if FSDP2 keeps its shards on the CPU."""
-    return next(x.device for x in (*_units(model), *model.parameters()))  # type: ignore[no-any-return]
+    return next(x.device for x in (*_units(model), *model.parameters()))
 
 
 def prepare(model: nn.Module) -> None:
@@ -117,7 +117,7 @@ def taken_over(model: nn.Module, before_gathering: Callable[[str], None]) -> Ite
             device = torch.get_device_module(unit.device)
             stream = functools.partial(device.stream, device.current_stream())
             announce = functools.partial(before_gathering, name)
-            changed = {
+            changed: Any = {
                 "_all_gather_comm": _AllGather(unit._all_gather_comm, announce, stream),
                 "reduce_scatter_unused_params": False,
             }
