@@ -169,6 +169,17 @@ def test_objects_of_nnx_are_changed_for_the_caller_and_stay_tied():
         np.testing.assert_allclose(model.first.mean[...], stock.first.mean[...], rtol=1e-5)
 
 
+def test_a_variable_may_be_changed_and_a_tie_undone():
+    def change(count, a, b):
+        count[...] += 1
+        b.kernel = b.kernel.copy()
+
+    count, (a, b) = nnx.Param(jnp.ones(())), (nnx.Linear(2, 2, rngs=nnx.Rngs(0)) for _ in "ab")
+    b.kernel = a.kernel
+    reproducible(change)(count, a, b)
+    assert (count[...], a.kernel is b.kernel) == (2, False)
+
+
 def test_a_module_of_an_outer_trace_is_only_read():
     teacher, dropout = nnx.Linear(40, 3, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(0))
     expected = sb.linear(X, teacher.kernel[...].T)

@@ -62,6 +62,21 @@ def test_explicit_axes_without_a_mesh_in_context():
         assert_same_bits(found, function(X))
 
 
+def test_draws_and_diagonals_on_explicit_axes():
+    def function(x, y):
+        return jnp.where(jax.random.bernoulli(cases.KEY, 0.9, x.shape), x, 0), jnp.diagonal(y[0])
+
+    given = jax.device_put((X, Y), (sharding("x", explicit=True), sharding(explicit=True)))
+    for lift in (jax.jit, lambda function: function):
+        assert_same_bits(lift(reproducible(function))(*given), reproducible(function)(X, Y))
+
+
+def test_vmap_of_a_sum_in_shard_map():
+    specs = {"mesh": sharding("x").mesh, "in_specs": P("x"), "out_specs": P("x")}
+    function = reproducible(jax.shard_map(lambda x: x.sum((0, 2))[None], **specs))
+    assert_same_bits(jax.vmap(function, -1)(np.stack([X, Y], -1))[1], function(Y))
+
+
 def test_a_function_may_lay_out_its_own_arrays():
     def start(key, **where):
         return jnp.tanh(jax.random.normal(key, (8, 12), **where))

@@ -8,10 +8,12 @@ import pytest
 
 from samebits.jax import reproducible
 
-from support import assert_same_bits
+from support import assert_same_bits, sharding
 
 X = np.random.default_rng(0).standard_normal((16, 40), np.float32)
 KEY, COUNT = jax.random.key(0), np.int32(3)
+KEYS = jax.random.split(KEY, 3)
+COSINE = optax.scale_by_schedule(optax.cosine_decay_schedule(1e-3, 10))
 
 
 def dropout(x, p=0.9, key=KEY):
@@ -26,12 +28,29 @@ AS_WITHOUT = {
     ),
     "dropout in a loop": lambda x: jax.lax.map(jax.checkpoint(dropout), x),
     "dropout's gradient": jax.grad(lambda x: dropout(x).sum()),
+    "dropout's gradient in a scan": jax.grad(
+        lambda x: jax.lax.scan(lambda x, k: (dropout(x, 0.9, k), None), x, KEYS)[0].sum()
+    ),
+    "dropout by a changing rate": jax.grad(
+        lambda x: jax.lax.scan(lambda x, p: (dropout(x, 1 / p**0.1), None), x, np.int32([2, 3]))[
+            0
+        ].sum()
+    ),
+    "dropout on each device": jax.shard_map(
+        lambda x: dropout(x, 0.9, jax.random.fold_in(KEY, jax.lax.axis_index("x"))),
+        mesh=sharding("x").mesh,
+        in_specs=jax.P("x"),
+        out_specs=jax.P("x"),
+    ),
     "bias correction": lambda x: optax.tree.bias_correction(x, 0.999, jnp.asarray(COUNT)),
     "schedule": lambda x: jax.lax.map(
         lambda i: x * optax.warmup_cosine_decay_schedule(1e-3, 1e-2, 2, 9)(i),
         jnp.arange(9, dtype="int32"),
     ),
-    "roots": lambda x: x * jnp.where(x[0, 0] > 0, jnp.sqrt(7) / 3 - 0.88, 0.1),
+    "schedule of an optimizer": lambda x: jax.lax.map(
+        lambda i: COSINE.update(x, optax.ScaleByScheduleState(i))[0], jnp.arange(9, dtype="int32")
+    ),
+    "roots": lambda x: x * jnp.where(x[0, 0] > 0, jnp.sqrt(7) / 3 - 0.8, 0.1),
 }
 
 
@@ -56,6 +75,22 @@ def test_a_draw_that_equals_the_probability_in_float32_is_not_below_it():
         assert reproducible(dropout)(X, float(draws[0, 0]) + 1e-12)[0, 0] == 0
 
 
+def test_a_rare_outcome_has_more_than_23_bits():
+    """Of this key's first draws, one is 0 in float32."""
+    shape = (2**23,)
+    key = next(k for k in jax.random.split(KEY, 9) if not jax.random.uniform(k, shape).all())
+    with jax.enable_x64():
+        assert not reproducible(lambda: jax.random.bernoulli(key, 1e-14, shape).any())()
+
+
+@pytest.mark.parametrize("mode", ["low", "high"])
+def test_draws_have_their_probabilities(mode):
+    p = np.float64([1e-4, 0.3, 0.9999])
+    with jax.enable_x64():
+        found = reproducible(lambda: jax.random.bernoulli(KEY, p, (10**6, 3), mode=mode))()
+    assert (abs(np.mean(np.asarray(found), 0) - p) < 4e-3 * np.sqrt(p * (1 - p))).all()
+
+
 def single(x):
     return jnp.asarray(x).astype("float32")
 
@@ -73,10 +108,12 @@ AS_IN_JAX = {
     "beyond float32": lambda i, x, n: (
         single(jnp.log(1e-60)),
         single(jnp.log(1e60)),
+        single(jnp.sqrt(jnp.asarray(COUNT) * 1.38e-23 * 9.109e-31)),
+        single(jnp.asarray(COUNT) + 1_700_000_000 - 1.7e9),
         single(1 - (1 - 1e-9) ** jnp.asarray(COUNT)),
     ),
-    "rare": lambda i, x, n: [jax.random.bernoulli(KEY, p, (10**5,)) for p in (1e-4, 0.9999)],
-    "mode high": lambda i, x, n: jax.random.bernoulli(KEY, 0.5, (99,), mode="high"),
+    "a guard": lambda i, x, n: single(jnp.sqrt(0.9 - jnp.asarray(COUNT) * 0.3)),
+    "chosen": lambda i, x, n: single(jnp.where(x[0] > 0, np.float64(0.9999), 0.5) - 0.9998),
 }
 
 

@@ -55,7 +55,7 @@ def small_power(x: Value, *, exponent: float) -> Value:
 
 @function
 def power(base: Value, exponent: Value) -> Value:
-    """Any power. It has the bits of `small_power`, so an exponent may be an array or a number."""
+    """Any power. For a finite base other than zero, it has the bits of `small_power`."""
     result, is_plain = ops.power(base, exponent), ops.is_finite(base) & (base != 0)
     for small, formula in SMALL_POWERS.items():
         result = ops.where(is_plain & (exponent == small), formula(base), result)

@@ -99,7 +99,11 @@ def _route(eqn: Equation, allow: frozenset[str], operands: list[Array]) -> Seque
     name = eqn.primitive.name
     if name in CALLS:
         return _inline(eqn, allow, operands)
-    if name in BODIES and not eqn.params.get("branches_platforms"):
+    if platforms := eqn.params.get("branches_platforms"):  # Every machine takes the CPU's branch.
+        for branch, own in zip(eqn.params["branches"], platforms, strict=True):
+            if own is None or "cpu" in own:
+                return _expand(branch, allow, *operands[1:])
+    if name in BODIES:
         return bound(eqn, *operands, **{k: _body(eqn.params[k], allow) for k in BODIES[name]})
     if name == "shard_map":
         return meshes.mapped(eqn, functools.partial(_fused, eqn.params["jaxpr"], allow), operands)

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
 
 from samebits.arrays.jax import JAX
 from samebits.arrays.library import Array
@@ -41,15 +41,34 @@ def replaced(item: Any, when: Callable[[Equation], bool], function: Callable[...
     """A jaxpr in which some equations, at any depth, become `function(equation, *operands)`."""
 
     def rewrite(jaxpr: Jaxpr) -> Any:
-        return jaxpr.replace(eqns=[_calling(function, x) if when(x) else x for x in jaxpr.eqns])
+        return jaxpr.replace(eqns=[calling(function, x) if when(x) else x for x in jaxpr.eqns])
 
     return rewritten(item, rewrite)
 
 
-def _calling(function: Callable[..., Any], eqn: Equation) -> Equation:
-    with eqn.ctx.manager:
-        jaxpr = jax.make_jaxpr(functools.partial(function, eqn))(*(x.aval for x in eqn.invars))
-    return eqn.replace(primitive=primitives.closed_call_p, params={"call_jaxpr": jaxpr})
+class _Call(Primitive):
+    """Binding it only calls a function, which so is traced within the right mesh and axes."""
+
+    multiple_results = True
+
+    def bind(self, *args: Any, **params: Any) -> Any:
+        return params["function"](*args)
+
+    def impl(self, *args: Any, **params: Any) -> Any:
+        return self.bind(*args, **params)
+
+    def abstract_eval(self, *args: Any, **params: Any) -> Any:
+        return params["types"], frozenset()
+
+
+_call_p = _Call("samebits_call")
+
+
+def calling(function: Callable[..., Any], eqn: Equation) -> Equation:
+    """An equation that stands for this one, and calls `function(equation, *operands)`."""
+    types = tuple(x.aval for x in eqn.outvars)
+    params = {"function": functools.partial(function, eqn), "types": types}
+    return eqn.replace(primitive=_call_p, params=params)
 
 
 def literal(x: Any) -> Array:

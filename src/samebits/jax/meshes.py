@@ -25,9 +25,16 @@ def automatic(
     if not mesh.explicit_axes:
         return function(*operands)
     specs = [x.sharding.spec for x in jaxpr.out_avals]
-    with jax.sharding.use_abstract_mesh(mesh):
+    # Eager operations that read no operand need the devices too.
+    own = [x.sharding.mesh for x in operands if _lies_on(x, mesh)]
+    with jax.set_mesh(own[0]) if own else jax.sharding.use_abstract_mesh(mesh):
         axes = mesh.explicit_axes
         return jax.sharding.auto_axes(function, axes=axes, out_sharding=specs)(*operands)  # type: ignore[no-any-return]
+
+
+def _lies_on(x: Array, mesh: Any) -> bool:
+    is_concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    return is_concrete and jax.typeof(x).sharding.mesh == mesh
 
 
 def _arrays(types: Sequence[Any]) -> list[Any]:

@@ -10,15 +10,16 @@ from typing import Any
 import jax
 
 
+def _is_object(x: Any) -> bool:
+    nnx = sys.modules["flax.nnx"]
+    return isinstance(x, nnx.Pytree | nnx.Variable)
+
+
 def objects_in(tree: Any) -> list[Any]:
     """The outermost ones."""
-    if not (nnx := sys.modules.get("flax.nnx")):
+    if "flax.nnx" not in sys.modules:
         return []
-
-    def is_object(x: Any) -> bool:
-        return isinstance(x, nnx.Pytree | nnx.Variable)
-
-    return list(filter(is_object, jax.tree.leaves(tree, is_object)))
+    return list(filter(_is_object, jax.tree.leaves(tree, _is_object)))
 
 
 def lifted(call: Callable[[Any, Any], Any], function: Callable[[Any], Any], given: Any) -> Any:
@@ -34,10 +35,9 @@ def lifted(call: Callable[[Any, Any], Any], function: Callable[[Any], Any], give
     @merge_inputs(ctxtag=__name__)
     def inner(written: list[Any]) -> Any:
         objects = objects_in(written)
-        before = [jax.tree.flatten(nnx.split(x)) for x in objects]
+        before = list(map(_contents, objects))
         result = function(written[0])
-        after = [jax.tree.flatten(nnx.split(x)) for x in objects]
-        changed.extend(i for i in range(len(objects)) if not _is_same(before[i], after[i]))
+        changed.extend(i for i, x in enumerate(objects) if not _is_same(before[i], _contents(x)))
         written[:] = [objects[i] for i in changed]
         return result
 
@@ -45,10 +45,19 @@ def lifted(call: Callable[[Any, Any], Any], function: Callable[[Any], Any], give
     def outer(pure: list[Any]) -> Any:
         result, objects = call(inner, pure), objects_in(given)
         for i in changed:  # If it may not be written, Flax says so here, before it empties it.
-            nnx.update(objects[i], nnx.state(objects[i]))
+            if isinstance(objects[i], nnx.Pytree):
+                nnx.update(objects[i], nnx.state(objects[i]))
         return result
 
     return outer([given])
+
+
+def _contents(x: Any) -> tuple[list[Any], Any]:
+    """What is compared by identity, and what by value."""
+    from flax import nnx
+
+    arrays, structure = jax.tree.flatten(nnx.split(x))
+    return [*arrays, *(y for _, y in nnx.iter_graph(x) if _is_object(y))], structure
 
 
 def _is_same(before: tuple[list[Any], Any], after: tuple[list[Any], Any]) -> bool:

@@ -36,15 +36,6 @@ def _is_harmless(eqn: Equation) -> bool:
 EXACT_IF.update(pure_callback=_is_harmless, io_callback=_is_harmless)
 
 
-@composed("cond", when=lambda eqn: eqn.params.get("branches_platforms"))
-def _as_on_a_cpu(_: Array, *operands: Array, branches: Any, branches_platforms: Any) -> Any:
-    """Every machine takes the same branch of `platform_dependent`. The default comes last."""
-    for branch, platforms in zip(branches, branches_platforms, strict=True):
-        if platforms is None or "cpu" in platforms:
-            return jaxpr_as_fun(branch)(*operands)
-    raise Unsupported("with no branch for a CPU")
-
-
 @composed("custom_linear_solve", when=always)
 def _solve(*operands: Array, const_lengths: Any, jaxprs: Any) -> Any:
     start = const_lengths.matvec + const_lengths.vecmat

@@ -61,8 +61,8 @@ The first that applies is traced, and its primitives are routed in turn. Its res
 to the dtypes of the primitive's.
 """
 
-WRITTEN_IN_JAX = names("select_if_vmap maybe_set vprim")
-"""Their own implementation is their handler. These are of Equinox's loops."""
+WRITTEN_IN_JAX = names("samebits_call select_if_vmap maybe_set vprim")
+"""Their own implementation is their handler. All but ours are of Equinox's loops."""
 
 OWN = "samebits_reproducible"
 """The primitive of `reproducible` itself."""

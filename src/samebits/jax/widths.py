@@ -1,7 +1,7 @@
 """Two things for which x64 would give a float32 model other bits, though it asks for no float64.
 
 JAX would draw other dropout masks, and compute optax's schedules and bias corrections in float64.
-No integer is touched, and no float that was passed in or named as float64.
+No integer is touched, no float that was passed in or named as float64, and none that needs it.
 """
 
 from __future__ import annotations
@@ -10,49 +10,53 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Jaxpr, Literal, Var, jaxpr_as_fun
+from jax.extend.core import Jaxpr, Literal, Var
 
 from samebits.arrays import dtypes
 from samebits.arrays.library import Array
-from samebits.jax.jaxprs import Equation, bound, replaced, rewritten
+from samebits.jax.jaxprs import Equation, bound, calling, replaced, rewritten
 from samebits.jax.tables import POINTWISE
 
 _RARE = 2.0**-10
 """A draw of 23 bits is too coarse for an outcome that is less likely."""
+_CLOSE = 2.0**-10
+"""A result in float32 that is further from that in float64 has overflowed or cancelled."""
 
 
 def as_without_x64(jaxpr: Jaxpr) -> Any:
     """A jaxpr that was traced with x64 on, with these two as they are with x64 off."""
-    return rewritten(replaced(jaxpr, _is_dropout, _draw), _with_twins)
+    return rewritten(jaxpr, lambda x: _with_twins(x.replace(eqns=list(map(_drawn, x.eqns)))))
 
 
 def _is_scalar(x: Any, dtype: str) -> bool:
     return str(getattr(x.aval, "dtype", "")) == dtype and not x.aval.ndim
 
 
-def _is_dropout(eqn: Equation) -> bool:
-    """Whether it is `bernoulli` with one probability. Only mode="high" has a subtraction."""
-    return (
-        eqn.params.get("name") == "_bernoulli"
-        and _is_scalar(eqn.invars[-1], "float64")
-        and all(x.primitive is not lax.sub_p for x in eqn.params["jaxpr"].eqns)
-    )
-
-
-def _draw(eqn: Equation, key: Array, p: Array) -> Any:
-    def narrow(key: Array, p: Array) -> Any:
-        draw = replaced(eqn.params["jaxpr"], lambda x: x.primitive.name == "random_bits", _words)
-        return jaxpr_as_fun(draw)(key, p.astype("float32").astype("float64"))
-
-    is_rare = (p < _RARE) | (p > 1 - _RARE)
-    return lax.cond(is_rare, jaxpr_as_fun(eqn.params["jaxpr"]), narrow, key, p)
+def _drawn(eqn: Equation) -> Equation:
+    """A transformation may have cut `bernoulli` in two, so each change is right by itself."""
+    if eqn.params.get("name") != "_bernoulli":
+        return eqn
+    jaxpr = replaced(eqn.params["jaxpr"], lambda x: x.params.get("bit_width") == 64, _words)
+    jaxpr = replaced(jaxpr, _is_wide_comparison, _is_below)
+    return eqn.replace(params=eqn.params | {"name": "bernoulli", "jaxpr": jaxpr})
 
 
 def _words(eqn: Equation, key: Array) -> list[Array]:
-    """A uniform float64 takes a word's upper 52 bits. These make it the uniform float32."""
-    return [(x >> 9).astype("uint64") << 41 for x in bound(eqn, key, bit_width=32)]
+    """A uniform float64 takes a word's upper 52 bits. Its first 23 become a uniform float32's."""
+    (narrow,), (wide,) = bound(eqn, key, bit_width=32), bound(eqn, key)
+    return [(narrow >> 9).astype("uint64") << 41 | wide & np.uint64(2**41 - 1)]
+
+
+def _is_wide_comparison(eqn: Equation) -> bool:
+    return eqn.primitive is lax.lt_p and eqn.invars[0].aval.dtype == np.float64
+
+
+def _is_below(eqn: Equation, draw: Array, p: Array) -> list[Array]:
+    is_rare, narrow = (p < _RARE) | (p > 1 - _RARE), jnp.floor(draw * 2**23) * 2.0**-23
+    return [jnp.where(is_rare, draw < p, narrow.astype("float32") < p.astype("float32"))]
 
 
 class _Pair(NamedTuple):
@@ -72,9 +76,7 @@ def _with_twins(jaxpr: Jaxpr) -> Any:
 def _pair(x: Any) -> _Pair:
     if isinstance(x, Literal) and _is_scalar(x, "float64"):
         with np.errstate(over="ignore"):
-            wide, narrow = float(x.val), np.float32(x.val)
-        is_lost = narrow.is_integer() != wide.is_integer() or np.isinf(narrow) != np.isinf(wide)
-        return _Pair(x, None if is_lost else Literal(narrow, x.aval.update(dtype=narrow.dtype)))
+            return _Pair(x, Literal(np.float32(x.val), x.aval.update(dtype=np.dtype("float32"))))
     is_wide = str(getattr(x.aval, "dtype", "")).endswith(("64", "128"))
     return _Pair(x, x if isinstance(x, Literal) or not is_wide else None)
 
@@ -89,11 +91,17 @@ def _emit(jaxpr: Jaxpr, operands: Sequence[_Pair], eqns: list[Equation]) -> list
     for eqn in jaxpr.eqns:
         given = list(map(read, eqn.invars))
         if _is_open(eqn):
+            given = [_Pair(x.own) if _is_named(x.own) else x for x in given]
             results = _emit(eqn.params["jaxpr"].jaxpr, given, eqns)
         else:
             results = _emit_one(eqn, given, eqns)
         known.update(zip(eqn.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
+
+
+def _is_named(x: Any) -> bool:
+    """Whether it is a literal of float64 that is not a Python number."""
+    return _is_scalar(x, "float64") and not x.aval.weak_type and isinstance(x, Literal)
 
 
 def _is_open(eqn: Equation) -> bool:
@@ -108,10 +116,11 @@ def _is_open(eqn: Equation) -> bool:
 def _emit_one(eqn: Equation, operands: Sequence[_Pair], eqns: list[Equation]) -> list[_Pair]:
     own, twins = [x.own for x in operands], [x.twin for x in operands]
     results: list[Any] = [Var(x.aval) for x in eqn.outvars]
-    has_twins = eqn.primitive.name in POINTWISE and None not in twins and _is_of_numbers(eqn)
+    has_twins = None not in twins and _is_of_numbers(eqn)
     if has_twins and str(eqn.params.get("new_dtype")) in ("float32", *dtypes.HALVES):
-        own = twins
-    eqns.append(eqn.replace(invars=own, outvars=results))
+        eqns.append(calling(_narrowed, eqn.replace(invars=own + twins, outvars=results)))
+    else:
+        eqns.append(eqn.replace(invars=own, outvars=results))
     if not (has_twins and _is_scalar(results[0], "float64")):
         return list(map(_pair, results))
     twin: Any = Var(results[0].aval.update(dtype=np.dtype("float32")))
@@ -120,12 +129,17 @@ def _emit_one(eqn: Equation, operands: Sequence[_Pair], eqns: list[Equation]) ->
     return [_Pair(results[0], twin)]
 
 
+def _narrowed(eqn: Equation, own: Array, twin: Array) -> list[Array]:
+    is_close = abs(twin.astype("float64") - own) <= _CLOSE * abs(own)
+    return bound(eqn, lax.select(is_close, twin, own.astype("float32")))
+
+
 def _is_of_numbers(eqn: Equation) -> bool:
     """Whether nothing in it names float64. A weak type is that of a Python number.
 
     JAX forgets the weak type in `0.9 ** count`, and then that of each literal that this meets.
     """
-    if eqn.primitive is lax.convert_element_type_p:
-        return bool(eqn.params["weak_type"] or eqn.params["new_dtype"] != np.float64)
-    wide = [x for x in eqn.invars if _is_scalar(x, "float64")]
-    return any(isinstance(x, Var) or x.aval.weak_type for x in wide)
+    if str(eqn.params.get("new_dtype")) == "float64":
+        return bool(eqn.params["weak_type"])
+    is_pointwise = eqn.primitive.name in POINTWISE or eqn.primitive is lax.copy_p
+    return is_pointwise and any(_is_scalar(x, "float64") and not _is_named(x) for x in eqn.invars)

@@ -44,7 +44,8 @@ def reproducible(
     """
     if not callable(function):
         raise TypeError(f"reproducible takes a function first, not {function!r}.")
-    names = frozenset(map(_name, [allow] if isinstance(allow, str | Primitive) else allow))
+    is_many = isinstance(allow, Iterable) and not isinstance(allow, str)
+    names = frozenset(map(_name, allow if is_many else [allow]))
     owner = function.__self__ if inspect.ismethod(function) else function
 
     @functools.wraps(function, updated=())
