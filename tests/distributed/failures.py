@@ -18,7 +18,7 @@ from samebits.torch.sharding import whole
 class Chain(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(4))
+        self.layers = nn.ModuleList(nn.Linear(5, 5) for _ in range(4))
         self.register_buffer("seen", torch.zeros(()))
 
     def forward(self, x, between=lambda i, x: x, skipped=None):
@@ -49,8 +49,8 @@ def loop(model, body=lambda model, x: model(x).backward(), count=6):
     """The last process runs `body` for its second micro-batch. If that returns True, it breaks."""
     for turn, _ in enumerate(micro_batches(model, count)):
         if not (is_last() and turn == 1):
-            model(torch.randn(2, 4)).backward()
-        elif body(model, torch.randn(2, 4)):
+            model(torch.randn(2, 5)).backward()
+        elif body(model, torch.randn(2, 5)):
             break
 
 
@@ -72,12 +72,12 @@ def count_calls(model, x):
 def twice(model):
     for _ in micro_batches(model, 6):
         for _ in range(2):
-            model(torch.ones(2, 4)).backward()
+            model(torch.ones(2, 5)).backward()
 
 
 def with_a_penalty(model):
     for _ in micro_batches(model, 6):
-        model(torch.ones(2, 4)).backward()
+        model(torch.ones(2, 5)).backward()
         model.layers[0].weight.sum().backward()
 
 
@@ -126,10 +126,10 @@ FAILURES = {
     "twice": twice,
     "penalty": with_a_penalty,
     "columns": lambda _: loop(
-        fully_shard(Chain(), mesh=mesh(), shard_placement_fn=lambda x: Shard(x.ndim - 1))
+        fully_shard(nn.Linear(6, 6), mesh=mesh(), shard_placement_fn=lambda x: Shard(x.ndim - 1))
     ),
     "tensor parallel": lambda _: loop(
-        parallelize_module(nn.Linear(4, 4), mesh(), ColwiseParallel())
+        parallelize_module(nn.Linear(5, 6), mesh(), ColwiseParallel())
     ),
     "two groups": lambda _: loop(apart()),
     "ignored": lambda _: loop(ignoring()),
@@ -155,7 +155,7 @@ def play(scene, folder=None):
     torch.set_rng_state(state)
     assert all(map(torch.equal, gradients(model), expected))
     model.zero_grad()
-    model(torch.full([2, 4], dist.get_rank() + 1.0)).backward()  # The wrapper works as before.
+    model(torch.full([2, 5], dist.get_rank() + 1.0)).backward()  # The wrapper works as before.
     found = whole(next(model.parameters()).grad)
     dist.broadcast(first := found.clone(), 0)
     assert torch.equal(found, first)

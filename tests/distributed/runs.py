@@ -181,6 +181,7 @@ RUNS = {
     "float16": lambda wrap: train(
         wrap, ours(weights="master", loss_scale=sb.LossScale(2.0**17)), dtype=torch.float16
     ),
+    "autocast": lambda wrap: torch.autocast("cpu", cache_enabled=False)(train)(wrap, ours()),
     "four": lambda wrap: train(wrap, ours(), count=4),
     "one": lambda wrap: train(wrap, ours(), count=1),
     "small buckets": in_small_buckets,

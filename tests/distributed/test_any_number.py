@@ -23,7 +23,7 @@ QUICK = {
     ],
     3: [
         *scenes(BOTH, [*MAIN, "small buckets"]),
-        *scenes(["DDP"], ["four", "one", "norms"]),
+        *scenes(["DDP"], ["four", "one", "norms", "autocast"]),
         *scenes(["FSDP2 with options", "FSDP2 but for some"], ["float32"]),
         *scenes(["FSDP2"], ["drawn late", "gathered in bfloat16"]),
     ],
@@ -91,7 +91,7 @@ IN_ALL = {
     "FSDP2: uneven": "3 processes cannot share 5 micro-batches",
     "FSDP2: twice": "'layers.3.bias' got a second gradient",
     "FSDP2: penalty": "'layers.0.weight' got a gradient that micro_batches cannot add",
-    "FSDP2: columns": r"'layers.0.weight' is placed as \(Shard\(dim=1\)",
+    "FSDP2: columns": r"'weight' is placed as \(Shard\(dim=1\)",
     "FSDP2: tensor parallel": "'weight' is a DTensor that fully_shard has not made",
     "FSDP2: two groups": "different groups of processes",
 }

@@ -21,6 +21,8 @@ _PYTHON = DispatchKeySet(DispatchKey.Python)
 _UNUSUAL = ~(_USUAL | DispatchKeySet(ABOVE)).raw_repr()
 _OF_MODES = (_PYTHON | DispatchKeySet(DispatchKey.PythonTLSSnapshot)).raw_repr()
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
+with torch._C._ForceDispatchKeyGuard(_USUAL, _PYTHON), torch._C._DisableAutocast():
+    _SKIPPED = torch._C._dispatch_tls_local_exclude_set()  # Autocast is on unless it is excluded.
 
 is_transformed = torch._C._are_functorch_transforms_active
 
@@ -97,7 +99,7 @@ def untraced_shape(tensor: torch.Tensor) -> tuple[int, ...]:
 def unwatched() -> contextlib.AbstractContextManager[Any]:
     """Within this context operations act on real memory, and no mode or subclass sees them."""
     if torch._C._len_torch_dispatch_stack() or is_watched():
-        guard = torch._C._ForceDispatchKeyGuard(_USUAL, _PYTHON)
+        guard = torch._C._ForceDispatchKeyGuard(_USUAL, _SKIPPED)
         return within(guard, torch._C.DisableTorchFunction())
     return torch._C.DisableTorchFunction()
 

@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from samebits.arrays import arguments
-from samebits.arrays.torch_modes import unwatched, within
+from samebits.arrays.torch_modes import unwatched
 from samebits.torch.batches import parallel, seeds, sums
 from samebits.torch.batches.buffers import buffers_of
 from samebits.torch.batches.gradients import Gradient, require_ready
@@ -54,9 +54,11 @@ def micro_batches(model: nn.Module, count: int) -> Iterator[int]:
     return _Step(model, count).run()
 
 
-def _quietly() -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
     """Sums and quotients are exact in stock torch, and a record has no use for them."""
-    return within(torch.no_grad(), unwatched())
+    with torch.no_grad(), unwatched(), torch._C._DisableAutocast():
+        yield
 
 
 class _Step:
