@@ -12,7 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.nn.parallel import DistributedDataParallel
 
 from samebits.torch import micro_batches
-from samebits.torch.sharding import whole
+from samebits.torch.sharding import local_part, whole
 
 
 class Chain(nn.Module):
@@ -95,6 +95,36 @@ def with_other_parameters(model):
         loop(model)
 
 
+def in_eval_mode(model):
+    with contextlib.ExitStack() as stack:
+        stack.callback(model.train(not is_last()).train)
+        loop(model)
+
+
+def with_a_write(model):
+    weight = local_part(next(model.parameters())).data
+    with contextlib.ExitStack() as stack:
+        stack.callback(weight.copy_, weight.clone())
+        loop(model, lambda model, x: model(x).backward() or weight.add_(1) is None)
+
+
+def catching(model):
+    for turn, _ in enumerate(micro_batches(model, 6)):
+        with contextlib.suppress(RuntimeError):
+            model(torch.ones(2, 5), skipped=1 if is_last() and turn == 0 else None).backward()
+
+
+def kept_open(model):
+    with contextlib.closing(micro_batches(model, 6)) as first:
+        next(first)
+        loop(model)
+
+
+def unwrapped(model):
+    for _ in micro_batches(model.module, 6):
+        model(torch.ones(2, 5)).backward()
+
+
 def apart():
     model = Chain()
     fully_shard(model.layers[0], mesh=mesh())
@@ -120,6 +150,12 @@ FAILURES = {
     "buffer": lambda model: loop(model, count_calls),
     "counts": lambda model: loop(model, count=12 if is_last() else 6),
     "parameters": with_other_parameters,
+    "eval": in_eval_mode,
+    "weights": with_a_write,
+    "no backward": lambda model: loop(model, lambda model, x: None),
+    "caught": catching,
+    "kept": kept_open,
+    "unwrapped": unwrapped,
     "old gradient": with_an_old_gradient,
     "skip": lambda model: loop(model, lambda model, x: model(x, skipped=1).backward()),
     "uneven": lambda model: loop(model, count=5),

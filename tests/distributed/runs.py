@@ -168,6 +168,96 @@ def gradients(wrap, dtype, grad_dtype):
     return sb.digest([x.bfloat16() for x in found])
 
 
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.weight = nn.Embedding(23, 10), nn.Parameter(torch.randn(10, 10))
+
+    def forward(self, tokens):
+        """Autocast casts the weight for a product, and not for a sum."""
+        x = self.words(tokens)
+        for _ in range(3):
+            x = (x @ self.weight).float().tanh() + self.weight.sum(0)
+        return x.square().mean()
+
+
+@reproducible()
+def in_one_autocast(wrap):
+    torch.manual_seed(0)
+    model = wrap(Recurrent())
+    with torch.autocast("cpu"):
+        for i in micro_batches(model, 6):
+            model(TOKENS[0, i]).backward()
+    return sb.digest([whole(x.grad) for x in model.parameters()])
+
+
+@reproducible()
+def with_stray_passes(wrap):
+    """Forward passes with no backward leave the wrappers in the middle of an iteration."""
+    torch.manual_seed(0)
+    model = wrap(Transformer())
+    optimizer = stock("SGD")(model)
+    for batches in TOKENS:
+        model(batches[6])
+        for i in micro_batches(model, 6):
+            model(batches[i]).backward()
+            with torch.no_grad():
+                model(batches[6])
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        optimizer.zero_grad()
+    return digest(model)
+
+
+@reproducible()
+def with_the_first_buffers(wrap):
+    torch.manual_seed(0)
+    model = wrap(norm := nn.BatchNorm1d(2))
+    norm.register_buffer("cache", torch.zeros(rank() + 1), persistent=False)
+    norm.running_mean += rank()
+    for _ in micro_batches(model, 6):
+        model(torch.randn(4, 2)).square().mean().backward()
+    return digest(model)
+
+
+@reproducible()
+def from_shards(wrap):
+    torch.manual_seed(0)
+    weight = wrap(nn.Linear(50, 7)).weight.detach()
+    found = [
+        torch.randn_like(weight),
+        torch.bernoulli(weight.abs()),
+        torch.normal(1.0, weight.abs()),
+        *torch.native_dropout(weight, 0.5, True),
+        nn.functional.mse_loss(weight, weight * 3),
+    ]
+    return sb.digest(list(map(whole, found)))
+
+
+class Crossed(nn.Module):
+    """One tensor feeds each sharded module twice, as an encoder's output does."""
+
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Embedding(23, 10)
+        self.blocks = nn.ModuleList(nn.MultiheadAttention(10, 2) for _ in range(3))
+
+    def forward(self, tokens):
+        x = memory = self.words(tokens)
+        for block in self.blocks:
+            x = x + block(x, memory, memory + 1)[0]
+        return x.square().mean()
+
+
+@reproducible()
+def crossed(wrap):
+    torch.manual_seed(0)
+    model = wrap(Crossed())
+    for i in micro_batches(model, 6):
+        model(TOKENS[0, i]).backward()
+    return sb.digest([whole(x.grad) for x in model.parameters()])
+
+
 def in_small_buckets(wrap):
     with contextlib.ExitStack() as stack:
         stack.callback(setattr, sums, "BUCKET", sums.BUCKET)
@@ -181,7 +271,12 @@ RUNS = {
     "float16": lambda wrap: train(
         wrap, ours(weights="master", loss_scale=sb.LossScale(2.0**17)), dtype=torch.float16
     ),
-    "autocast": lambda wrap: torch.autocast("cpu", cache_enabled=False)(train)(wrap, ours()),
+    "autocast": lambda wrap: torch.autocast("cpu")(train)(wrap, ours()),
+    "one autocast": in_one_autocast,
+    "stray passes": with_stray_passes,
+    "first buffers": with_the_first_buffers,
+    "from shards": from_shards,
+    "crossed": crossed,
     "four": lambda wrap: train(wrap, ours(), count=4),
     "one": lambda wrap: train(wrap, ours(), count=1),
     "small buckets": in_small_buckets,

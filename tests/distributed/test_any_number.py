@@ -22,10 +22,10 @@ QUICK = {
         *scenes(["FSDP2"], [*OTHERS, "checkpoints", "wide gradients"]),
     ],
     3: [
-        *scenes(BOTH, [*MAIN, "small buckets"]),
-        *scenes(["DDP"], ["four", "one", "norms", "autocast"]),
+        *scenes(BOTH, [*MAIN, "small buckets", "stray passes"]),
+        *scenes(["DDP"], ["four", "one", "norms", "autocast", "one autocast", "first buffers"]),
         *scenes(["FSDP2 with options", "FSDP2 but for some"], ["float32"]),
-        *scenes(["FSDP2"], ["drawn late", "gathered in bfloat16"]),
+        *scenes(["FSDP2"], ["drawn late", "from shards", "gathered in bfloat16"]),
     ],
 }
 MORE = {
@@ -33,7 +33,7 @@ MORE = {
     2: scenes(["DDP"], OTHERS),
     3: scenes(["FSDP2"], OTHERS),
     4: scenes(["HSDP", *BOTH], ["four"]),
-    6: scenes(["HSDP"], [*MAIN, "norms"]),
+    6: [*scenes(["HSDP", *BOTH], MAIN), "HSDP: norms"],
 }
 LIKE = {"small buckets": "float32", "checkpoints": "float32", "gathered in bfloat16": "narrow"}
 
@@ -70,6 +70,12 @@ def test_more_ways_and_up_to_six_processes(tmp_path):
     require_one_result(launch(runs.__file__, MORE, tmp_path))
 
 
+@pytest.mark.full
+def test_fsdp2_agrees_with_itself_where_one_tensor_feeds_several_modules(tmp_path):
+    found = launch(runs.__file__, {n: ["FSDP2: crossed"] for n in (1, 2, 3)}, tmp_path)
+    assert len({rank["FSDP2: crossed"] for ranks in found.values() for rank in ranks}) == 1
+
+
 def test_released_digests():
     assert [alone(name)[:12] for name in MAIN] == ["aefe4f6a944a", "72dc1493f1cd"]
 
@@ -82,12 +88,18 @@ IN_ONE = {
     "buffer": ("seen' changed in a micro-batch",) * 2,
     "counts": ("Rank 0 begins 6 micro-batches.*\n  Rank 2 begins 12",) * 2,
     "parameters": ("with 7 parameters.*\n.*with 8 parameters",) * 2,
+    "eval": (r"Rank 0 .* [67] modules in training mode.\n  Rank 2 .* 0 modules",) * 2,
+    "no backward": (LEFT, "Micro-batch 5 gave no gradient"),
+    "weights": ("layers.0.weight' changed in a micro-batch",) * 2,
     "old gradient": ("layers.0.weight' already has a gradient",) * 2,
 }
 """What the others are told, and what the last process is."""
 IN_ALL = {
     "DDP: ignored": "DDP ignores 'module.layers.2.bias'",
     "FSDP2: skip": "Rank 0 gathers the weights of 'layers.1'.\n  Rank 2 .* of 'layers.2'",
+    "FSDP2: caught": "cannot go on after this error: .* have parted",
+    "FSDP2: kept": "An earlier loop over micro_batches is still open",
+    "DDP: unwrapped": "Pass the model with its wrapper",
     "FSDP2: uneven": "3 processes cannot share 5 micro-batches",
     "FSDP2: twice": "'layers.3.bias' got a second gradient",
     "FSDP2: penalty": "'layers.0.weight' got a gradient that micro_batches cannot add",

@@ -6,9 +6,12 @@ import pytest
 import torch
 from distributed import worker
 from distributed.launch import launch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Shard
 
 import samebits as sb
 import samebits.torch
+from samebits.torch.sharding import RowSplit
 
 
 @pytest.fixture(scope="module")
@@ -83,3 +86,8 @@ def test_the_scope_adds_over_processes_in_the_order_of_their_ranks(results):
         total = sb.sum(torch.stack([worker.terms(rank) for rank in range(world)]), 0)
         assert results[world]["scope"][0] == sb.digest(total)
     assert results[2]["scope"][1:] == [worker.stock_fit(worker.network().float(), range(2))] * 2
+
+
+def test_a_shard_that_is_offloaded_stays_off_the_device_of_its_mesh():
+    mesh = DeviceMesh("meta", [0], _init_backend=False, _rank=0)
+    assert RowSplit(mesh, (Shard(0),)).spread(torch.ones(2), [2]).to_local().tolist() == [1, 1]

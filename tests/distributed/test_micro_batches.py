@@ -1,6 +1,8 @@
 """`micro_batches` in one process: its arithmetic, its draws and its refusals."""
 
+import contextlib
 import copy
+import itertools
 
 import hypothesis
 import hypothesis.strategies as st
@@ -8,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 
 import samebits as sb
 from samebits.torch import AdamW, micro_batches, reproducible
@@ -20,10 +23,11 @@ X = torch.randn(7, 5, 4, generator=torch.Generator().manual_seed(0))
 def mean_of(terms, **options):
     """What the loop makes of these gradients. None stands for one that is missing."""
     like = next(x for x in terms if x is not None)
-    model = nn.ParameterList([torch.zeros_like(like), torch.zeros(1)])
+    model = nn.ParameterList([torch.zeros_like(like), torch.zeros(1), torch.zeros(())])
     for name, value in options.items():
         setattr(model[0], name, value)
     for i in micro_batches(model, len(terms)):
+        model[2].backward()
         if terms[i] is not None:
             model[0].backward(terms[i])
     assert model[1].grad is None
@@ -90,10 +94,10 @@ def test_it_is_the_gradient_of_the_whole_batch():
 
 
 def draws(count, spent=0):
-    found = [
-        torch.rand(2 + spent)[:2].tolist()
-        for _ in micro_batches(nn.ParameterList([torch.ones(1)]), count)
-    ]
+    found, model = [], nn.ParameterList([torch.ones(())])
+    for _ in micro_batches(model, count):
+        found.append(torch.rand(2 + spent)[:2].tolist())
+        model[0].backward()
     return found, torch.get_rng_state().tolist()
 
 
@@ -156,7 +160,7 @@ def test_no_step_while_a_loop_is_open(make):
     make(other.parameters()).step()
     with pytest.raises(RuntimeError, match=r"Call optimizer.step\(\) after it"):
         make(model.parameters()).step()
-    with pytest.raises(ValueError, match="finish any earlier loop"):
+    with pytest.raises(ValueError, match="An earlier loop over micro_batches is still open"):
         next(micro_batches(model, 2))
     with pytest.raises(RuntimeError, match="has not ended"):
         next(loop)
@@ -171,6 +175,9 @@ def test_an_old_gradient_must_be_zero():
     for _ in micro_batches(model, 1):
         model.bias.sum().backward()
     assert (model.weight.grad.tolist(), model.bias.grad.tolist()) == ([[0] * 4], [1])
+    model.zero_grad(set_to_none=False)
+    next(micro_batches(model, 1))
+    assert model.weight.grad is None  # An optimizer would take a zero for a gradient.
 
 
 def releasing():
@@ -185,6 +192,7 @@ REFUSED = {
     "'weight_u' changed": lambda: nn.utils.spectral_norm(nn.Embedding(3, 4)),
     "'1' is a SyncBatchNorm": lambda: nn.Sequential(nn.Embedding(3, 4), nn.SyncBatchNorm(4)),
     "release_gradients": releasing,
+    "'1.weight' has no shape yet": lambda: nn.Sequential(nn.Embedding(3, 4), nn.LazyLinear(2)),
 }
 
 
@@ -199,11 +207,71 @@ def test_refusals(message):
     assert sb.digest(list(model.buffers())) == before
 
 
+WRITES = [
+    ("parameter 'frozen'", lambda model: model.frozen.data.lerp_(X[0].to(model.frozen), 0.5)),
+    ("parameter 'frozen'", lambda model: model.frozen.neg_()),
+    ("parameter 'bias'", lambda model: model.bias.data.add_(1)),
+    ("parameter 'frozen'", lambda model: setattr(model, "frozen", nn.Parameter(X[0]))),
+    ("parameter 'new'", lambda model: setattr(model, "new", nn.Parameter(X[0]))),
+    ("buffer 'unset'", lambda model: setattr(model, "unset", X[0])),
+    ("buffer 'set'", lambda model: setattr(model, "set", None)),
+    ("buffer 'set'", lambda model: model.set.data.add_(1)),
+    ("buffer 'new'", lambda model: model.register_buffer("new", X[0])),
+]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex128])
+@pytest.mark.parametrize(("what", "write"), WRITES)
+def test_every_way_to_change_the_model_is_refused(what, write, dtype):
+    model = nn.Linear(4, 1)
+    model.frozen = nn.Parameter(X[1].to(dtype, copy=True), requires_grad=False)
+    model.register_buffer("unset", None)
+    model.register_buffer("set", torch.zeros(1))
+    with pytest.raises(RuntimeError, match=f"The {what} changed in a micro-batch"):  # noqa: PT012
+        for i in micro_batches(model, 3):
+            model(X[i]).sum().backward()
+            if i == 1:
+                write(model)
+    assert (model.weight.grad, model._buffers) == (None, {"unset": None, "set": 0})
+
+
+@pytest.mark.parametrize("scope", [contextlib.nullcontext, reproducible])
+@pytest.mark.parametrize("kind", [nn.Buffer, lambda x: nn.Parameter(x, requires_grad=False)])
+def test_tensors_of_any_kind_may_stand_by(kind, scope):
+    model = nn.Linear(4, 1)
+    with torch.inference_mode():
+        model.inferred = kind(X + 1)
+    huge = torch.sparse_coo_tensor([[0], [0]], [1.0], (2**20, 2**20), check_invariants=True)
+    others = X.to("meta"), X > 0, X.mT, X.to(torch.float8_e4m3fn), X.cfloat().conj(), huge
+    for i, x in enumerate([*others, TwoTensor(X.clone(), X.clone())]):
+        setattr(model, f"other{i}", kind(x))
+
+    def step(write):
+        with scope():
+            for i in micro_batches(model, 2):
+                model(X[i]).sum().backward()
+                write()
+
+    with pytest.raises(RuntimeError, match="'other6' changed in a micro-batch"):
+        step(model.other6.neg_)
+    step(list)
+    assert model.bias.grad == 5
+
+
+@pytest.mark.parametrize("ahead", [list, lambda loop: (i for i, _ in itertools.pairwise(loop))])
+def test_reading_ahead_is_refused(ahead):
+    model = nn.Linear(4, 1)
+    with pytest.raises(RuntimeError, match="Micro-batch 0 gave no gradient"):  # noqa: PT012
+        for i in ahead(micro_batches(model, 3)):
+            model(X[i]).sum().backward()
+
+
 def test_a_cache_may_change():
     model = nn.Linear(4, 1)
     model.register_buffer("cache", torch.zeros(1), persistent=False)
     for i in micro_batches(model, 3):
         model.cache = X[i]
+        model(X[i]).sum().backward()
     assert model.cache.equal(X[2])
 
 

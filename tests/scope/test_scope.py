@@ -20,6 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import samebits as sb
 import samebits.torch
+from samebits.arrays.torch_modes import unwatched
 from samebits.torch import reproducible
 
 from support import assert_same_bits, flushing
@@ -290,6 +291,11 @@ def test_inference_mode_and_no_grad_give_the_bits_of_a_training_pass():
         for mode in torch.no_grad, torch.inference_mode:
             with mode():
                 assert_same_bits(model.eval()(x, src_key_padding_mask=hidden), expected)
+
+
+def test_hiding_our_own_operations_from_a_mode_does_not_turn_autocast_on():
+    with reproducible(), unwatched():
+        assert (X @ X.T).dtype == torch.float32
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -44,6 +44,11 @@ def whole(x: Any) -> Any:
     return x.full_tensor() if is_distributed(x) else x
 
 
+def local_part(x: Any) -> Any:
+    """The plain tensor that this process has of `x`."""
+    return x._local_tensor if is_distributed(x) else x
+
+
 def flat_type(weights: Sequence[torch.Tensor]) -> type[FlatState]:
     """The kind of flat state for these weights."""
     module = imported(_MODULE)
@@ -123,13 +128,13 @@ class RowSplit:
         return part
 
     def spread(self, part: torch.Tensor, shape: Sequence[int]) -> Any:
-        """The inverse of `local`."""
+        """The inverse of `local`. `from_local` would move a shard that is offloaded to the CPU."""
         if self.mesh is None:
             return part
-        stride = torch.empty(shape, device="meta").stride()
-        return imported(_MODULE).DTensor.from_local(
-            part, self.mesh, self.placements, shape=torch.Size(shape), stride=stride
-        )
+        stride, specs = torch.empty(shape, device="meta").stride(), imported(_MODULE)._dtensor_spec
+        meta = specs.TensorMeta(torch.Size(shape), stride, part.dtype)
+        spec = specs.DTensorSpec(self.mesh, self.placements, meta)
+        return imported(_MODULE).DTensor(part, spec, requires_grad=False)
 
 
 class ShardedState(FlatState):

@@ -13,10 +13,6 @@ from samebits.torch import sharding
 from samebits.torch.batches.sums import Sum
 
 
-def _local(x: Any) -> Tensor:
-    return x._local_tensor if sharding.is_distributed(x) else x  # type: ignore[no-any-return]
-
-
 def _grad_dtype(weight: Any) -> torch.dtype:
     return weight.grad_dtype or torch.promote_types(weight.dtype, torch.float32)
 
@@ -24,7 +20,7 @@ def _grad_dtype(weight: Any) -> torch.dtype:
 def require_ready(name: str, weight: Tensor) -> None:
     """Raise ValueError if a parameter's gradient could not be the mean and nothing else."""
     sharding.RowSplit.of(weight, f"The parameter {name!r}")
-    if weight.grad is not None and _local(weight.grad).any():
+    if weight.grad is not None and sharding.local_part(weight.grad).any():
         raise ValueError(
             f"{name!r} already has a gradient, which micro_batches would replace. Call "
             "optimizer.zero_grad() first, and have one loop for all micro-batches of a step."
@@ -32,7 +28,7 @@ def require_ready(name: str, weight: Tensor) -> None:
     if weight._post_accumulate_grad_hooks:
         raise ValueError(
             f"{name!r} has a hook that would take one micro-batch's gradient for the step's. Do "
-            "not use release_gradients or such a hook, and finish any earlier loop on this model."
+            "not use release_gradients or such a hook."
         )
 
 
@@ -46,7 +42,6 @@ class Gradient:
         self.sum = Sum(weight.shape, whole.device, dtype, _grad_dtype(weight), layout)
         self.is_sent = False
         """Whether this round's term has gone."""
-        self._version = whole._version
 
     def taken(self, refuse: Callable[[str], NoReturn]) -> RemovableHandle:
         """Until the handle is removed, the gradient goes to the sum."""
@@ -69,16 +64,7 @@ class Gradient:
             self._whole.requires_grad_().grad_dtype = self.sum.term_dtype
         return self._whole.register_post_accumulate_grad_hook(take)  # type: ignore[no-any-return]
 
-    def require_unchanged(self) -> None:
-        """Raise if a micro-batch has written to the parameter."""
-        if self._whole._version != self._version:
-            raise RuntimeError(
-                f"The parameter {self.name!r} changed in a micro-batch, so it would depend on "
-                "which process ran which. Change it after the loop, and give no Embedding "
-                "a max_norm."
-            )
-
     def set(self, mean: Tensor) -> None:
         """Make this process's shard of the mean the gradient, laid out as the parameter is."""
-        own = torch.empty_like(_local(self.weight), dtype=mean.dtype).copy_(mean)
+        own = torch.empty_like(sharding.local_part(self.weight), dtype=mean.dtype).copy_(mean)
         self.weight.grad = self.sum.layout.spread(own, self.weight.shape)

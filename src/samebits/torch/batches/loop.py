@@ -13,11 +13,11 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from samebits.arrays import arguments
-from samebits.arrays.torch_modes import unwatched
-from samebits.torch.batches import parallel, seeds, sums
-from samebits.torch.batches.buffers import buffers_of
+from samebits.torch.batches import changes, parallel, seeds, sums
 from samebits.torch.batches.gradients import Gradient, require_ready
-from samebits.torch.batches.peers import Peers
+from samebits.torch.batches.peers import Peers, quietly
+
+_IN_A_LOOP: set[nn.Module] = set()
 
 
 def micro_batches(model: nn.Module, count: int) -> Iterator[int]:
@@ -54,13 +54,6 @@ def micro_batches(model: nn.Module, count: int) -> Iterator[int]:
     return _Step(model, count).run()
 
 
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """Sums and quotients are exact in stock torch, and a record has no use for them."""
-    with torch.no_grad(), unwatched(), torch._C._DisableAutocast():
-        yield
-
-
 class _Step:
     def __init__(self, model: nn.Module, count: int) -> None:
         self._model, self._count, self._device = model, count, parallel.device_of(model)
@@ -69,18 +62,27 @@ class _Step:
 
     def run(self) -> Iterator[int]:
         own_state, peers = torch.get_rng_state(), self._peers
+        owners = {x for x in self._model.modules() if x._parameters}
+        if owners & _IN_A_LOOP:  # The other processes may still be in it, so they are not told.
+            raise ValueError(
+                "An earlier loop over micro_batches is still open on this model. Run it to its "
+                "end, or call close() on its iterator."
+            )
         try:
+            _IN_A_LOOP.update(owners)
             with contextlib.ExitStack() as stack:
                 self._open(stack)
-                with _quietly():
+                with peers.exchanging():
                     state = peers.first(own_state)
                 for start in range(0, self._count, peers.size):
                     if (index := start + peers.index) < self._count:
-                        with _quietly():
+                        with quietly():
                             seeds.begin_micro_batch(state, index, self._device)
+                        torch.clear_autocast_cache()  # An old cast changes autograd's order.
                         yield index
+                        self._end_micro_batch(index)
                     self._end_round()
-                with _quietly():
+                with peers.exchanging():
                     means = sums.take_means(self._sums, peers, self._count)
         except BaseException as error:
             torch.set_rng_state(own_state)
@@ -89,11 +91,13 @@ class _Step:
                 message = "A loop over micro_batches was left before its end, and set no gradient."
                 logging.getLogger("samebits").warning(message)
             raise
-        with _quietly():
+        finally:
+            _IN_A_LOOP.difference_update(owners)
+        with quietly():
             seeds.end_step(state, self._count, self._device)
-            for buffer in self._buffers:
-                if buffer.change in means:
-                    buffer.move(means.pop(buffer.change))
+            self._snapshot.move_statistics(means)
+        for weight, grad in self._old_grads.items():
+            weight.grad = grad
         for gradient in self._gradients:
             if gradient.sum in means:
                 gradient.set(means.pop(gradient.sum))
@@ -107,24 +111,29 @@ class _Step:
                 "since each must run as many as the others. Use a number of processes that "
                 "divides the count."
             )
+        changes.require_initialised(model)
         self._weights = dict(model.named_parameters())
         trained = {name: x for name, x in self._weights.items() if x.requires_grad}
         for name, weight in trained.items():
             require_ready(name, weight)
-        with _quietly():
-            self._buffers = buffers_of(model)
-        changes = [x.change for x in self._buffers if x.change]
-        layout = zlib.crc32(str([(x.shape, x.dtype) for x in trained.values()]).encode())
+        saved = [getattr(*x) for x in changes.saved_buffers(model).values()]
+        layout = [(x.shape, x.dtype) for x in (*trained.values(), *saved)]
         peers.meet(
-            f"begins {self._count} micro-batches, with {len(trained)} parameters to train "
-            f"(layout {layout:08x}) and {len(changes)} running statistics."
+            f"begins {self._count} micro-batches, with {len(trained)} parameters to train, "
+            f"{len(saved)} buffers (layout {zlib.crc32(str(layout).encode()):08x}) and "
+            f"{sum(x.training for x in model.modules())} modules in training mode."
         )
-        peers.flag_count = len(trained) + len(changes)
+        peers.flag_count = len(layout)
         wholes = parallel.gathered_weights(model)
+        with peers.exchanging():
+            parallel.share_buffers(model, set(saved))
+            self._snapshot = changes.Snapshot(model)
         self._gradients = [Gradient(name, x, wholes.get(x, x)) for name, x in trained.items()]
-        self._sums = [*(x.sum for x in self._gradients), *changes]
-        stack.callback(self._restore, [x.grad for x in self._weights.values()])
+        self._sums = [*(x.sum for x in self._gradients), *self._snapshot.sums]
+        self._old_grads = {x: x.grad for x in self._weights.values()}
         model.zero_grad()
+        stack.callback(model.zero_grad)
+        stack.callback(quietly()(self._snapshot.restore_buffers))
         stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
         stack.enter_context(parallel.taken_over(model, self._before_gathering))
         for gradient in self._gradients:
@@ -151,33 +160,38 @@ class _Step:
         ready = [x for x, lacks in zip(self._gradients, lacking, strict=False) if not lacks]
         for gradient in ready:
             gradient.is_sent = True
-        with _quietly():
+        with self._peers.exchanging():
             sums.add_terms([x.sum for x in ready], self._peers)
 
-    def _end_round(self) -> None:
+    def _end_micro_batch(self, index: int) -> None:
         if self._refusal:  # The loop's body has caught it.
             raise RuntimeError(self._refusal)
         for name, weight in self._weights.items():
             if weight.grad is not None:
                 raise RuntimeError(
-                    f"{name!r} got a gradient that micro_batches cannot add in order. Within the "
+                    f"{name!r} got a gradient that micro_batches cannot add in order. Pass the "
+                    "model with its wrapper, DistributedDataParallel or fully_shard. Within the "
                     "loop do not set .grad or requires_grad, and under FSDP2 use a parameter "
                     "only within the forward pass of its module."
                 )
+        self._peers.require_together()
+        if not any(x.is_sent or x.sum.term is not None for x in self._gradients):
+            raise RuntimeError(
+                f"Micro-batch {index} gave no gradient. Call backward() for each index before "
+                "the next is taken, so do not make a list of them or read ahead. To leave a "
+                "micro-batch out, multiply its loss by zero."
+            )
+        parallel.reset(self._model)
+        with quietly():
+            self._snapshot.end_micro_batch()
+            if index + self._peers.size >= self._count:
+                self._snapshot.require_same_parameters()
+
+    def _end_round(self) -> None:
         for gradient in self._gradients:
-            gradient.require_unchanged()
             gradient.is_sent = False
-        with _quietly():
-            for buffer in self._buffers:
-                buffer.note()
-            given = self._peers.meet("ends a round.", [x.term is not None for x in self._sums])
+        given = self._peers.meet("ends a round.", [x.term is not None for x in self._sums])
+        with self._peers.exchanging():
             sums.add_terms(
                 [x for x, has in zip(self._sums, given, strict=True) if has], self._peers
             )
-
-    def _restore(self, grads: list[Any]) -> None:
-        for weight, grad in zip(self._weights.values(), grads, strict=True):
-            weight.grad = grad
-        with _quietly():
-            for buffer in self._buffers:
-                buffer.restore()

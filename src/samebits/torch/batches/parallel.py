@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -56,7 +56,20 @@ def prepare(model: nn.Module) -> None:
     for module in sharded_modules(model).values():
         module.reshard()  # A forward pass alone leaves the root gathered.
     shards = {x.sharded_param: x for unit in _units(model) for x in unit.fsdp_params}
-    ignored = {name for x in _replicated(model) for name in x.parameters_to_ignore}
+    ignored = {
+        x
+        for ddp in _replicated(model)
+        for name, x in ddp.module.named_parameters(remove_duplicate=False)
+        if name in ddp.parameters_to_ignore
+    }
+    for name, module in model.named_modules():
+        if isinstance(module, nn.SyncBatchNorm) and (
+            module.training or module.running_mean is None
+        ):
+            raise ValueError(
+                f"{name!r} is a SyncBatchNorm, which mixes the micro-batches that run at once. "
+                "Use BatchNorm, which keeps to its own."
+            )
     for name, weight in model.named_parameters():
         sharding.refuse_flattened(weight, name)
         if sharding.is_distributed(weight) and (weight not in shards or shards[weight].is_dtensor):
@@ -64,8 +77,23 @@ def prepare(model: nn.Module) -> None:
                 f"{name!r} is a DTensor that fully_shard has not made from a plain tensor. "
                 "micro_batches serves only DDP and FSDP2, and needs the whole model."
             )
-        if weight.requires_grad and name.partition("module.")[2] in ignored:
+        if weight.requires_grad and weight in ignored:
             raise ValueError(f"DDP ignores {name!r}, so it may differ by process. Let DDP have it.")
+
+
+def share_buffers(model: nn.Module, saved: Container[Tensor]) -> None:
+    """What DDP would do before a forward pass. Caches are left out, since their shapes may vary."""
+    for ddp in _replicated(model):
+        ddp._assign_modules_buffers()
+        if ddp.forward_sync_buffers and (own := [x for x in ddp.modules_buffers if x in saved]):
+            ddp._default_broadcast_coalesced(own)
+
+
+def reset(model: nn.Module) -> None:
+    """Leave FSDP2 with nothing gathered or on its way, whatever the micro-batch did last."""
+    for module in sharded_modules(model).values():
+        if module._get_fsdp_state()._is_root:
+            module.reset_iter_state()
 
 
 def gathered_weights(model: nn.Module) -> dict[Tensor, Tensor]:
@@ -105,14 +133,14 @@ class _AllGather:
 def taken_over(model: nn.Module, before_gathering: Callable[[str], None]) -> Iterator[None]:
     """Within this context the wrappers send nothing but FSDP2's weights, and announce those.
 
-    FSDP2 finds no gradients to reduce, since the loop takes them first. A failure resets it.
+    FSDP2 finds no gradients to reduce, since the loop takes them first.
     """
     with contextlib.ExitStack() as stack:
         for ddp in _replicated(model):
             stack.enter_context(ddp.no_sync())
             stack.enter_context(mock.patch.object(ddp, "require_forward_param_sync", False))
             stack.enter_context(mock.patch.object(ddp, "static_graph", False))
-            ddp.reducer._rebuild_buckets()  # Or the next forward pass would, which a rank may lack.
+            ddp.reducer._reset_state()  # An earlier pass may have left it a collective to do.
         for unit, name in _units(model).items():
             device = torch.get_device_module(unit.device)
             stream = functools.partial(device.stream, device.current_stream())
@@ -122,10 +150,5 @@ def taken_over(model: nn.Module, before_gathering: Callable[[str], None]) -> Ite
                 "reduce_scatter_unused_params": False,
             }
             stack.enter_context(mock.patch.multiple(unit, **changed))
-        try:
-            yield
-        except BaseException:
-            for module in sharded_modules(model).values():
-                if module._get_fsdp_state()._is_root:
-                    module.reset_iter_state()
-            raise
+        stack.callback(reset, model)
+        yield

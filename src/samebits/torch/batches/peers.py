@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from samebits.arrays.torch_modes import unwatched
+
+_LONGEST_PLACE = 1024
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Sums and quotients are exact in stock torch, and a record has no use for them."""
+    with torch.no_grad(), unwatched(), torch._C._DisableAutocast():
+        yield
 
 
 class Peers:
@@ -31,43 +40,56 @@ class Peers:
         )
         """This process's place in the grid, in row-major order."""
         self.flag_count = 0
-        """How many flags each meeting has."""
-        self._has_parted = False
+        """The most flags that a meeting may have."""
+        self._parting = ""
+
+    def require_together(self) -> None:
+        """Raise again if they have parted, since the loop's body may have caught that."""
+        if self._parting:
+            raise RuntimeError(self._parting)
+
+    @contextlib.contextmanager
+    def exchanging(self) -> Iterator[None]:
+        """After a failure in here, a meeting would land in one of the others' collectives."""
+        self.require_together()
+        try:
+            with quietly():
+                yield
+        except BaseException as error:
+            self._parting = f"micro_batches cannot go on after this error: {error}"
+            raise
 
     def meet(self, place: str, flags: Sequence[bool] = ()) -> list[bool]:
         """For each flag, whether any process has set it. Raises unless all are at one place."""
-        if self.size == 1:
-            return list(flags)
-        word = zlib.crc32(place.encode())
-        with unwatched():
-            words = torch.tensor([word, -word, *flags], device=self._device)
+        with self.exchanging():
+            if self.size == 1:
+                return list(flags)
+            text = place.encode(errors="replace")[:_LONGEST_PLACE]
+            word, unused = zlib.crc32(text), [False] * (self.flag_count - len(flags))
+            words = torch.tensor([word, -word, *flags, *unused], device=self._device)
             for group in self._groups:
                 dist.all_reduce(words, dist.ReduceOp.MAX, group)
             highest, negated_lowest, *found = words.tolist()
-        if highest != -negated_lowest:
-            self._has_parted = True
-            raise RuntimeError(self._account(place))
-        return list(map(bool, found))
+            if highest != -negated_lowest:
+                raise RuntimeError(self._account(text))
+        return list(map(bool, found[: len(flags)]))
 
-    def _account(self, place: str) -> str:
-        places = {place: dist.get_rank()}
-        for group in self._groups:
-            found: list[Any] = [None] * group.size()
-            with unwatched():
-                dist.all_gather_object(found, places, group)
-            places = {place: rank for own in reversed(found) for place, rank in own.items()}
-        lines = (f"\n  Rank {places[x]} {x}" for x in sorted(places, key=places.__getitem__))
+    def _account(self, place: bytes) -> str:
+        row = torch.tensor([dist.get_rank(), *place.ljust(_LONGEST_PLACE)], device=self._device)
+        ranks: dict[str, int] = {}
+        for rank, *text in self.gather(row, 1).tolist():
+            ranks.setdefault(bytes(text).decode(errors="ignore").rstrip(), rank)
+        lines = "".join(f"\n  Rank {rank} {text}" for text, rank in ranks.items())
         return (
-            f"micro_batches has set no gradient, since the processes have parted.{''.join(lines)}\n"
+            f"micro_batches has set no gradient, since the processes have parted.{lines}\n"
             "All must run the whole loop, with one count and one model. Under FSDP2 they must also "
             "call the same sharded modules, so shard the module around one that some skip."
         )
 
     def leave(self, reason: str) -> None:
         """Make the others raise, unless they leave too or are gone."""
-        if not self._has_parted:
-            with contextlib.suppress(RuntimeError, ValueError):
-                self.meet(f"has left the loop. {reason}".strip(), [False] * self.flag_count)
+        with contextlib.suppress(RuntimeError, ValueError):
+            self.meet(f"has left the loop. {reason}".strip())
 
     def first(self, x: Tensor) -> Tensor:
         """The first process's `x`."""

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from samebits.arrays.modules import imported
 from samebits.optim import callers
-from samebits.torch.sharding import is_distributed
+from samebits.torch.sharding import is_distributed, whole
 
 _NORMS = "_foreach_norm", "_foreach_powsum", "linalg__powsum", "dot", "vdot"
 _PRODUCTS = "mm", "addmm", "bmm", "baddbmm"
@@ -24,22 +24,23 @@ def _split_axes(x: Any) -> set[int]:
 def _gathered(x: Any) -> Any:
     if not _split_axes(x):
         return x
-    whole = imported("torch.distributed.tensor").Replicate()
-    return x.redistribute(placements=[whole if hasattr(p, "dim") else p for p in x.placements])
+    copy = imported("torch.distributed.tensor").Replicate()
+    return x.redistribute(placements=[copy if hasattr(p, "dim") else p for p in x.placements])
 
 
 def route_of(op: OpOverload, args: Any, kwargs: Any) -> Callable[..., Any] | None:
     """What computes an operation on tensor subclasses, if they cannot be left to it."""
     name = getattr(op, "_opname", "")
-    if name in _NORMS or name in _PRODUCTS:
-        # A product in a model is split on purpose, by tensor parallelism.
-        applies = name in _NORMS or any(callers.within("torch.optim"))
-        return _on_wholes if applies and any(map(_split_axes, tree_leaves(args))) else None
-    if not (name and args and (split := _split_axes(args[0]))):
+    if not (name and any(map(_split_axes, tree_leaves(args)))):
         return None
-    if torch.Tag.nondeterministic_seeded in op.tags and op._schema.is_mutable:
-        return _drawn_whole
-    if torch.Tag.reduction not in op.tags:
+    # A model's products and attention are split on purpose, by tensor parallelism.
+    if name in _PRODUCTS:
+        return _on_wholes if any(callers.within("torch.optim")) else None
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        return None if "attention" in name else _drawn_whole
+    if name in _NORMS or name.endswith("_loss"):
+        return _on_wholes
+    if torch.Tag.reduction not in op.tags or not (split := _split_axes(args[0])):
         return None
     given = dict(zip((x.name for x in op._schema.arguments), args, strict=False)) | kwargs
     axes = [x % args[0].ndim for x in tree_leaves(given.get("dim")) if x is not None]
@@ -53,8 +54,12 @@ def _on_wholes(op: OpOverload, args: Any, kwargs: Any) -> Any:
 
 
 def _drawn_whole(op: OpOverload, args: Any, kwargs: Any) -> Any:
-    whole, *rest = (x.full_tensor() if is_distributed(x) else x for x in args)
-    drawn = imported("torch.distributed.tensor").distribute_tensor(
-        op(whole, *rest, **kwargs), args[0].device_mesh, args[0].placements, src_data_rank=None
-    )
-    return args[0].copy_(drawn)
+    like = args[0] if is_distributed(args[0]) else next(filter(is_distributed, args))
+
+    def spread(x: torch.Tensor) -> Any:
+        return imported("torch.distributed.tensor").distribute_tensor(
+            x, like.device_mesh, like.placements, src_data_rank=None
+        )
+
+    drawn = tree_map(spread, op(*map(whole, args), **kwargs))
+    return args[0].copy_(drawn) if op._schema.is_mutable else drawn

@@ -1,0 +1,144 @@
+"""What a micro-batch may change in a model: the running statistics of norms, and nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from samebits.arrays.torch_modes import has_subclass
+from samebits.torch import sharding
+from samebits.torch.batches.sums import Sum
+
+_STATISTICS = "running_mean", "running_var", "num_batches_tracked"
+_REMEDIES = {
+    "parameter": "and give no Embedding a max_norm",
+    "buffer": "or put its module in eval mode. If it is a cache, register it with persistent=False",
+}
+_WORDS = {x.itemsize: x for x in (torch.int8, torch.int16, torch.int32, torch.int64)}
+
+
+def _is_plain(x: Tensor) -> bool:
+    """Whether its elements can be read from memory."""
+    return x.layout == torch.strided and not (
+        has_subclass([type(x)]) or x.is_meta or x.is_quantized
+    )
+
+
+def saved_buffers(model: nn.Module, *, plain: bool = True) -> dict[str, tuple[nn.Module, str]]:
+    """The module and the key of those that a `state_dict` has."""
+    return {
+        f"{prefix}.{key}".lstrip("."): (module, key)
+        for prefix, module in model.named_modules()
+        for key, x in module._buffers.items()
+        if x is not None and key not in module._non_persistent_buffers_set and _is_plain(x) == plain
+    }
+
+
+def require_initialised(model: nn.Module) -> None:
+    """Raise ValueError for a lazy module, whose first micro-batch would draw its weights."""
+    for name, x in (*model.named_parameters(), *model.named_buffers()):
+        if nn.parameter.is_lazy(x):
+            raise ValueError(f"{name!r} has no shape yet. Run a forward pass before the loop.")
+
+
+class Snapshot:
+    """A model before the step, which is how every micro-batch must find it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._marks = model, _marks(model)
+        self._buffers = {name: _Buffer(*x) for name, x in saved_buffers(model).items()}
+        self._keys = {module: set(module._buffers) for module in model.modules()}
+        self.sums = [x.change for x in self._buffers.values() if x.change]
+        """A statistic moves by the mean of what the micro-batches did to it."""
+
+    def end_micro_batch(self) -> None:
+        """Take what it has done to the statistics, and undo that. Raise for any other buffer."""
+        for name in saved_buffers(self._model) | self._buffers:
+            if name not in self._buffers or not self._buffers[name].note():
+                _refuse("buffer", name)
+
+    def require_same_parameters(self) -> None:
+        """And the buffers that are not plain. This reads them all, so it is done once in a step."""
+        marks = _marks(self._model)
+        for key in marks | self._marks:
+            if marks.get(key) != self._marks.get(key):
+                _refuse(*key)
+
+    def restore_buffers(self) -> None:
+        """Make them what they were."""
+        for name, (module, key) in saved_buffers(self._model).items():
+            if key not in self._keys.get(module, ()):
+                delattr(module, key)
+            elif name not in self._buffers:
+                setattr(module, key, None)
+        for buffer in self._buffers.values():
+            buffer.restore()
+
+    def move_statistics(self, means: dict[Sum, Tensor]) -> None:
+        """Add their mean changes. A count stays whole."""
+        for buffer in self._buffers.values():
+            if buffer.change in means:
+                mean = means.pop(buffer.change)
+                buffer.tensor += mean if buffer.tensor.is_floating_point() else mean.ceil().long()
+
+
+def _refuse(kind: str, name: str) -> NoReturn:
+    raise RuntimeError(
+        f"The {kind} {name!r} changed in a micro-batch, so it would depend on which process ran "
+        f"which. Change it outside the loop, {_REMEDIES[kind]}."
+    )
+
+
+def _marks(model: nn.Module) -> dict[tuple[str, str], Hashable]:
+    tensors: dict[tuple[str, str], Tensor] = {
+        **{("parameter", name): x for name, x in model.named_parameters()},
+        **{("buffer", name): getattr(*x) for name, x in saved_buffers(model, plain=False).items()},
+    }
+    return {
+        key: (id(x), x.is_inference() or x._version, _checksum(sharding.local_part(x)))
+        for key, x in tensors.items()
+    }
+
+
+def _checksum(x: Tensor) -> int | None:
+    """A write through `.data` leaves the version as it was."""
+    if not _is_plain(x):
+        return None
+    real = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+    words = real.view(_WORDS[real.itemsize])
+    return int(words.sum(dtype=torch.promote_types(words.dtype, torch.int32)))
+
+
+class _Buffer:
+    def __init__(self, module: nn.Module, key: str) -> None:
+        self._module, self._key = module, key
+        self.tensor: Tensor = getattr(module, key)
+        self._before = self.tensor.detach().clone()
+        self.change: Sum | None = None
+        if isinstance(module, _NormBase) and module.training and key in _STATISTICS:
+            wide = torch.promote_types(self._before.dtype, torch.float32)
+            self.change = Sum(self._before.shape, self._before.device, wide, wide)
+
+    def note(self) -> bool:
+        """Whether it is as before, once a statistic's change has become a term."""
+        now = self._module._buffers.get(self._key)
+        if now is None or not self.change:
+            return now is not None and _is_same(now, self._before)
+        self.change.term = now.double() - self._before
+        self.restore()
+        return True
+
+    def restore(self) -> None:
+        self._module._buffers[self._key] = self.tensor
+        if not _is_same(self.tensor, self._before):
+            self.tensor.resize_(self._before.shape).copy_(self._before)
+
+
+def _is_same(a: Tensor, b: Tensor) -> bool:
+    return (a.shape, a.dtype) == (b.shape, b.dtype) and torch.equal(
+        *(x.resolve_conj().reshape(-1).contiguous().view(torch.uint8) for x in (a, b))
+    )
