@@ -125,6 +125,12 @@ def unwrapped(model):
         model(torch.ones(2, 5)).backward()
 
 
+def renormalising(_):
+    model = fully_shard(nn.Embedding(4, 4, max_norm=0.5), mesh=mesh())
+    for _ in micro_batches(model, 6):
+        model(torch.arange(4)).sum().backward()
+
+
 def apart():
     model = Chain()
     fully_shard(model.layers[0], mesh=mesh())
@@ -155,6 +161,8 @@ FAILURES = {
     "no backward": lambda model: loop(model, lambda model, x: None),
     "caught": catching,
     "kept": kept_open,
+    "max_norm": renormalising,
+    "static graph": lambda _: loop(DistributedDataParallel(Chain(), static_graph=True)),
     "unwrapped": unwrapped,
     "old gradient": with_an_old_gradient,
     "skip": lambda model: loop(model, lambda model, x: model(x, skipped=1).backward()),

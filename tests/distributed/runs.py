@@ -68,7 +68,6 @@ WRAPPERS = {
     "DDP with options": lambda model: torch.compile(
         DistributedDataParallel(model, find_unused_parameters=True, gradient_as_bucket_view=True)
     ),
-    "DDP with a static graph": functools.partial(DistributedDataParallel, static_graph=True),
     "FSDP2": sharded,
     "FSDP2 with options": with_zeros,
     "FSDP2 but for some": lambda model: sharded(model, ignored_params={model.words.weight}),
@@ -177,7 +176,8 @@ class Recurrent(nn.Module):
         """Autocast casts the weight for a product, and not for a sum."""
         x = self.words(tokens)
         for _ in range(3):
-            x = (x @ self.weight).float().tanh() + self.weight.sum(0)
+            x = x * self.weight.sum(0)
+        x = (x @ self.weight).float().tanh()
         return x.square().mean()
 
 
@@ -229,7 +229,12 @@ def from_shards(wrap):
         torch.bernoulli(weight.abs()),
         torch.normal(1.0, weight.abs()),
         *torch.native_dropout(weight, 0.5, True),
-        nn.functional.mse_loss(weight, weight * 3),
+        torch.multinomial(weight.abs().T, 1).squeeze(1),
+        torch.rand(weight.shape, out=torch.empty_like(weight)),
+        torch.empty_like(weight).uniform_(2, 3),
+        torch.ops.aten.rrelu_with_noise(weight, noise := torch.zeros_like(weight), training=True),
+        noise,
+        weight,
     ]
     return sb.digest(list(map(whole, found)))
 

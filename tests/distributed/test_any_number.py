@@ -18,7 +18,7 @@ def scenes(wrappers, names):
 QUICK = {
     2: [
         *scenes(BOTH, MAIN),
-        *scenes(["DDP with options", "DDP with a static graph", "HSDP"], ["float32"]),
+        *scenes(["DDP with options", "HSDP"], ["float32"]),
         *scenes(["FSDP2"], [*OTHERS, "checkpoints", "wide gradients"]),
     ],
     3: [
@@ -97,6 +97,8 @@ IN_ONE = {
 IN_ALL = {
     "DDP: ignored": "DDP ignores 'module.layers.2.bias'",
     "FSDP2: skip": "Rank 0 gathers the weights of 'layers.1'.\n  Rank 2 .* of 'layers.2'",
+    "DDP: static graph": "With static_graph=True",
+    "FSDP2: max_norm": "parameter 'weight' changed in a micro-batch",
     "FSDP2: caught": "cannot go on after this error: .* have parted",
     "FSDP2: kept": "An earlier loop over micro_batches is still open",
     "DDP: unwrapped": "Pass the model with its wrapper",

@@ -210,6 +210,8 @@ def test_refusals(message):
 WRITES = [
     ("parameter 'frozen'", lambda model: model.frozen.data.lerp_(X[0].to(model.frozen), 0.5)),
     ("parameter 'frozen'", lambda model: model.frozen.neg_()),
+    ("parameter 'wide'", lambda model: model.wide.data.mul_(0.5)),
+    ("parameter 'wide'", lambda model: model.wide.data.neg_()),
     ("parameter 'bias'", lambda model: model.bias.data.add_(1)),
     ("parameter 'frozen'", lambda model: setattr(model, "frozen", nn.Parameter(X[0]))),
     ("parameter 'new'", lambda model: setattr(model, "new", nn.Parameter(X[0]))),
@@ -225,6 +227,7 @@ WRITES = [
 def test_every_way_to_change_the_model_is_refused(what, write, dtype):
     model = nn.Linear(4, 1)
     model.frozen = nn.Parameter(X[1].to(dtype, copy=True), requires_grad=False)
+    model.wide = nn.Parameter(torch.ones(512, 2, dtype=dtype).T)
     model.register_buffer("unset", None)
     model.register_buffer("set", torch.zeros(1))
     with pytest.raises(RuntimeError, match=f"The {what} changed in a micro-batch"):  # noqa: PT012

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import NoReturn
 
 import torch
@@ -18,7 +18,7 @@ _REMEDIES = {
     "parameter": "and give no Embedding a max_norm",
     "buffer": "or put its module in eval mode. If it is a cache, register it with persistent=False",
 }
-_WORDS = {x.itemsize: x for x in (torch.int8, torch.int16, torch.int32, torch.int64)}
+_WORDS = {1: torch.int8, 2: torch.int16}
 
 
 def _is_plain(x: Tensor) -> bool:
@@ -46,10 +46,13 @@ def require_initialised(model: nn.Module) -> None:
 
 
 class Snapshot:
-    """A model before the step, which is how every micro-batch must find it."""
+    """A model before the step, which is how every micro-batch must find it.
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model, self._marks = model, _marks(model)
+    `wholes` has the parameter that FSDP2 gathers from each shard.
+    """
+
+    def __init__(self, model: nn.Module, wholes: Mapping[Tensor, Tensor]) -> None:
+        self._model, self._wholes, self._marks = model, wholes, _marks(model, wholes)
         self._buffers = {name: _Buffer(*x) for name, x in saved_buffers(model).items()}
         self._keys = {module: set(module._buffers) for module in model.modules()}
         self.sums = [x.change for x in self._buffers.values() if x.change]
@@ -63,7 +66,7 @@ class Snapshot:
 
     def require_same_parameters(self) -> None:
         """And the buffers that are not plain. This reads them all, so it is done once in a step."""
-        marks = _marks(self._model)
+        marks = _marks(self._model, self._wholes)
         for key in marks | self._marks:
             if marks.get(key) != self._marks.get(key):
                 _refuse(*key)
@@ -93,24 +96,27 @@ def _refuse(kind: str, name: str) -> NoReturn:
     )
 
 
-def _marks(model: nn.Module) -> dict[tuple[str, str], Hashable]:
+def _marks(model: nn.Module, wholes: Mapping[Tensor, Tensor]) -> dict[tuple[str, str], Hashable]:
     tensors: dict[tuple[str, str], Tensor] = {
         **{("parameter", name): x for name, x in model.named_parameters()},
         **{("buffer", name): getattr(*x) for name, x in saved_buffers(model, plain=False).items()},
     }
     return {
-        key: (id(x), x.is_inference() or x._version, _checksum(sharding.local_part(x)))
+        key: (id(x), x.is_inference() or (x._version, wholes.get(x, x)._version), _checksum(x))
         for key, x in tensors.items()
     }
 
 
 def _checksum(x: Tensor) -> int | None:
-    """A write through `.data` leaves the version as it was."""
-    if not _is_plain(x):
+    """A write through `.data` leaves the version as it was.
+
+    The sum is exact. One that wrapped would miss a halving, which changes only high bits.
+    """
+    if not _is_plain(x := sharding.local_part(x)):
         return None
     real = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
-    words = real.view(_WORDS[real.itemsize])
-    return int(words.sum(dtype=torch.promote_types(words.dtype, torch.int32)))
+    words = real.reshape(-1).contiguous().view(_WORDS.get(real.itemsize, torch.int32))
+    return int(sum(part.sum() for part in words.split(1 << 20)))
 
 
 class _Buffer:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from samebits.arrays import arguments
@@ -71,9 +71,8 @@ class _Step:
         try:
             _IN_A_LOOP.update(owners)
             with contextlib.ExitStack() as stack:
-                self._open(stack)
-                with peers.exchanging():
-                    state = peers.first(own_state)
+                state = self._begin(own_state)
+                self._take_over(stack)
                 for start in range(0, self._count, peers.size):
                     if (index := start + peers.index) < self._count:
                         with quietly():
@@ -102,7 +101,8 @@ class _Step:
             if gradient.sum in means:
                 gradient.set(means.pop(gradient.sum))
 
-    def _open(self, stack: contextlib.ExitStack) -> None:
+    def _begin(self, own_state: Tensor) -> Tensor:
+        """Check the model, and return the state of the first process's generator."""
         model, peers = self._model, self._peers
         parallel.prepare(model)
         if parallel.sharded_modules(model) and self._count % peers.size:
@@ -124,11 +124,19 @@ class _Step:
             f"{sum(x.training for x in model.modules())} modules in training mode."
         )
         peers.flag_count = len(layout)
-        wholes = parallel.gathered_weights(model)
         with peers.exchanging():
             parallel.share_buffers(model, set(saved))
-            self._snapshot = changes.Snapshot(model)
-        self._gradients = [Gradient(name, x, wholes.get(x, x)) for name, x in trained.items()]
+            return peers.first(own_state)
+
+    def _take_over(self, stack: contextlib.ExitStack) -> None:
+        model, wholes = self._model, parallel.gathered_weights(self._model)
+        with quietly():
+            self._snapshot = changes.Snapshot(model, wholes)
+        self._gradients = [
+            Gradient(name, x, wholes.get(x, x))
+            for name, x in self._weights.items()
+            if x.requires_grad
+        ]
         self._sums = [*(x.sum for x in self._gradients), *self._snapshot.sums]
         self._old_grads = {x: x.grad for x in self._weights.values()}
         model.zero_grad()
@@ -179,7 +187,8 @@ class _Step:
             raise RuntimeError(
                 f"Micro-batch {index} gave no gradient. Call backward() for each index before "
                 "the next is taken, so do not make a list of them or read ahead. To leave a "
-                "micro-batch out, multiply its loss by zero."
+                "micro-batch out, multiply its loss by zero. If the loss is not finite, call "
+                "backward() all the same and skip the step, as skip_nonfinite does."
             )
         parallel.reset(self._model)
         with quietly():

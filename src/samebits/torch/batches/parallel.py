@@ -55,6 +55,11 @@ def prepare(model: nn.Module) -> None:
     """Raise ValueError for what is not data parallelism. Leave FSDP2's shards in the modules."""
     for module in sharded_modules(model).values():
         module.reshard()  # A forward pass alone leaves the root gathered.
+    if any(ddp.static_graph for ddp in _replicated(model)):
+        raise ValueError(
+            "With static_graph=True, DDP would count backward passes that it does not reduce. "
+            "Leave the option out: micro_batches has no need of it."
+        )
     shards = {x.sharded_param: x for unit in _units(model) for x in unit.fsdp_params}
     ignored = {
         x
@@ -139,7 +144,6 @@ def taken_over(model: nn.Module, before_gathering: Callable[[str], None]) -> Ite
         for ddp in _replicated(model):
             stack.enter_context(ddp.no_sync())
             stack.enter_context(mock.patch.object(ddp, "require_forward_param_sync", False))
-            stack.enter_context(mock.patch.object(ddp, "static_graph", False))
             ddp.reducer._reset_state()  # An earlier pass may have left it a collective to do.
         for unit, name in _units(model).items():
             device = torch.get_device_module(unit.device)

@@ -28,22 +28,26 @@ def _gathered(x: Any) -> Any:
     return x.redistribute(placements=[copy if hasattr(p, "dim") else p for p in x.placements])
 
 
+def _by_name(op: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
+    return dict(zip((x.name for x in op._schema.arguments), args, strict=False), **kwargs)
+
+
 def route_of(op: OpOverload, args: Any, kwargs: Any) -> Callable[..., Any] | None:
     """What computes an operation on tensor subclasses, if they cannot be left to it."""
     name = getattr(op, "_opname", "")
-    if not (name and any(map(_split_axes, tree_leaves(args)))):
+    if not (name and any(map(_split_axes, tree_leaves((args, kwargs))))):
         return None
     # A model's products and attention are split on purpose, by tensor parallelism.
     if name in _PRODUCTS:
         return _on_wholes if any(callers.within("torch.optim")) else None
     if torch.Tag.nondeterministic_seeded in op.tags:
         return None if "attention" in name else _drawn_whole
-    if name in _NORMS or name.endswith("_loss"):
+    if name in _NORMS:
         return _on_wholes
     if torch.Tag.reduction not in op.tags or not (split := _split_axes(args[0])):
         return None
-    given = dict(zip((x.name for x in op._schema.arguments), args, strict=False)) | kwargs
-    axes = [x % args[0].ndim for x in tree_leaves(given.get("dim")) if x is not None]
+    dim = _by_name(op, args, kwargs).get("dim")
+    axes = [x % args[0].ndim for x in tree_leaves(dim) if x is not None]
     return _on_wholes if not axes or split.intersection(axes) else None
 
 
@@ -54,12 +58,18 @@ def _on_wholes(op: OpOverload, args: Any, kwargs: Any) -> Any:
 
 
 def _drawn_whole(op: OpOverload, args: Any, kwargs: Any) -> Any:
-    like = args[0] if is_distributed(args[0]) else next(filter(is_distributed, args))
+    given = _by_name(op, args, kwargs)
+    like, wholes = next(filter(is_distributed, given.values())), tree_map(whole, given)
+    drawn, written = op(**wholes), {}
+    for name in (x.name for x in op._schema.arguments if x.is_write):
+        written[wholes[name]] = given[name].copy_(_spread(wholes[name], given[name]))
+    return tree_map(lambda x: written[x] if x in written else _spread(x, like), drawn)
 
-    def spread(x: torch.Tensor) -> Any:
-        return imported("torch.distributed.tensor").distribute_tensor(
-            x, like.device_mesh, like.placements, src_data_rank=None
-        )
 
-    drawn = tree_map(spread, op(*map(whole, args), **kwargs))
-    return args[0].copy_(drawn) if op._schema.is_mutable else drawn
+def _spread(x: torch.Tensor, like: Any) -> Any:
+    """Laid out as `like` is. With another shape, every process keeps all of it."""
+    if not is_distributed(like):
+        return x
+    return imported("torch.distributed.tensor").distribute_tensor(
+        x, like.device_mesh, like.placements if x.shape == like.shape else None, src_data_rank=None
+    )
