@@ -115,7 +115,7 @@ def catching(model):
 
 
 def kept_open(model):
-    with contextlib.closing(micro_batches(model, 6)) as first:
+    with contextlib.closing(iter(micro_batches(model, 6))) as first:
         next(first)
         loop(model)
 
@@ -129,6 +129,11 @@ def renormalising(_):
     model = fully_shard(nn.Embedding(4, 4, max_norm=0.5), mesh=mesh())
     for _ in micro_batches(model, 6):
         model(torch.arange(4)).sum().backward()
+
+
+def with_a_teacher(model):
+    teacher = wrapped("FSDP2")
+    loop(model, lambda _, x: teacher(x))
 
 
 def apart():
@@ -161,6 +166,7 @@ FAILURES = {
     "no backward": lambda model: loop(model, lambda model, x: None),
     "caught": catching,
     "kept": kept_open,
+    "teacher": with_a_teacher,
     "max_norm": renormalising,
     "static graph": lambda _: loop(DistributedDataParallel(Chain(), static_graph=True)),
     "unwrapped": unwrapped,

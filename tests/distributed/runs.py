@@ -263,6 +263,18 @@ def crossed(wrap):
     return sb.digest([whole(x.grad) for x in model.parameters()])
 
 
+@reproducible()
+def adversaries(wrap):
+    torch.manual_seed(0)
+    both = nn.ModuleList(wrap(nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 3))) for _ in range(2))
+    for sign, trained in zip([1, -1], both, strict=True):
+        for _ in micro_batches(both, 6):
+            (sign * both[1](both[0](torch.randn(4, 3))).square().mean()).backward()
+        torch.optim.SGD(trained.parameters(), 0.1).step()
+        both.zero_grad()
+    return digest(both)
+
+
 def in_small_buckets(wrap):
     with contextlib.ExitStack() as stack:
         stack.callback(setattr, sums, "BUCKET", sums.BUCKET)
@@ -282,6 +294,7 @@ RUNS = {
     "first buffers": with_the_first_buffers,
     "from shards": from_shards,
     "crossed": crossed,
+    "GAN": adversaries,
     "four": lambda wrap: train(wrap, ours(), count=4),
     "one": lambda wrap: train(wrap, ours(), count=1),
     "small buckets": in_small_buckets,

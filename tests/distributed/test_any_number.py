@@ -23,9 +23,11 @@ QUICK = {
     ],
     3: [
         *scenes(BOTH, [*MAIN, "small buckets", "stray passes"]),
-        *scenes(["DDP"], ["four", "one", "norms", "autocast", "one autocast", "first buffers"]),
+        *scenes(
+            ["DDP"], ["four", "one", "norms", "autocast", "one autocast", "first buffers", "GAN"]
+        ),
         *scenes(["FSDP2 with options", "FSDP2 but for some"], ["float32"]),
-        *scenes(["FSDP2"], ["drawn late", "from shards", "gathered in bfloat16"]),
+        *scenes(["FSDP2"], ["GAN", "drawn late", "from shards", "gathered in bfloat16"]),
     ],
 }
 MORE = {
@@ -91,6 +93,7 @@ IN_ONE = {
     "eval": (r"Rank 0 .* [67] modules in training mode.\n  Rank 2 .* 0 modules",) * 2,
     "no backward": (LEFT, "Micro-batch 5 gave no gradient"),
     "weights": ("layers.0.weight' changed in a micro-batch",) * 2,
+    "teacher": ("called a FSDPChain that it was not given",) * 2,
     "old gradient": ("layers.0.weight' already has a gradient",) * 2,
 }
 """What the others are told, and what the last process is."""
@@ -101,7 +104,7 @@ IN_ALL = {
     "FSDP2: max_norm": "parameter 'weight' changed in a micro-batch",
     "FSDP2: caught": "cannot go on after this error: .* have parted",
     "FSDP2: kept": "An earlier loop over micro_batches is still open",
-    "DDP: unwrapped": "Pass the model with its wrapper",
+    "DDP: unwrapped": "called a DistributedDataParallel that it was not given",
     "FSDP2: uneven": "3 processes cannot share 5 micro-batches",
     "FSDP2: twice": "'layers.3.bias' got a second gradient",
     "FSDP2: penalty": "'layers.0.weight' got a gradient that micro_batches cannot add",

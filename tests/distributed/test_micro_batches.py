@@ -1,5 +1,6 @@
 """`micro_batches` in one process: its arithmetic, its draws and its refusals."""
 
+import concurrent.futures
 import contextlib
 import copy
 import itertools
@@ -133,8 +134,10 @@ def test_a_loop_that_is_left_changes_nothing(way, caplog):
     model, state = nn.BatchNorm1d(4), torch.get_rng_state()
     before = sb.digest(dict(model.state_dict()))
 
+    kept = micro_batches(model, 3)  # As a progress bar keeps it.
+
     def run():
-        for _, i in zip(range(3), micro_batches(model, 3), strict=False):
+        for _, i in zip(range(3), kept, strict=False):
             model(X[i]).sum().backward()
             if i == 1 and way == "break":
                 break
@@ -155,13 +158,13 @@ def test_a_loop_that_is_left_changes_nothing(way, caplog):
 @pytest.mark.parametrize("make", [AdamW, torch.optim.SGD])
 def test_no_step_while_a_loop_is_open(make):
     model, other = nn.Linear(4, 1), nn.Linear(4, 1)
-    loop = micro_batches(model, 2)
+    loop = iter(micro_batches(model, 2))
     model(X[next(loop)]).sum().backward()
     make(other.parameters()).step()
     with pytest.raises(RuntimeError, match=r"Call optimizer.step\(\) after it"):
         make(model.parameters()).step()
     with pytest.raises(ValueError, match="An earlier loop over micro_batches is still open"):
-        next(micro_batches(model, 2))
+        next(iter(micro_batches(model, 2)))
     with pytest.raises(RuntimeError, match="has not ended"):
         next(loop)
 
@@ -170,13 +173,13 @@ def test_an_old_gradient_must_be_zero():
     model = nn.Linear(4, 1)
     model(X).sum().backward()
     with pytest.raises(ValueError, match="'weight' already has a gradient"):
-        next(micro_batches(model, 1))
+        next(iter(micro_batches(model, 1)))
     model.zero_grad(set_to_none=False)
     for _ in micro_batches(model, 1):
         model.bias.sum().backward()
     assert (model.weight.grad.tolist(), model.bias.grad.tolist()) == ([[0] * 4], [1])
     model.zero_grad(set_to_none=False)
-    next(micro_batches(model, 1))
+    next(iter(micro_batches(model, 1)))
     assert model.weight.grad is None  # An optimizer would take a zero for a gradient.
 
 
@@ -267,6 +270,56 @@ def test_reading_ahead_is_refused(ahead):
     with pytest.raises(RuntimeError, match="Micro-batch 0 gave no gradient"):  # noqa: PT012
         for i in ahead(micro_batches(model, 3)):
             model(X[i]).sum().backward()
+
+
+def test_each_pass_over_it_is_a_step():
+    model = nn.Linear(4, 1)
+    indices = micro_batches(model, 2)
+    for size in 1, 2:
+        model.zero_grad()
+        for i in indices:
+            model(X[i, :size]).sum().backward()
+        assert model.bias.grad == size
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: nn.BatchNorm1d(4), lambda: nn.utils.spectral_norm(nn.Linear(4, 4))]
+)
+def test_a_model_that_the_loop_was_not_given_may_not_change(make):
+    model, other = nn.Linear(4, 4), nn.Sequential(make())
+
+    def step():
+        for i in micro_batches(model, 2):
+            other(model(X[i])).sum().backward()
+
+    with pytest.raises(RuntimeError, match=r"(mean|u)' of a \w+ that the loop was not given"):
+        step()
+    other.eval()
+    step()
+    assert not nn.modules.module._has_any_global_hook()
+
+
+def test_another_thread_may_run_another_model():
+    model = nn.Linear(4, 4)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        for i in micro_batches(model, 2):
+            model(pool.submit(nn.BatchNorm1d(4), X[i]).result()).sum().backward()
+    assert model.bias.grad.tolist() == [5] * 4
+
+
+@pytest.mark.parametrize("as_module", [False, True])
+def test_a_compiled_model_is_compiled_once(as_module):
+    model, graphs = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), []
+    compiled = torch.compile(
+        model if as_module else lambda x: model(x),
+        backend=lambda graph, _: graphs.append(graph) or graph.forward,
+        fullgraph=True,
+    )
+    for _ in range(3):
+        model.zero_grad()
+        for i in micro_batches(model, 2):
+            compiled(X[i]).sum().backward()
+    assert len(graphs) == 1
 
 
 def test_a_cache_may_change():

@@ -28,13 +28,19 @@ def _is_plain(x: Tensor) -> bool:
     )
 
 
+def own_saved_buffers(module: nn.Module) -> dict[str, Tensor]:
+    """Those that a `state_dict` has, without its children's."""
+    unsaved = module._non_persistent_buffers_set
+    return {key: x for key, x in module._buffers.items() if x is not None and key not in unsaved}
+
+
 def saved_buffers(model: nn.Module, *, plain: bool = True) -> dict[str, tuple[nn.Module, str]]:
-    """The module and the key of those that a `state_dict` has."""
+    """The module and the key of each, by name."""
     return {
         f"{prefix}.{key}".lstrip("."): (module, key)
         for prefix, module in model.named_modules()
-        for key, x in module._buffers.items()
-        if x is not None and key not in module._non_persistent_buffers_set and _is_plain(x) == plain
+        for key, x in own_saved_buffers(module).items()
+        if _is_plain(x) == plain
     }
 
 
@@ -101,10 +107,12 @@ def _marks(model: nn.Module, wholes: Mapping[Tensor, Tensor]) -> dict[tuple[str,
         **{("parameter", name): x for name, x in model.named_parameters()},
         **{("buffer", name): getattr(*x) for name, x in saved_buffers(model, plain=False).items()},
     }
-    return {
-        key: (id(x), x.is_inference() or (x._version, wholes.get(x, x)._version), _checksum(x))
-        for key, x in tensors.items()
-    }
+    return {key: (mark(x), x in wholes and wholes[x]._version) for key, x in tensors.items()}
+
+
+def mark(x: Tensor) -> Hashable:
+    """A value that changes if `x` is written or replaced."""
+    return id(x), x.is_inference() or x._version, _checksum(x)
 
 
 def _checksum(x: Tensor) -> int | None:

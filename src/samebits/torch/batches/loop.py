@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -15,12 +16,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from samebits.arrays import arguments
 from samebits.torch.batches import changes, parallel, seeds, sums
 from samebits.torch.batches.gradients import Gradient, require_ready
+from samebits.torch.batches.outsiders import Outsiders
 from samebits.torch.batches.peers import Peers, quietly
 
 _IN_A_LOOP: set[nn.Module] = set()
 
 
-def micro_batches(model: nn.Module, count: int) -> Iterator[int]:
+def micro_batches(model: nn.Module, count: int) -> Iterable[int]:
     """This process's share of `range(count)`. Run forward and backward once for each.
 
     When the loop has ended, each `.grad` is the mean of the micro-batches' gradients, added in
@@ -31,8 +33,8 @@ def micro_batches(model: nn.Module, count: int) -> Iterator[int]:
     generator had before the loop. Afterwards all processes have one state.
 
     Args:
-        model: A module that has all the parameters. Under DDP or FSDP2 its processes share the
-            micro-batches, and otherwise this one gets all.
+        model: A module that holds every model that the loop calls. Under DDP or FSDP2 its
+            processes share the micro-batches, and otherwise this one gets all.
         count: The micro-batches of a step, over all processes. Under FSDP2, a multiple of their
             number.
 
@@ -51,7 +53,18 @@ def micro_batches(model: nn.Module, count: int) -> Iterator[int]:
         raise ValueError(
             "The model has no parameter that requires a gradient. Pass the one to train."
         )
-    return _Step(model, count).run()
+    return _MicroBatches(model, count)
+
+
+@dataclasses.dataclass(frozen=True)
+class _MicroBatches:
+    """Only the `for` statement holds a step, so leaving it ends the step, whoever holds this."""
+
+    model: nn.Module
+    count: int
+
+    def __iter__(self) -> Iterator[int]:
+        return _Step(self.model, self.count).run()
 
 
 class _Step:
@@ -143,6 +156,8 @@ class _Step:
         stack.callback(model.zero_grad)
         stack.callback(quietly()(self._snapshot.restore_buffers))
         stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
+        self._outsiders = Outsiders(model, self._refuse)
+        stack.enter_context(self._outsiders.watched())
         stack.enter_context(parallel.taken_over(model, self._before_gathering))
         for gradient in self._gradients:
             stack.enter_context(gradient.taken(self._refuse))
@@ -177,8 +192,7 @@ class _Step:
         for name, weight in self._weights.items():
             if weight.grad is not None:
                 raise RuntimeError(
-                    f"{name!r} got a gradient that micro_batches cannot add in order. Pass the "
-                    "model with its wrapper, DistributedDataParallel or fully_shard. Within the "
+                    f"{name!r} got a gradient that micro_batches cannot add in order. Within the "
                     "loop do not set .grad or requires_grad, and under FSDP2 use a parameter "
                     "only within the forward pass of its module."
                 )
@@ -195,6 +209,7 @@ class _Step:
             self._snapshot.end_micro_batch()
             if index + self._peers.size >= self._count:
                 self._snapshot.require_same_parameters()
+                self._outsiders.require_unchanged()
 
     def _end_round(self) -> None:
         for gradient in self._gradients:

@@ -22,10 +22,19 @@ def _replicated(model: nn.Module) -> list[DistributedDataParallel]:
     return [x for x in model.modules() if isinstance(x, DistributedDataParallel)]
 
 
+def _is_sharded(module: nn.Module) -> bool:
+    fsdp = imported("torch.distributed.fsdp")
+    return fsdp is not None and isinstance(module, fsdp.FSDPModule)
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    """Whether its forward pass may call on other processes."""
+    return isinstance(module, DistributedDataParallel) or _is_sharded(module)
+
+
 def sharded_modules(model: nn.Module) -> dict[str, Any]:
     """Those to which `fully_shard` has been applied, by name."""
-    fsdp = imported("torch.distributed.fsdp")
-    return {name: x for name, x in model.named_modules() if fsdp and isinstance(x, fsdp.FSDPModule)}
+    return {name: x for name, x in model.named_modules() if _is_sharded(x)}
 
 
 def _units(model: nn.Module) -> dict[Any, str]:
