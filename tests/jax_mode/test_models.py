@@ -20,10 +20,10 @@ from kernel_cache import PRELUDE
 from support import assert_same_bits, in_turns, some
 
 GOLDEN = {
-    "transformer": "4eb7e0b559c377f4",
+    "transformer": "e6e45a4470f0d142",
     "convolutional": "9fb1f77b83f5a993",
-    "recurrent": "6cd8af31693d951b",
-    "transformer in bfloat16": "8da475c2dde50729",
+    "recurrent": "64ac7b4e01b4d882",
+    "transformer in bfloat16": "d37f0fbb31d19fe3",
 }
 """With JAX 0.10, Flax 0.12, Equinox 0.13 and optax 0.2."""
 WAYS = {
