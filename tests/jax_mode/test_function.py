@@ -340,9 +340,11 @@ def test_an_allowed_primitive_is_ours_wherever_it_can_be():
     def products(x):
         return x @ x.T, (x + 1j) @ x.T
 
-    wide = np.tile(X, 30)
-    assert (products(jnp.asarray(wide))[0] != sb.matmul(wide, wide.T)).any()
-    assert_same(reproducible(products, ["dot_general"])(wide)[0], sb.matmul(wide, wide.T))
+    function = jax.jit(reproducible(products, ["dot_general"]))
+    # On some CPUs XLA's product has our bits by chance, so ask which products are left to it.
+    left = re.findall(r"stablehlo.dot_general.*-> (.*)", function.lower(X).as_text())
+    assert left == ["tensor<16x16xcomplex<f32>>"]
+    assert_same(function(X)[0], sb.matmul(X, X.T))
 
 
 def test_a_result_that_nothing_reads_is_not_refused():
