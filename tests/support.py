@@ -334,14 +334,18 @@ def some(cases, always):
     return [pytest.param(x, marks=() if x in always else pytest.mark.full) for x in cases]
 
 
-def in_turns(*axes):
-    """Every combination. Without --full, all of the other axes, while the last takes turns."""
+def in_turns(*axes, slow=()):
+    """Every combination. Without --full, all of the other axes, while the last takes turns.
+
+    A combination with a value that is `slow` runs only with --full.
+    """
     *others, last = map(list, axes)
     chosen = [
         (*(x for _, x in picks), last[sum(i for i, _ in picks) % len(last)])
         for picks in itertools.product(*map(enumerate, others))
     ]
-    return some(itertools.product(*others, last), chosen)
+    quick = [case for case in chosen if not any(x in slow for x in case)]
+    return some(itertools.product(*others, last), quick)
 
 
 EACH_STORAGE = [

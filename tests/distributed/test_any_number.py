@@ -17,9 +17,9 @@ def scenes(wrappers, names):
 
 QUICK = {
     2: [
-        *scenes(BOTH, MAIN),
+        *scenes(BOTH, ["bfloat16"]),
         *scenes(["DDP with options", "HSDP"], ["float32"]),
-        *scenes(["FSDP2"], [*OTHERS, "checkpoints", "wide gradients"]),
+        *scenes(["FSDP2"], ["float16", "torch's AdamW", "norms", "checkpoints", "wide gradients"]),
     ],
     3: [
         *scenes(BOTH, [*MAIN, "small buckets", "stray passes"]),
@@ -32,7 +32,7 @@ QUICK = {
 }
 MORE = {
     1: scenes(BOTH, [*MAIN, "norms"]),
-    2: scenes(["DDP"], OTHERS),
+    2: scenes(BOTH, ["float32", *OTHERS]),
     3: scenes(["FSDP2"], OTHERS),
     4: scenes(["HSDP", *BOTH], ["four"]),
     6: [*scenes(["HSDP", *BOTH], MAIN), "HSDP: norms"],

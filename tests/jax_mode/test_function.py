@@ -43,7 +43,9 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize(
+    "name", some(TRANSFORMS, ["grad", "jvp", "gradient of vmap", "checkpoint"])
+)
 def test_a_transformation_from_outside_leaves_no_arithmetic_to_xla(name):
     outside, stock = TRANSFORMS[name](reproducible(loss)), TRANSFORMS[name](loss)
     text = jax.jit(outside).lower(W, X).compile().as_text()
@@ -253,24 +255,24 @@ def test_our_optimizers_keep_their_bits_within():
         assert_same(jax.jit(reproducible(function))(*given), jax.jit(function)(*given))
 
 
-@pytest.mark.parametrize(
-    "flag",
-    [
-        jax.disable_jit,
-        lambda: jax.debug_nans(True),
-        lambda: jax.enable_checks(True),
-        lambda: jax.check_tracer_leaks(True),
-        lambda: jax.numpy_rank_promotion("raise"),
-        lambda: jax.numpy_dtype_promotion("strict"),
-        lambda: jax.default_matmul_precision("bfloat16"),
-    ],
-)
+FLAGS = {
+    "disable_jit": True,
+    "debug_nans": True,
+    "enable_checks": True,
+    "check_tracer_leaks": True,
+    "numpy_rank_promotion": "raise",
+    "numpy_dtype_promotion": "strict",
+    "default_matmul_precision": "bfloat16",
+}
+
+
+@pytest.mark.parametrize("flag", some(FLAGS, ["disable_jit", "default_matmul_precision"]))
 def test_flags_of_jax_change_no_bit(flag):
     def function(x):
         return jnp.sort(x @ x.T).cumsum(0)[jnp.array([1, 1])].max(1).sum()
 
     expected = reproducible(jax.grad(function))(X)
-    with flag():
+    with getattr(jax, flag)(FLAGS[flag]):
         assert_same(jax.grad(reproducible(function))(X), expected)
 
 

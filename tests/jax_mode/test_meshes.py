@@ -13,7 +13,7 @@ import samebits as sb
 from samebits.jax import reproducible
 
 from jax_mode import cases
-from support import assert_same_bits, sharding
+from support import assert_same_bits, sharding, some
 
 X, Y = np.random.default_rng(0).standard_normal((2, 4, 8, 12), np.float32)
 P = jax.P
@@ -36,7 +36,9 @@ def layers(w, x):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("lift", [jax.jit, lambda function: function], ids=["jit", "eager"])
+@pytest.mark.parametrize(
+    "lift", some([jax.jit, lambda function: function], [jax.jit]), ids=["jit", "eager"]
+)
 def test_two_axes(kind, lift):
     def gradient(w, x):
         return jax.value_and_grad(lambda w: layers(w, x).sum())(w)

@@ -44,14 +44,16 @@ def test_released_digests(name):
     assert models.digest(train(name))[:16] == GOLDEN[name]
 
 
-@pytest.mark.parametrize("case", in_turns(GOLDEN, WAYS), ids=": ".join)
+@pytest.mark.parametrize(
+    "case", in_turns(GOLDEN, WAYS, slow=["convolutional", "transformer in bfloat16"]), ids=": ".join
+)
 def test_one_digest_however_it_is_run(case):
     name, way = case
     assert_same_bits(train(name, **WAYS[way]), train(name))
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="SSE is of x86")
-@pytest.mark.parametrize("name", some(GOLDEN, ["convolutional"]))
+@pytest.mark.parametrize("name", some(GOLDEN, ["recurrent"]))
 def test_one_digest_without_avx_where_stock_jax_has_several(name):
     script = f"{PRELUDE}; runpy.run_path({models.__file__!r}, run_name='__main__')"
     flags = {"XLA_FLAGS": "--xla_cpu_max_isa=SSE4_2"}
@@ -62,7 +64,7 @@ def test_one_digest_without_avx_where_stock_jax_has_several(name):
     assert len({stock, *map(models.digest, others)}) == 3
 
 
-@pytest.mark.parametrize("name", IN_FLOAT32)
+@pytest.mark.parametrize("name", some(IN_FLOAT32, ["convolutional", "recurrent"]))
 def test_losses_and_weights_are_those_of_stock_jax(name):
     """Adam makes a whole step of a gradient that is only rounding, as that of the keys' bias."""
     ours, stock = train(name), train(name, stock=True)
@@ -95,7 +97,7 @@ def recurrent():
     return eqx.filter_jit(reproducible(apply)), model, models.TOKENS
 
 
-@pytest.mark.parametrize("make", [transformer, convolutional, recurrent])
+@pytest.mark.parametrize("make", some([transformer, convolutional, recurrent], [transformer]))
 def test_a_row_does_not_depend_on_its_batch(make):
     apply, model, batch = make()
     assert_same_bits(apply(model, batch[5:6]), apply(model, batch)[5:6])

@@ -71,7 +71,11 @@ def test_eager(name, jitted):
     assert_same_bits(reproducible(with_gradients(name))(X, Y), jitted(name))
 
 
-@pytest.mark.parametrize("case", in_turns(ALL, LAYOUTS), ids=" by ".join)
+SLOW = ["scans", "complex", "fourier", "factors", "ours", "draws that reject"]
+"""Each layout of these compiles many kernels."""
+
+
+@pytest.mark.parametrize("case", in_turns(ALL, LAYOUTS, slow=SLOW), ids=" by ".join)
 def test_sharded(case, jitted):
     name, layout = case
     x, y = jax.device_put((X, Y), LAYOUTS[layout])
@@ -121,9 +125,12 @@ def test_as_a_graph_of_xla(name, jitted):
 
 
 IN_HALVES = [name for name in DIFFERENTIABLE if name not in ("complex", "fourier", "factors")]
+COMMON = ["arithmetic", "activations", "sums", "products", "conv", "gathers"]
 
 
-@pytest.mark.parametrize("case", in_turns(IN_HALVES, ["bfloat16", "float16"]), ids=" ".join)
+@pytest.mark.parametrize(
+    "case", in_turns(IN_HALVES, ["bfloat16", "float16"], slow=ALL.keys() - COMMON), ids=" ".join
+)
 def test_halves(case):
     name, dtype = case
     x, y, function = X.astype(dtype), Y.astype(dtype), with_gradients(name)

@@ -8,7 +8,7 @@ import pytest
 
 from samebits.jax import reproducible
 
-from support import assert_same_bits, sharding
+from support import assert_same_bits, sharding, some
 
 X = np.random.default_rng(0).standard_normal((16, 40), np.float32)
 KEY, COUNT = jax.random.key(0), np.int32(3)
@@ -54,7 +54,10 @@ AS_WITHOUT = {
 }
 
 
-@pytest.mark.parametrize("name", AS_WITHOUT)
+@pytest.mark.parametrize(
+    "name",
+    some(AS_WITHOUT, ["dropout", "dropout's gradient in a scan", "bias correction", "schedule"]),
+)
 def test_what_has_the_bits_of_x64_off(name):
     function = AS_WITHOUT[name]
     with jax.enable_x64():

@@ -37,13 +37,15 @@ def digests():
 
 
 @pytest.mark.parametrize("cpu", some(CPUS, ["all at once"]))
-def test_one_digest_on_any_cpu_where_stock_torch_has_several(digests, cpu):
+def test_one_digest_on_any_cpu_where_stock_torch_has_several(digests, cpu, full):
+    """Without --full, each model has one of its dtypes."""
+    cases = CASES if full else CASES[::4] + CASES[3::4]
     script = f"{PRELUDE}; runpy.run_path({models.__file__!r}, run_name='__main__')"
-    command = [sys.executable, "-c", script, *CASES]
+    command = [sys.executable, "-c", script, *cases]
     ours, stock = json.loads(subprocess.check_output(command, env=os.environ | CPUS[cpu]))
-    assert ours == digests
-    assert len(set(ours.values())) == len(CASES)
-    assert any(models.trained(case, stock=True) != stock[case] for case in CASES)
+    assert ours == {case: digests[case] for case in cases}
+    assert len(set(digests.values())) == len(CASES)
+    assert any(models.trained(case, stock=True) != stock[case] for case in cases)
 
 
 def test_one_digest_on_three_threads(digests, monkeypatch):
