@@ -14,9 +14,10 @@ from samebits.torch import reproducible
 
 from kernel_cache import PRELUDE
 from scope import models
-from support import assert_same_bits, some, threads
+from support import assert_same_bits, in_turns, some, threads
 
-CASES = [f"{name}:{dtype}" for name in models.MODELS for dtype in ("float32", "bfloat16")]
+TURNS = in_turns(models.MODELS, ["float32", "bfloat16"])
+CASES = [":".join(*turn.values) for turn in TURNS]
 CPUS = {
     "one thread": {"OMP_NUM_THREADS": "1"},
     "no vectors": {"ATEN_CPU_CAPABILITY": "default"},
@@ -39,7 +40,7 @@ def digests():
 @pytest.mark.parametrize("cpu", some(CPUS, ["all at once"]))
 def test_one_digest_on_any_cpu_where_stock_torch_has_several(digests, cpu, full):
     """Without --full, each model has one of its dtypes."""
-    cases = CASES if full else CASES[::4] + CASES[3::4]
+    cases = [case for case, turn in zip(CASES, TURNS, strict=True) if full or not turn.marks]
     script = f"{PRELUDE}; runpy.run_path({models.__file__!r}, run_name='__main__')"
     command = [sys.executable, "-c", script, *cases]
     ours, stock = json.loads(subprocess.check_output(command, env=os.environ | CPUS[cpu]))
