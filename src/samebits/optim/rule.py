@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from samebits.arrays import arguments
@@ -60,7 +60,7 @@ class Rule:
             elif default is None and (value is None or is_zero(value)):
                 form.append((name, "fixed", None))
             elif isinstance(default, tuple):
-                if not isinstance(value, tuple | list) or len(value) != len(default):
+                if not _is_sequence(value) or len(value) != len(default):
                     raise TypeError(f"{name} must be {len(default)} numbers, got {value!r}.")
                 form.append((name, "tuple", len(value)))
                 for i, item in enumerate(value):
@@ -109,6 +109,12 @@ class Rule:
 def is_zero(value: Any) -> bool:
     """Whether `value` is Python's 0. An array never counts, since another call may trace it."""
     return isinstance(value, int | float) and not isinstance(value, bool) and value == 0
+
+
+def _is_sequence(value: Any) -> bool:
+    """Whether it is a tuple, a list, a configuration's list, or an array of one axis."""
+    is_listed = isinstance(value, Sequence) and not isinstance(value, str | bytes)
+    return is_listed or getattr(value, "ndim", None) == 1
 
 
 class _Moments(dict[str, Value]):
