@@ -26,9 +26,12 @@ from samebits.graph.numerics import Numerics
 from samebits.optim.factory import rule
 from samebits.optim.loss_scale import LossScale
 from samebits.optim.optimizer import Optimizer
+from samebits.optim.rules.adafactor import adafactor
 from samebits.optim.rules.adagrad import adagrad
 from samebits.optim.rules.adam import adam, adamw
+from samebits.optim.rules.lamb import lamb
 from samebits.optim.rules.lion import lion
+from samebits.optim.rules.muon import muon
 from samebits.optim.rules.rmsprop import rmsprop
 from samebits.optim.rules.sgd import sgd
 from samebits.optim.state import OptimizerState
@@ -48,6 +51,7 @@ __all__ = [
     "PlateauState",
     "Policy",
     "Variable",
+    "adafactor",
     "adagrad",
     "adam",
     "adamw",
@@ -60,6 +64,7 @@ __all__ = [
     "embedding",
     "function",
     "gelu",
+    "lamb",
     "layer_norm",
     "linear",
     "linear_cross_entropy",
@@ -71,6 +76,7 @@ __all__ = [
     "logsumexp_backward",
     "matmul",
     "mean",
+    "muon",
     "ops",
     "plateau",
     "rms_norm",

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import samebits as sb
-from samebits.autodiff import jax_lowering
+from samebits.targets.xla import devices
 
 from support import Backend, as_dtype, assert_same_bits, some, wild, with_gradients
 
@@ -382,7 +382,7 @@ def test_an_accelerator_gets_one_warning():
     def lower(f, *arrays):
         return jax.jit(f).trace(*arrays).lower(lowering_platforms=("cuda",))
 
-    jax_lowering._warn_of_emulation.cache_clear()
+    devices.warn_of_emulation.cache_clear()
     x = np.ones((2, 2), np.float32)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

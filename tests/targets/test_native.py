@@ -8,7 +8,7 @@ import torch
 
 import samebits as sb
 import samebits.torch
-from samebits.optim.update import update_kernel
+from samebits.optim.update import update_of
 from samebits.targets import machine
 from samebits.targets.llvm import plan, runtime
 
@@ -275,7 +275,7 @@ def test_code_for_other_systems_has_vectors_and_no_fused_multiply_add(triple, dt
     arm = triple.startswith("aarch64")
     other = machine.Machine(triple, "generic" if arm else "haswell", hardware_flush=not arm)
     opt = sb.adamw(weights="stochastic", moments="bfloat16")
-    kernel = update_kernel(opt._settings[()].recipe, opt._run.flags, dtype, dtype, False)
+    kernel = update_of(opt._settings[()].recipe, opt._run.flags, dtype, dtype).kernel
     code = other.assembly(plan.kernel_source(plan.lowered(kernel, other), other))
     assert ("fsqrt\tv" if arm else "vsqrtps") in code
     assert not any(fused in code for fused in ("fmla", "fmls", "fmadd", "fmsub"))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -52,7 +50,7 @@ def lower_on_cpu(context: Any, *operands: Any, call: Call) -> Any:
 def lower_elsewhere(context: Any, *operands: Any, call: Call) -> Any:
     """The primitive's rule for an accelerator."""
     if is_placed(call) and not devices.is_export(context) and _has_chains(call):
-        _warn_of_emulation()
+        devices.warn_of_emulation()
     return mlir.lower_fun(run_whole, multiple_results=True)(context, *operands, call=call)
 
 
@@ -60,18 +58,6 @@ def _has_chains(call: Call) -> bool:
     pairs = zip(call.trace.operands, call.operands, strict=True)
     program = call.build([Spec(port.dtype, shape) for port, shape in pairs if shape is not None])
     return not all(isinstance(launch, Launch | Gather) for launch in program.launches)
-
-
-@functools.cache
-def _warn_of_emulation() -> None:
-    warnings.warn(
-        "samebits has no native products for JAX on an accelerator, so it emulates each fused "
-        "multiply-add with XLA's operations. That gives the same bits, but is hundreds of times "
-        "slower. Put the arrays on a CPU device, or use torch on a GPU. To keep the emulation "
-        "without this warning, pass compiled=False.",
-        RuntimeWarning,
-        stacklevel=1,
-    )
 
 
 def _by_pieces(run: Callable[..., Sequence[Array]], *operands: Any, call: Call) -> list[Array]:

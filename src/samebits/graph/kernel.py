@@ -150,8 +150,8 @@ class Tracer:
         """The kernel of all writes so far."""
         if any(n.op in ROW_REDUCTIONS for n in ordered(x.node for x in self._outputs.values())):
             raise TypeError(
-                "A rule sees one element at a time, so it cannot take ops.sum, mean, max or min. "
-                "They serve samebits.function."
+                "ops.sum, mean, max and min serve samebits.function. In a rule, write x.sum() for "
+                "the whole tensor, or x.sum(-1) for its rows."
             )
         if guard is None:
             return Kernel(tuple(self._outputs.values()), None, numerics)

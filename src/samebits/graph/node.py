@@ -48,6 +48,7 @@ CALL_REDUCTIONS = ("peak", "total")
 #   word     one int32 of an input of two, the low one first
 #   at_least its operand, which is zero or at least 2^`attr` in magnitude wherever it is used
 #   call     the `Composite` in `attr`
+#   whole    an operation of `graph.tensors`, which is gone before a target sees the graph
 # Integers wrap. `shr` shifts in zeros and `sar` the sign, always by a constant.
 # `floordiv` divides a number that is not negative by a positive constant. Half floats and
 # narrow integers are storage only: nothing computes on them.

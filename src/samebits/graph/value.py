@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NoReturn, TypeAlias, TypeVar
 
 from samebits.arrays import dtypes
+from samebits.arrays.library import Shape
+from samebits.graph import tensors
 from samebits.graph.node import COMPARISONS, Node, make
 
 Operand: TypeAlias = "Value | float"
+_Axes: TypeAlias = int | Sequence[int] | None
 _Binary = TypeVar("_Binary", bound=Callable[..., "Value"])
 
 
@@ -23,7 +27,10 @@ def _operator(op: str, *, swap: bool = False) -> Callable[[Value, Operand], Valu
 
 
 class Value:
-    """A number that is not known yet. A Python number beside it takes its dtype."""
+    """A number that is not known yet. A Python number beside it takes its dtype.
+
+    In a rule it is also a tensor, with some of NumPy's methods. A reduction keeps its axes.
+    """
 
     __slots__ = ("node",)
     __array_ufunc__ = None  # Makes NumPy's scalars defer to our operators.
@@ -84,6 +91,64 @@ class Value:
 
     def __repr__(self) -> str:
         return f"Value({self.dtype})"
+
+    @property
+    def shape(self) -> Shape:
+        """The length of each axis."""
+        return tensors.current().shape_of(self.node)
+
+    @property
+    def ndim(self) -> int:
+        """How many axes there are."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """How many elements there are."""
+        return math.prod(self.shape)
+
+    def sum(self, axis: _Axes = None) -> Value:
+        """The sum along some axes, or all, in the order of `samebits.sum`."""
+        return Value(tensors.current().reduce("sum", self.node, axis))
+
+    def mean(self, axis: _Axes = None) -> Value:
+        """The sum, divided by the number of its terms."""
+        if (total := self.sum(axis)).node is self.node:
+            return self
+        return total / Value(tensors.current().count(self.node, total.node))
+
+    def norm(self, axis: _Axes = None) -> Value:
+        """The root of the sum of squares."""
+        return sqrt((self * self).sum(axis))
+
+    def max(self, axis: _Axes = None) -> Value:
+        """The largest value, or NaN if any is."""
+        return Value(tensors.current().reduce("max", self.node, axis))
+
+    def min(self, axis: _Axes = None) -> Value:
+        """The smallest value, or NaN if any is."""
+        return Value(tensors.current().reduce("min", self.node, axis))
+
+    def __matmul__(self, other: Value) -> Value:
+        return Value(tensors.current().matmul(*(x.node for x in lift(self, other))))
+
+    def transpose(self, order: Sequence[int]) -> Value:
+        """The same values, with the old axis `order[i]` as axis i."""
+        return Value(tensors.current().transpose(self.node, order))
+
+    @property
+    def T(self) -> Value:
+        """The axes in reverse."""
+        return self.transpose(range(self.ndim)[::-1])
+
+    @property
+    def mT(self) -> Value:
+        """The last two axes swapped."""
+        return self.transpose([*range(self.ndim - 2), -1, -2])
+
+    def reshape(self, *shape: Any) -> Value:
+        """The same values in another shape, given as lengths or as one tuple. One may be -1."""
+        return Value(tensors.current().reshape(self.node, shape[0] if len(shape) == 1 else shape))
 
 
 def power_operator(function: _Binary) -> _Binary:

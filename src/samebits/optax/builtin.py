@@ -10,8 +10,10 @@ import optax
 from samebits.arrays import arguments, dtypes
 from samebits.optax.transform import transformation
 from samebits.optim.factory import Factory
+from samebits.optim.rules.adafactor import OPTAX_ADAFACTOR
 from samebits.optim.rules.adagrad import ADAGRAD
 from samebits.optim.rules.adam import ADAM
+from samebits.optim.rules.lamb import LAMB
 from samebits.optim.rules.lion import LION
 from samebits.optim.rules.rmsprop import RMSPROP
 from samebits.optim.rules.sgd import SGD
@@ -34,7 +36,7 @@ def _flat(options: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def _with_dtype(name: str, dtype: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+def with_dtype(name: str, dtype: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     """The options, with optax's argument for the dtype of a moment as `moments`."""
     options = _flat(options)
     if dtype is None:
@@ -91,7 +93,7 @@ def adamw(
         "decoupled_weight_decay": True,
         "nesterov": nesterov,
     }
-    return transformation(ADAM, hyper | _with_dtype("mu_dtype", mu_dtype, options), mask)
+    return transformation(ADAM, hyper | with_dtype("mu_dtype", mu_dtype, options), mask)
 
 
 def sgd(
@@ -103,7 +105,7 @@ def sgd(
 ) -> optax.GradientTransformationExtraArgs:
     """Replaces `optax.sgd`. `samebits.sgd` gives the maths; `accumulator_dtype` sets `moments`."""
     hyper = {"lr": learning_rate, "momentum": momentum, "nesterov": nesterov}
-    return transformation(SGD, hyper | _with_dtype("accumulator_dtype", accumulator_dtype, options))
+    return transformation(SGD, hyper | with_dtype("accumulator_dtype", accumulator_dtype, options))
 
 
 def rmsprop(
@@ -156,7 +158,58 @@ def lion(
 ) -> optax.GradientTransformationExtraArgs:
     """Replaces `optax.lion`. `samebits.lion` gives the maths; `mu_dtype` sets `moments`."""
     hyper = {"lr": learning_rate, "betas": (b1, b2), "weight_decay": weight_decay}
-    return transformation(LION, hyper | _with_dtype("mu_dtype", mu_dtype, options), mask)
+    return transformation(LION, hyper | with_dtype("mu_dtype", mu_dtype, options), mask)
+
+
+def lamb(
+    learning_rate: Any,
+    b1: Any = 0.9,
+    b2: Any = 0.999,
+    eps: Any = 1e-6,
+    eps_root: Any = 0.0,
+    weight_decay: Any = 0.0,
+    mask: Any = None,
+    **options: Unpack[OptaxOptions],
+) -> optax.GradientTransformationExtraArgs:
+    """Replaces `optax.lamb`. `samebits.lamb` gives the maths."""
+    hyper = {"lr": learning_rate, "betas": (b1, b2), "eps": eps, "eps_root": eps_root}
+    return transformation(LAMB, hyper | {"weight_decay": weight_decay} | _flat(options), mask)
+
+
+def adafactor(
+    learning_rate: Any = None,
+    min_dim_size_to_factor: int = 128,
+    decay_rate: Any = 0.8,
+    decay_offset: Any = 0,
+    multiply_by_parameter_scale: bool = True,
+    clipping_threshold: Any = 1.0,
+    momentum: Any = None,
+    dtype_momentum: Any = None,
+    weight_decay_rate: Any = None,
+    eps: Any = 1e-30,
+    factored: bool = True,
+    weight_decay_mask: Any = None,
+    **options: Unpack[OptaxOptions],
+) -> optax.GradientTransformationExtraArgs:
+    """Replaces `optax.adafactor`. `dtype_momentum` sets `moments`.
+
+    Unlike `samebits.adafactor`, it factors the two longest axes if both are long enough, adds `eps`
+    to each square, takes the rate as it is, and does not multiply the weight decay by that.
+    """
+    hyper = {
+        "lr": 1.0 if learning_rate is None else learning_rate,
+        "min_dim_size_to_factor": min_dim_size_to_factor,
+        "decay_rate": decay_rate,
+        "decay_offset": decay_offset,
+        "multiply_by_parameter_scale": multiply_by_parameter_scale,
+        "clipping_threshold": clipping_threshold,
+        "momentum": momentum,
+        "weight_decay": weight_decay_rate,
+        "eps": eps,
+        "factored": factored,
+    }
+    given = hyper | with_dtype("dtype_momentum", dtype_momentum, options)
+    return transformation(OPTAX_ADAFACTOR, given, weight_decay_mask)
 
 
 def from_rule(

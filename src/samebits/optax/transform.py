@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from samebits.arrays import arguments, dtypes, trees
+from samebits.arrays import arguments, dtypes
 from samebits.arrays.trees import Structure, Tree
 from samebits.optax import wrappers
 from samebits.optim import rates, settings
 from samebits.optim.nested import NestedState
 from samebits.optim.optimizer import Optimizer
 from samebits.optim.rule import Rule, is_zero
-from samebits.optim.state import OptimizerState, leaf_slots
+from samebits.optim.rules.adagrad import ADAGRAD
+from samebits.optim.rules.adam import ADAM
+from samebits.optim.rules.lion import LION
+from samebits.optim.rules.rmsprop import RMSPROP
+from samebits.optim.rules.sgd import SGD
+from samebits.optim.settings import BoundRecipe
+from samebits.optim.state import OptimizerState, leaf_specs
 from samebits.schedules import Schedule
 from samebits.schedules._plateau import Plateau, PlateauState
+from samebits.targets.program import Spec
 
 
 class State(NamedTuple):
@@ -28,27 +38,45 @@ class State(NamedTuple):
     plateau: PlateauState | None = None
 
 
+class Kinds(NamedTuple):
+    """How leaves differ in their hyperparameters, before `overrides` have their say."""
+
+    usual: Callable[[int], Any]
+    """The kind of a leaf with so many axes. Kinds are no trees, and can be hashed."""
+    arguments: Callable[[Any], Mapping[str, Any]]
+    """What a kind changes. One that sets `weight_decay` is not subject to a mask."""
+    chosen: Callable[[Tree], Tree] | None = None
+    """From the parameters to the kinds that the user wants instead, as a prefix of their tree."""
+
+    def of(self, params: Tree) -> Tree:
+        """The kinds of some parameters."""
+        if self.chosen:
+            return self.chosen(params)
+        return jax.tree.map(lambda x: self.usual(x.ndim), params)
+
+
+_ALIKE = Kinds(lambda ndim: 0, lambda kind: {})
+_PROBES = [(256,), (256, 256)]
+"""Shapes for which the built-in rules show all their moments."""
+
+
 def transformation(
-    rule: Rule, given: Mapping[str, Any], mask: Any = None
+    rule: Rule, given: Mapping[str, Any], mask: Any = None, kinds: Kinds = _ALIKE
 ) -> optax.GradientTransformationExtraArgs:
     """A rule as a gradient transformation. Weight decay spares the leaves where `mask` is False."""
-    optimizer = Transformation(rule, given, mask)
+    optimizer = Transformation(rule, given, mask, kinds)
     return optax.GradientTransformationExtraArgs(optimizer.initial_state, optimizer.update)
 
 
 class Transformation:
     """The methods that a gradient transformation is made of."""
 
-    def __init__(self, rule: Rule, given: Mapping[str, Any], mask: Any) -> None:
+    def __init__(self, rule: Rule, given: Mapping[str, Any], mask: Any, kinds: Kinds) -> None:
         given = dict(given)
         self._plateau = given.pop("plateau", None)
         if not isinstance(self._plateau, Plateau | None):
             raise TypeError(f"plateau must come from samebits.plateau, got {self._plateau!r}.")
-        self._schedules = {  # A rate of ours is computed in the step. Any other schedule is called.
-            name: x
-            for name, x in given.items()
-            if callable(x) and not (name == "lr" and isinstance(x, Schedule))
-        }
+        self._schedules, self._kinds = _called(given), kinds
         self._values = dict(Optimizer(rule, given | dict.fromkeys(self._schedules, 0.0)).arguments)
         self._rule, self._run, self._mask = rule, settings.run_options(self._values), mask
 
@@ -57,9 +85,13 @@ class Transformation:
 
     def initial_state(self, params: Tree) -> State:
         params = _in_jax(params)
-        state = Optimizer(self._rule, self._values).init(params)
+        flat = NestedState.without_state(self._rule, self._values, self._run, params)
+        settings.require_matches(self._values["overrides"], flat.names, flat.bare_names)
+        if flat.names and self._kinds is not _ALIKE:
+            self._sort(flat, params, self._values, step=None)
+        flat.start()
         plateau = self._plateau and self._plateau.init(jnp.zeros(()))
-        return State(self.pad(state, trees.flatten(params)[1]), plateau)
+        return State(self.pad(flat.state(), flat.structure), plateau)
 
     def update(
         self,
@@ -99,18 +131,30 @@ class Transformation:
 
     def flatten(self, params: Tree, state: OptimizerState) -> NestedState:
         """The flat state, with optax's schedules at its step and with the mask applied."""
-        values = self._values | {name: at(state.step) for name, at in self._schedules.items()}
+        values = _at(self._values | self._schedules, state.step)
         flat = NestedState.of(self._rule, values, self._run, params, state)
-        if self._mask is not None:
-            mask = self._mask(params) if callable(self._mask) else self._mask
-            whole = jax.tree.leaves(jax.tree.broadcast(mask, params))
-            decays = flat.leaves_of(jax.tree.unflatten(jax.tree.structure(params), whole), "mask")
-            names = flat.names, flat.bare_names
-            spared = settings.choose(self._rule, values, *names, weight_decay=0.0)[0]
-            pairs = zip(flat.choices, decays, strict=True)
-            flat.choices = [choice if decay else choice + len(spared) for choice, decay in pairs]
-            flat.recipes = [*flat.recipes, *spared]
+        if self._mask is not None or self._kinds is not _ALIKE:
+            self._sort(flat, params, values, state.step)
         return flat
+
+    def _sort(self, flat: NestedState, params: Tree, values: dict[str, Any], step: Any) -> None:
+        """Give each leaf the recipe for its kind and its place in the mask."""
+
+        def each(prefix: Tree, label: str) -> list[Any]:
+            found = jax.tree.leaves(jax.tree.broadcast(prefix, params))
+            return flat.leaves_of(jax.tree.unflatten(jax.tree.structure(params), found), label)
+
+        mask = True if self._mask is None or step is None else self._mask
+        decays = map(bool, each(mask(params) if callable(mask) else mask, "mask"))
+        sorts = list(zip(each(self._kinds.of(params), "kinds"), decays, strict=True))
+        firsts, recipes = {}, list[BoundRecipe]()
+        for kind, decay in dict.fromkeys(sorts):
+            own, firsts[kind, decay] = _at(self._kinds.arguments(kind), step), len(recipes)
+            last: dict[str, Any] = {} if decay or "weight_decay" in own else {"weight_decay": 0.0}
+            names = flat.names, flat.bare_names
+            recipes += settings.choose(self._rule, values | own, *names, None, **last)[0]
+        flat.recipes = recipes
+        flat.choices = [firsts[x] + choice for x, choice in zip(sorts, flat.choices, strict=True)]
 
     def _stand_in(self, updates: Tree, state: State) -> Tree:
         """Arrays in place of the parameters, where their values cannot matter."""
@@ -120,11 +164,11 @@ class Transformation:
         if (
             "weight_decay" in self._schedules
             or not all(decay is None or is_zero(decay) for decay in decays)
-            or not (plain and self._rule.formula.__module__.startswith("samebits."))
+            or not (plain and self._rule in (ADAGRAD, ADAM, LION, RMSPROP, SGD))
             or jax.tree.leaves(state.optimizer.buffers.get("remainder"))
         ):
             raise ValueError(
-                "This optimizer needs the parameters, to decay or to round them. "
+                "This optimizer needs the parameters, to decay, to measure or to round them. "
                 "Call update(updates, state, params)."
             )
         return jax.tree.map(
@@ -138,15 +182,38 @@ class Transformation:
         `optax.tree_map_params` finds the trees that are like the parameters by calling `init` on
         an empty placeholder, so each kind of buffer must show even then, and the counts must not.
         """
-        every = [(), *((pattern,) for pattern in self._values["overrides"])]
-        recipes = [settings.overridden(self._rule, self._values, p).recipe for p in every]
-        slots = {s for recipe in recipes for s in leaf_slots(recipe, self._run.flags, "bfloat16")}
         absent = structure.unflatten([None] * len(structure.names))
-        buffers = dict.fromkeys(sorted(slots - {"step", "identity"}), absent) | state.buffers
+        buffers = dict.fromkeys(self._buffers, absent) | state.buffers
         if not structure.names:
             state = state._replace(counts=0, identities=0)
             state = jax.tree.map(jnp.array, state)
         return state._replace(buffers=buffers)
+
+    @functools.cached_property
+    def _buffers(self) -> list[str]:
+        """The names of all that a leaf may keep."""
+        every, slots = [(), *((pattern,) for pattern in self._values["overrides"])], set[str]()
+        for patterns, shape in itertools.product(every, _PROBES):
+            weight = Spec("bfloat16", shape)
+            values = self._values | _at(self._kinds.arguments(self._kinds.usual(len(shape))), None)
+            recipe = settings.overridden(self._rule, values, patterns).recipe
+            with contextlib.suppress(ValueError):  # A rule need not take every shape.
+                slots.update(leaf_specs(recipe, self._run.flags, weight, ""))
+        return sorted(slots - {"step", "identity"})
+
+
+def _called(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The schedules that must be called. A rate of ours is computed in the step."""
+    return {
+        name: x
+        for name, x in values.items()
+        if callable(x) and not (name == "lr" and isinstance(x, Schedule))
+    }
+
+
+def _at(values: Mapping[str, Any], step: Any) -> dict[str, Any]:
+    """Arguments with their schedules at a step, or without one at 0."""
+    return {**values, **{k: 0.0 if step is None else f(step) for k, f in _called(values).items()}}
 
 
 def _in_jax(tree: Tree) -> Tree:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, overload
 
 from samebits.optim import settings
@@ -16,10 +16,14 @@ class Factory(Rule):
     """A rule that, called with hyperparameters and options, makes an `Optimizer`."""
 
     def __init__(
-        self, formula: Formula, squares: Iterable[str], limits: Mapping[str, tuple[float, float]]
+        self,
+        formula: Formula,
+        squares: Iterable[str],
+        limits: Mapping[str, Sequence[Any]],
+        static: Iterable[str],
     ) -> None:
-        super().__init__(formula, squares, limits)
-        for name in self.defaults.keys() & settings.DEFAULTS.keys():
+        super().__init__(formula, squares, limits, static)
+        for name in self.defaults.keys() & {*settings.DEFAULTS, "options"}:
             raise TypeError(f"{self.name} takes {name!r}, an option of every optimizer. Rename it.")
         functools.update_wrapper(self, formula)
         self.__signature__ = inspect.Signature(
@@ -29,12 +33,12 @@ class Factory(Rule):
             ]
         )
 
-    def bind(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def bind(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """The arguments of a call, by name."""
         given = self.__signature__.bind(*args, **kwargs).arguments
         return {**given.pop("options", {}), **given}
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Optimizer:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Optimizer:
         return Optimizer(self, self.bind(*args, **kwargs))
 
     def __reduce__(self) -> str:
@@ -45,20 +49,26 @@ class Factory(Rule):
 def rule(formula: Formula, /) -> Factory: ...
 @overload
 def rule(
-    *, squares: Iterable[str] = (), limits: Mapping[str, tuple[float, float]] | None = None
+    *,
+    squares: Iterable[str] = (),
+    limits: Mapping[str, Sequence[Any]] | None = None,
+    static: Iterable[str] = (),
 ) -> Callable[[Formula], Factory]: ...
 def rule(
     formula: Formula | None = None,
     /,
     *,
     squares: Iterable[str] = (),
-    limits: Mapping[str, tuple[float, float]] | None = None,
+    limits: Mapping[str, Sequence[Any]] | None = None,
+    static: Iterable[str] = (),
 ) -> Factory | Callable[[Formula], Factory]:
-    """Make an optimizer from a function that gives the maths for one element.
+    """Make an optimizer from a function that gives the maths for one leaf.
 
     The function takes `weight, grad, moments, step`, then its hyperparameters, `lr` among them.
     It returns the weight's change, weight decay included, and a dict of the new moments. All
     values are in the compute dtype. `moments[name]` starts at zero, and `step` at 1.
+    The methods of `samebits.ops.Value` see the whole tensor, and `moments.shaped(name, shape)` is a
+    moment of another shape than the weight's.
 
     A hyperparameter whose default is a bool or a string reaches the function as it is, and Python
     may branch on it. One whose default is None is an optional term: None and Python's 0 both reach
@@ -70,6 +80,7 @@ def rule(
         squares: The moments that are never negative.
         limits: For a hyperparameter, `(low, high)` such that `low <= value < high`. Without an
             entry any finite number is accepted, and for `lr` any that is not negative.
+        static: More hyperparameters that reach the function as they are, such as a loop's length.
 
     Example:
         >>> import samebits as sb
@@ -80,5 +91,5 @@ def rule(
         >>> signum(lr=0.5, weights="stochastic")
         signum(lr=0.5, beta=0.9, weights='stochastic')
     """
-    decorate = functools.partial(Factory, squares=squares, limits=limits or {})
+    decorate = functools.partial(Factory, squares=squares, limits=limits or {}, static=static)
     return decorate if formula is None else decorate(formula)

@@ -27,7 +27,7 @@ from samebits.optim.state import (
 )
 from samebits.optim.step import StepTask, can_check, check_loss_scale, scale_fits, step_numbers
 from samebits.optim.transfer import ConvertTask, MastersTask
-from samebits.optim.update import update_kernel
+from samebits.optim.update import Update, fitted, update_of
 from samebits.targets import dispatch
 
 
@@ -58,8 +58,14 @@ class FlatState:
         )
 
     def recipe(self, i: int) -> Recipe:
-        """The recipe that a weight follows."""
-        return self.recipes[self.choices[i]].recipe
+        """The recipe that a weight follows, `fitted` to it."""
+        weight, label = self.weights[i], f"The parameter {self.names[i]!r}"
+        return fitted(self.recipes[self.choices[i]].recipe, self.run.flags, spec_of(weight), label)
+
+    def update(self, i: int) -> Update:
+        """The graph of a weight's step."""
+        recipe, dtype = self.recipe(i), dtypes.real(dtypes.name_of(self.weights[i].dtype))
+        return update_of(recipe, self.run.flags, dtype, dtype)
 
     def arrays(self) -> list[Array]:
         """All that a step may write."""
@@ -68,16 +74,8 @@ class FlatState:
 
     def draws_noise(self) -> bool:
         """Whether some storage rounds at random."""
-        kinds = {
-            (self.recipe(i), dtypes.real(dtypes.name_of(weight.dtype)))
-            for i, weight in enumerate(self.weights)
-        }
-        kernels = [
-            update_kernel(recipe, self.run.flags, dtype, dtype)
-            for recipe, dtype in kinds
-            if dtype in dtypes.FLOATS
-        ]
-        return any(node.attr == "identity" for kernel in kernels for node in kernel.inputs)
+        updates = set(map(self.update, range(len(self.weights))))
+        return any(node.attr == "identity" for x in updates for node in x.kernel.inputs)
 
     def step(self, grads: Sequence[Array | None], lr_scale: Any, *, in_place: bool) -> None:
         """Take a step."""
@@ -102,6 +100,9 @@ class FlatState:
             )
         library = library_of(self.run_state["step"], "The state's step")
         if library.is_mapped():
+            for i, weight in enumerate(self.weights):
+                if find_library(weight) is library and self.recipe(i).shape is not None:
+                    shards.warn_unless_whole(library, weight, self.recipe(i).rule.name)
             flags = shards.flags_for(library, self.run.flags, self.weights, grads, self.draws_noise)
             self.run = self.run._replace(flags=flags)
         self.run_step(delta, active, grads, numbers, in_place)
@@ -155,10 +156,9 @@ class FlatState:
         plain = self.only(range(len(self.weights)))
         plain.recipes = [BoundRecipe(recipe.plain(), numbers) for recipe, numbers in self.recipes]
         plain.convert()
-        names = [moment_names(recipe, self.run.flags) for recipe, _ in self.recipes]
         return [
-            {slot: state[slot] for slot in ("step", *names[choice])}
-            for state, choice in zip(plain.states, self.choices, strict=True)
+            {slot: state[slot] for slot in ("step", *moment_names(self.recipe(i), self.run.flags))}
+            for i, state in enumerate(plain.states)
         ]
 
     def _require_closed_window(self) -> None:
@@ -167,8 +167,8 @@ class FlatState:
 
     def initial_state(self, i: int) -> LeafState:
         """The state of a weight that has taken no step."""
-        weight, name = self.weights[i], self.bare_names[i]
-        return initial_leaf_state(self.recipe(i), self.run.flags, weight, name)
+        recipe = self.recipes[self.choices[i]].recipe
+        return initial_leaf_state(recipe, self.run.flags, self.weights[i], self.bare_names[i])
 
     def convert(self) -> None:
         """Bring weights and states from whatever storage they are in to that of their recipes."""

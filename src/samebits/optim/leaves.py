@@ -10,6 +10,7 @@ from typing import NamedTuple
 from samebits.arrays.caches import cached_property
 from samebits.optim.settings import Recipe, StepFlags
 from samebits.optim.state import RUN_SPECS, leaf_specs
+from samebits.optim.update import fitted
 from samebits.targets.program import Spec
 from samebits.targets.target import Task
 
@@ -75,9 +76,10 @@ class LeafTask(Task):
         prefixes = {"weight": "The parameter", self.input_slot: self.input_label}
         return f"{prefixes.get(slot, f'The state {slot!r} of')} {self.roster.names[rank]!r}"
 
-    def recipe(self, rank: int) -> Recipe:
-        """The recipe that a leaf follows."""
-        return self.recipes[self.roster.choices[rank]]
+    def recipe(self, rank: int, weight: Spec) -> Recipe:
+        """The recipe that a leaf follows, `fitted` to its weight."""
+        label = f"The parameter {self.roster.names[rank]!r}"
+        return fitted(self.recipes[self.roster.choices[rank]], self.flags, weight, label)
 
     def registers(self, specs: Sequence[Spec]) -> tuple[dict[str, int], dict[int, dict[str, int]]]:
         """The registers of the run's slots, checked, and those of each leaf's, by rank."""
@@ -93,8 +95,8 @@ class LeafTask(Task):
 
     def wanted(self, specs: Sequence[Spec], rank: int, slots: Mapping[str, int]) -> dict[str, Spec]:
         """The arrays that a leaf's recipe keeps for its weight."""
-        weight = slots["weight"]
-        return leaf_specs(self.recipe(rank), self.flags, specs[weight], self.label(weight))
+        weight, label = specs[slots["weight"]], self.label(slots["weight"])
+        return leaf_specs(self.recipes[self.roster.choices[rank]], self.flags, weight, label)
 
     def expect(self, specs: Sequence[Spec], register: int, wanted: Spec) -> None:
         """Raise unless an array of the state is as wanted."""

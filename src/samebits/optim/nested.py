@@ -7,14 +7,16 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from samebits.arrays import trees
-from samebits.arrays.library import Array
+from samebits.arrays.finding import library_of
+from samebits.arrays.library import NUMPY, Array
+from samebits.arrays.modules import imported
 from samebits.arrays.trees import Structure, Tree
 from samebits.optim import partitioning, settings
 from samebits.optim.flat import FlatState
 from samebits.optim.names import bare_in_tree
 from samebits.optim.rule import Rule
 from samebits.optim.settings import BoundRecipe, RunOptions
-from samebits.optim.state import RUN_SPECS, LeafState, OptimizerState
+from samebits.optim.state import RUN_SPECS, OptimizerState, initial_run_state
 
 _FROM_INIT = "Pass the state that init made for these parameters."
 
@@ -26,6 +28,21 @@ class NestedState(FlatState):
     structure: Structure
 
     @classmethod
+    def without_state(
+        cls,
+        rule: Rule,
+        values: Mapping[str, Any],
+        run: RunOptions,
+        params: Tree,
+        known: dict[tuple[str, ...], BoundRecipe] | None = None,
+    ) -> Self:
+        """Parameters under an optimizer's arguments. `known` is for `choose`."""
+        weights, structure = trees.flatten(params)
+        names = structure.names, bare_in_tree(params, structure.names)
+        recipes, choices = settings.choose(rule, values, *names, known)
+        return cls(run, recipes, choices, *names, weights, [{} for _ in weights], {}, structure)
+
+    @classmethod
     def of(
         cls,
         rule: Rule,
@@ -35,20 +52,28 @@ class NestedState(FlatState):
         state: OptimizerState,
         known: dict[tuple[str, ...], BoundRecipe] | None = None,
     ) -> Self:
-        """Parameters and their state under an optimizer's arguments. `known` is for `choose`."""
-        run_state = run_state_of(state)
-        weights, structure = trees.flatten(params)
-        states: list[LeafState] = [{} for _ in weights]
-        is_annotated = partitioning.are_possible(structure)
+        """The same with their state."""
+        flat = cls.without_state(rule, values, run, params, known)
+        flat.run_state, is_annotated = (
+            run_state_of(state),
+            partitioning.are_possible(flat.structure),
+        )
         for slot, tree in slot_trees(state).items():
             tree = partitioning.copied(params, tree) if is_annotated else tree
-            arrays = structure.leaves_of(tree, "The state", _FROM_INIT)
-            for leaf, array in zip(states, arrays, strict=True):
+            arrays = flat.structure.leaves_of(tree, "The state", _FROM_INIT)
+            for leaf, array in zip(flat.states, arrays, strict=True):
                 if array is not None:
                     leaf[slot] = array
-        names = structure.names, bare_in_tree(params, structure.names)
-        recipes, choices = settings.choose(rule, values, *names, known)
-        return cls(run, recipes, choices, *names, weights, states, run_state, structure)
+        return flat
+
+    def start(self) -> None:
+        """Give the weights and the run the state from before a first step."""
+        trees.require_distinct(self.names)
+        self.weights = weights = list(map(_concrete, self.weights))
+        self.states = list(map(self.initial_state, range(len(weights))))
+        library = library_of(weights[0], "params") if weights else NUMPY
+        device = library.device(weights[0]) if weights else None
+        self.run_state = initial_run_state(self.run, library, device)
 
     def leaves_of(self, tree: Tree, label: str) -> list[Any]:
         """What a tree of gradients, or the like, holds for each parameter."""
@@ -73,6 +98,12 @@ class NestedState(FlatState):
         return OptimizerState(
             **self.run_state, counts=tree("step"), identities=tree("identity"), buffers=buffers
         )
+
+
+def _concrete(weight: Any) -> Any:
+    """Zeros in place of a mere shape, sharded as it says."""
+    jax = imported("jax")
+    return jax.numpy.zeros_like(weight) if jax and type(weight) is jax.ShapeDtypeStruct else weight
 
 
 def run_state_of(state: OptimizerState) -> dict[str, Array]:

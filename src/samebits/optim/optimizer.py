@@ -9,15 +9,13 @@ from typing import Any
 
 from samebits.arrays import arguments, interrupts, trees
 from samebits.arrays.finding import find_library, library_of
-from samebits.arrays.library import NUMPY, Array, under_dynamo, untraced
-from samebits.arrays.modules import imported
+from samebits.arrays.library import Array, under_dynamo, untraced
 from samebits.arrays.trees import Tree
 from samebits.optim import settings
 from samebits.optim.flat import FlatState
-from samebits.optim.names import bare_in_tree
 from samebits.optim.nested import NestedState, run_state_of
 from samebits.optim.rule import Rule
-from samebits.optim.state import OptimizerState, initial_run_state
+from samebits.optim.state import OptimizerState
 from samebits.optim.step import check_loss_scale
 
 
@@ -79,17 +77,11 @@ class Optimizer:
         """
         if under_dynamo():
             return untraced(_init)(self, params, master)  # type: ignore[no-any-return]
-        weights, structure = trees.flatten(params)
-        trees.require_distinct(structure.names)
-        names = structure.names, bare_in_tree(params, structure.names)
-        settings.require_matches(self._values["overrides"], *names)
-        chosen = settings.choose(self._rule, self._values, *names, self._settings)
-        weights = list(map(_concrete, weights))
-        flat = NestedState(self._run, *chosen, *names, weights, [], {}, structure)
-        flat.states = list(map(flat.initial_state, range(len(weights))))
-        library = library_of(weights[0], "params") if weights else NUMPY
-        device = library.device(weights[0]) if weights else None
-        flat.run_state = initial_run_state(self._run, library, device)
+        flat = NestedState.without_state(
+            self._rule, self._values, self._run, params, self._settings
+        )
+        settings.require_matches(self._values["overrides"], flat.names, flat.bare_names)
+        flat.start()
         if master is not None:
             flat.seed_remainders(flat.leaves_of(master, "master"))
         return flat.state()
@@ -172,12 +164,6 @@ class Optimizer:
 
     def _flatten(self, params: Tree, state: OptimizerState) -> NestedState:
         return NestedState.of(self._rule, self._values, self._run, params, state, self._settings)
-
-
-def _concrete(weight: Any) -> Any:
-    """Zeros in place of a mere shape, sharded as it says."""
-    jax = imported("jax")
-    return jax.numpy.zeros_like(weight) if jax and type(weight) is jax.ShapeDtypeStruct else weight
 
 
 def _hand_back(donated: Sequence[Array], flat: FlatState) -> None:

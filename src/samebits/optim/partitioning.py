@@ -1,7 +1,7 @@
 """Flax's annotations, which name a mesh axis for each axis of a parameter.
 
 They are part of a tree's structure, so a state's trees inherit them. But a count has no axes, and
-the scales of int8 moments have at most the first.
+the scales of int8 moments or a moment of rows have at most the first.
 """
 
 from __future__ import annotations
@@ -61,17 +61,18 @@ def _fitted(param: Any, other: Any) -> Any:
         if array.shape[: weight.ndim] == weight.shape:
             continue
         if not hasattr(box, "set_metadata"):
-            return box.replace(names=_cut(box.names, array))
+            return box.replace(names=_cut(box.names, array, weight))
         for key, annotation in dict(box.get_metadata()).items():
             if key in _NNX_KEYS and annotation:
-                box.set_metadata(key, _cut(annotation, array))
+                box.set_metadata(key, _cut(annotation, array, weight))
     return box
 
 
-def _cut(annotation: Any, array: Array) -> Any:
-    """Scales in a matrix have their weight's rows. Anything else is replicated."""
+def _cut(annotation: Any, array: Array, weight: Array) -> Any:
+    """An array that has its weight's rows splits them alike. Anything else is replicated."""
     annotation = getattr(annotation, "sharding", annotation)  # A Format's layout cannot fit.
     if hasattr(annotation, "spec"):
-        return annotation.update(spec=imported("jax").P(*_cut(annotation.spec, array)))
-    rows: Sequence[Any] = annotation[:1] if array.ndim == 2 else ()
+        return annotation.update(spec=imported("jax").P(*_cut(annotation.spec, array, weight)))
+    has_rows = array.ndim > 1 and array.shape[:1] == weight.shape[:1]
+    rows: Sequence[Any] = annotation[:1] if has_rows else ()
     return (*rows, *[None] * (array.ndim - len(rows)))

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypedDict
 from samebits.arrays import arguments, dtypes
 from samebits.arrays.arguments import Interval
 from samebits.arrays.finding import find_library
+from samebits.arrays.library import Shape
 from samebits.graph.numerics import Numerics
 from samebits.optim.loss_scale import SCALES, LossScale
 from samebits.optim.moments import MOMENT_STORAGES
@@ -65,6 +66,8 @@ class Recipe:
     """How many numbers the kernel takes."""
     schedule: Schedule | None
     """If there is one, the number given as `lr` multiplies its rate."""
+    shape: Shape | None = None
+    """That of the whole weight, once it is known that the rule asks for it."""
 
     def plain(self) -> Recipe:
         """The same rule with the storages of a stock optimizer."""
@@ -132,7 +135,7 @@ def bind_recipe(rule: Rule, values: Mapping[str, Any]) -> BoundRecipe:
     form, numbers = rule.split(values)
     weights = arguments.choice("weights", values["weights"], WEIGHT_STORAGES)
     moments = arguments.choice("moments", values["moments"], MOMENT_STORAGES)
-    rule.check_storage(values, moments)
+    rule.check(values, moments)
     return BoundRecipe(Recipe(rule, form, weights, moments, len(numbers), schedule), numbers)
 
 

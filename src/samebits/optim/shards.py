@@ -14,6 +14,15 @@ from samebits.optim.step import measures
 _PMAP = "jax._src.pmap"  # It is built on shard_map, but each of its devices has a whole model.
 
 
+def warn_unless_whole(library: Library, weight: Array, rule: str) -> None:
+    """For a weight whose rule looks at its shape, or at all of its elements."""
+    if library.varying_axes(weight) != frozenset() and not any(callers.within(_PMAP)):
+        callers.warn(
+            f"In shard_map a device may hold only a part of a weight, which {rule} would take for "
+            "the whole. Step outside shard_map, under jit."
+        )
+
+
 def flags_for(
     library: Library,
     flags: StepFlags,

@@ -9,6 +9,7 @@ from typing import Any
 
 from samebits.arrays import arguments
 from samebits.graph.node import Level, Node, ordered
+from samebits.graph.tensors import Leaf, NeedsShape
 from samebits.graph.value import Value, const
 from samebits.optim.rule import Rule
 
@@ -18,27 +19,30 @@ _TRIALS = 256
 def check(
     rule: Rule,
     hyper: Mapping[str, Any],
-    trace: Callable[..., tuple[Value, dict[str, Value]]],
+    trace: Callable[[Mapping[str, Any]], tuple[Value, dict[str, Value]]],
     read: Callable[[str], Value],
+    leaf: Leaf,
 ) -> None:
     """Raise ValueError if `squares` names what is no moment, or leaves out a plain square.
 
     `trace` takes the hyperparameters, and gives the rule the moments that `read` does.
     """
-    change, moments = trace(**hyper)
-    # Some moments may be optional. Those that hang on a string cannot be looked for.
-    has_words = any(isinstance(default, str) for default in rule.defaults.values())
-    unknown = set() if has_words else set(rule.squares) - moments.keys()
+    change, moments = trace(hyper)
+    # Some moments may be optional. Those that hang on a word or a shape cannot be looked for.
+    has_words = rule.static or any(isinstance(x, str) for x in rule.defaults.values())
+    unknown = set() if has_words or leaf.has_shape else set(rule.squares) - moments.keys()
     for switches in itertools.islice(_switches(rule, hyper), _TRIALS):
         if unknown:
-            with contextlib.suppress(Exception):  # A rule need not take every combination.
-                unknown -= trace(**switches)[1].keys()
+            with contextlib.suppress(
+                Exception, NeedsShape
+            ):  # A rule need not take every combination.
+                unknown -= trace(switches)[1].keys()
     for name in sorted(unknown):
         hint = arguments.suggestion(name, moments) if moments else "It has none."
         raise ValueError(f"squares names {name!r}, which is no moment of {rule.name}. {hint}")
     roots = [node.args[0] for node in ordered([change.node]) if node.op == "sqrt"]
     terms = _terms(roots)
-    for name in moments.keys() - rule.squares:
+    for name in moments.keys() - rule.squares - leaf.slots.keys():
         if read(name).node in terms:
             raise ValueError(
                 f"{rule.name} takes the root of the moment {name!r}, which int8 would round to "

@@ -11,16 +11,18 @@ import numpy as np
 
 from samebits.arrays import dtypes
 from samebits.arrays.finding import library_of
-from samebits.arrays.library import Array, Library
+from samebits.arrays.library import Array, Library, Shape
 from samebits.arrays.trees import Tree
 from samebits.graph.node import BLOCK, Level
 from samebits.graph.noise import identity
 from samebits.optim.settings import Recipe, RunOptions, StepFlags
-from samebits.optim.update import update_kernel
+from samebits.optim.update import fitted, update_of
 from samebits.targets.program import Spec
 
 LeafState: TypeAlias = dict[str, Array]
 """A leaf's "step", its "identity" and its buffers."""
+Extent: TypeAlias = Level | Shape
+"""How often a slot's value changes within a leaf, or the shape that the rule gave it."""
 
 
 class OptimizerState(NamedTuple):
@@ -96,12 +98,15 @@ def _words(seed: Any, library: Library, device: Any) -> Array:
 
 
 @functools.lru_cache(maxsize=1024)
-def leaf_slots(recipe: Recipe, flags: StepFlags, dtype: str) -> Mapping[str, tuple[str, Level]]:
-    """The dtype and level of all that a leaf keeps, read off the kernel that steps it."""
-    slots = {"step": ("int32", Level.LEAF), "identity": ("int32", Level.LEAF)}
-    for output in update_kernel(recipe, flags, dtype, dtype).outputs:
+def leaf_slots(recipe: Recipe, flags: StepFlags, dtype: str) -> Mapping[str, tuple[str, Extent]]:
+    """The dtype and extent of all that a leaf keeps, read off the step of its `fitted` recipe."""
+    slots: dict[str, tuple[str, Extent]] = dict.fromkeys(
+        ("step", "identity"), ("int32", Level.LEAF)
+    )
+    update = update_of(recipe, flags, dtype, dtype)
+    for output in update.kernel.outputs:
         if output.slot != "weight":
-            slots[output.slot] = output.node.dtype, output.level
+            slots[output.slot] = output.node.dtype, update.leaf.slots.get(output.slot, output.level)
     if flags.accumulate > 1:
         slots["grad_sum"] = dtypes.compute_dtype(dtype), Level.ELEMENT
         slots["grad_count"] = "int32", Level.LEAF
@@ -109,13 +114,15 @@ def leaf_slots(recipe: Recipe, flags: StepFlags, dtype: str) -> Mapping[str, tup
 
 
 def moment_names(recipe: Recipe, flags: StepFlags) -> list[str]:
-    """The moments that a recipe's rule keeps."""
+    """The moments that the rule of a `fitted` recipe keeps."""
     slots = leaf_slots(recipe.plain(), flags, "float32")
     return [slot for slot in slots if slot not in ("step", "identity", "grad_sum", "grad_count")]
 
 
-def buffer_spec(weight: Spec, dtype: str, level: Level = Level.ELEMENT) -> Spec:
-    """The array that holds a slot of the given dtype and level for a weight."""
+def buffer_spec(weight: Spec, dtype: str, level: Extent = Level.ELEMENT) -> Spec:
+    """The array that holds a slot of the given dtype and extent for a weight."""
+    if isinstance(level, tuple):
+        return Spec(dtype, level)
     if level is Level.GROUP:
         row = Spec(weight.dtype, weight.shape[1:]).size
         if row % BLOCK == 0:  # Then the blocks can be sharded by rows, as the weight is.
@@ -130,12 +137,7 @@ def buffer_spec(weight: Spec, dtype: str, level: Level = Level.ELEMENT) -> Spec:
 
 def leaf_specs(recipe: Recipe, flags: StepFlags, weight: Spec, label: str) -> dict[str, Spec]:
     """The arrays in the state of a weight."""
-    if dtypes.real(weight.dtype) not in dtypes.FLOATS:
-        raise TypeError(
-            f"{label} has dtype {weight.dtype}, which cannot be trained. Convert it to "
-            f"{', '.join(dtypes.FLOATS)} or complex, or leave it out of the parameters."
-        )
-    slots = leaf_slots(recipe, flags, dtypes.real(weight.dtype))
+    slots = leaf_slots(fitted(recipe, flags, weight, label), flags, dtypes.real(weight.dtype))
     return {slot: buffer_spec(weight, *kind) for slot, kind in slots.items()}
 
 

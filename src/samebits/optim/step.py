@@ -13,14 +13,15 @@ from samebits.arrays.finding import library_of
 from samebits.arrays.library import Array
 from samebits.graph.kernel import Kernel
 from samebits.graph.node import Level
-from samebits.optim import control
+from samebits.optim import control, whole
 from samebits.optim.leaves import LeafTask
 from samebits.optim.settings import BoundRecipe, RunOptions, StepFlags
 from samebits.optim.state import RUN_SPECS, buffer_spec
-from samebits.optim.update import update_kernel
+from samebits.optim.update import update_of
 from samebits.schedules._schedule import Schedule, rate_kernel
 from samebits.schedules._traced import TracedSchedule
 from samebits.targets.program import Program, Spec
+from samebits.targets.sections import Includer
 
 _LR_SCALE, _MAX_GRAD_NORM, _FIRST_NUMBER = range(3)
 
@@ -72,7 +73,7 @@ class StepTask(LeafTask):
 
         leaves, first_presence = [], _FIRST_NUMBER + sum(recipe.size for recipe in self.recipes)
         for i, (rank, slots) in enumerate(registers.items()):
-            weight, recipe = specs[slots["weight"]], self.recipe(rank)
+            recipe = self.recipe(rank, weight := specs[slots["weight"]])
             wanted, grad = self.wanted(specs, rank, slots), None
             if self.roster.has_input[rank]:
                 grad = self._gradient_dtype(specs, slots["grad"], weight)
@@ -85,7 +86,7 @@ class StepTask(LeafTask):
                 slots["delta"] = program.result(delta, like=slots["weight"], tag=(rank, "delta"))
                 if flags.accumulate == 1 and specs[slots["grad"]] == delta:
                     program.recycled[slots["delta"]] = slots["grad"]
-            update = update_kernel(
+            update = update_of(
                 recipe, flags, dtypes.real(weight.dtype), grad, self.as_delta, "offset" in slots
             )
             slots = run | rates[recipe.schedule] | numbers(self.roster.choices[rank], dtype) | slots
@@ -97,7 +98,11 @@ class StepTask(LeafTask):
         if self.stage not in (None, "update"):
             return program
         program.launch(control.decision_kernel(flags), run)
-        program.launch_each((update, slots, rank) for update, _, slots, rank in leaves)
+        program.launch_each((x.kernel, s, r) for x, _, s, r in leaves if not x.is_whole)
+        includer = Includer(program)
+        for update, slots in ((x, s) for x, _, s, _ in leaves if x.is_whole):
+            own = tuple((slot, program.specs[register]) for slot, register in slots.items())
+            includer.include(whole.program_for(update, own), list(slots.values()))
         if flags.accumulate > 1:
             program.launch_each(
                 (control.accumulate_kernel(flags, *d), s, r) for _, d, s, r in leaves if d[1]

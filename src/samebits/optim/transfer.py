@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from samebits.arrays import dtypes
 from samebits.graph.kernel import Kernel, Tracer
@@ -15,7 +15,7 @@ from samebits.optim.leaves import LeafTask
 from samebits.optim.moments import MOMENT_STORAGES
 from samebits.optim.settings import Recipe
 from samebits.optim.state import buffer_spec, moment_names
-from samebits.optim.update import noise_of
+from samebits.optim.update import noise_of, update_of
 from samebits.optim.weights import WEIGHT_STORAGES, Noise, WeightStorage, weight_storage
 from samebits.targets.program import Program, Spec
 
@@ -39,7 +39,7 @@ class MastersTask(LeafTask):
         run, registers = self.registers(specs)
         run["mismatch"] = program.temporary("int32")
         for rank, slots in registers.items():
-            weight, recipe = specs[slots["weight"]], self.recipe(rank)
+            recipe = self.recipe(rank, weight := specs[slots["weight"]])
             wanted = self.wanted(specs, rank, slots)
             self.expect_state(specs, rank, slots, wanted)
             master = buffer_spec(weight, dtypes.compute_dtype(weight.dtype))
@@ -115,22 +115,24 @@ class ConvertTask(LeafTask):
         program, launches = Program(specs), []
         run, registers = self.registers(specs)
         for rank, slots in registers.items():
-            weight, recipe = specs[slots["weight"]], self.recipe(rank)
-            wanted = self.wanted(specs, rank, slots)
+            recipe = self.recipe(rank, weight := specs[slots["weight"]])
+            wanted = {"weight": weight, **self.wanted(specs, rank, slots)}
             held = {slot: dtypes.real(specs[register].dtype) for slot, register in slots.items()}
-            kernel = _convert_kernel(
-                recipe, self._sources(rank, held), held["weight"], "offset" in slots
-            )
-            for node in kernel.inputs:
-                if node.level is not Level.SHARED and node.attr != "weight":
-                    self._expect_slot(
-                        specs, rank, slots, node.attr, buffer_spec(weight, node.dtype, node.level)
-                    )
-            for output in kernel.outputs:
-                slot = output.slot.removeprefix("new.")
-                spec = weight if slot == "weight" else wanted[slot]
-                slots[output.slot] = program.result(spec, like=slots["weight"], tag=(rank, slot))
-            launches.append((kernel, run | slots, rank))
+            dtype, sources = held["weight"], self._sources(rank, recipe, held)
+            small = update_of(recipe, self.flags, dtype, dtype).leaf.slots
+            storages = recipe.weights, recipe.moments, recipe.rule.squares
+            kernels = [_convert_kernel(*storages, sources.without(small), dtype, "offset" in slots)]
+            kernels += [_cast_kernel(name, held.get(name, dtype), dtype) for name in small]
+            for kernel in kernels:
+                for node in kernel.inputs:
+                    if node.level is not Level.SHARED and node.attr != "weight":
+                        spec = buffer_spec(weight, node.dtype, small.get(node.attr, node.level))
+                        self._expect_slot(specs, rank, slots, node.attr, spec)
+                for output in kernel.outputs:
+                    slot = output.slot.removeprefix("new.")
+                    like = slots[slot if slot in small else "weight"]
+                    slots[output.slot] = program.result(wanted[slot], like, tag=(rank, slot))
+                launches.append((kernel, run | slots, rank))
         program.launch_each(launches)
         return program
 
@@ -142,9 +144,9 @@ class ConvertTask(LeafTask):
             raise ValueError(f"The state of {name!r} lacks {slot!r}. Pass a whole state.")
         self.expect(specs, slots[slot], spec)
 
-    def _sources(self, rank: int, held: Mapping[str, str]) -> _Sources:
+    def _sources(self, rank: int, recipe: Recipe, held: Mapping[str, str]) -> _Sources:
         moments, leaf = [], self.roster.names[rank]
-        for name in moment_names(self.recipe(rank), self.flags):
+        for name in moment_names(recipe, self.flags):
             found = [key for key, s in MOMENT_STORAGES.items() if name + s.suffix in held]
             if not found or held.get(name, "float32") not in dtypes.FLOATS:
                 raise ValueError(
@@ -162,18 +164,36 @@ class _Sources:
     moments: tuple[tuple[str, str, str | None], ...]
     """For each moment its name, its storage, and its dtype if it is held under the plain name."""
 
+    def without(self, names: Collection[str]) -> _Sources:
+        return _Sources(self.weights, tuple(x for x in self.moments if x[0] not in names))
+
+
+@functools.lru_cache(maxsize=64)
+def _cast_kernel(name: str, held: str, weight_dtype: str) -> Kernel:
+    """For a moment of its own shape, which has no storage but the compute dtype."""
+    t = Tracer()
+    t.write(f"new.{name}", cast(t.read(name, held), dtypes.compute_dtype(weight_dtype)))
+    return t.kernel()
+
 
 @functools.lru_cache(maxsize=256)
-def _convert_kernel(recipe: Recipe, sources: _Sources, dtype: str, is_shard: bool) -> Kernel:
+def _convert_kernel(
+    storage: str,
+    moments: str,
+    squares: frozenset[str],
+    sources: _Sources,
+    dtype: str,
+    is_shard: bool,
+) -> Kernel:
     t, wide = Tracer(), dtypes.compute_dtype(dtype)
-    noise, weights = _transfer_noise(t, is_shard), weight_storage(recipe.weights, dtype)
+    noise, weights = _transfer_noise(t, is_shard), weight_storage(storage, dtype)
     source = sources.weights if dtype in dtypes.HALVES else weights
     visible, remainder = weights.split(source.read(t, dtype), dtype, noise)
     t.write("new.weight", visible)
     if weights.slot and remainder is not None:
         t.write(f"new.{weights.slot}", remainder)
-    for name, storage, held in sources.moments:
-        is_square = name in recipe.rule.squares
-        value = cast(MOMENT_STORAGES[storage].read(t, name, held or wide, is_square), wide)
-        MOMENT_STORAGES[recipe.moments].write(t, f"new.{name}", value, is_square, noise)
+    for name, old, held in sources.moments:
+        is_square = name in squares
+        value = cast(MOMENT_STORAGES[old].read(t, name, held or wide, is_square), wide)
+        MOMENT_STORAGES[moments].write(t, f"new.{name}", value, is_square, noise)
     return t.kernel()

@@ -1,20 +1,24 @@
-"""The fused kernel of a leaf: read it from its storage, apply the rule, and store it again."""
+"""The graph of a leaf's step: read it from its storage, apply the rule, and store it again."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 
 from samebits.arrays import dtypes
+from samebits.arrays.caches import cached_property
+from samebits.graph import tensors
 from samebits.graph.kernel import Kernel, Tracer
 from samebits.graph.node import Level
 from samebits.graph.noise import noise
 from samebits.graph.rounding import cast
 from samebits.graph.value import Value, convert, where
 from samebits.optim import control, squares
-from samebits.optim.moments import MOMENT_STORAGES
+from samebits.optim.moments import MOMENT_STORAGES, MomentStorage
 from samebits.optim.rule import bind
 from samebits.optim.settings import Recipe, StepFlags
 from samebits.optim.weights import Noise, weight_storage
+from samebits.targets.program import Spec
 
 _RESERVED = (
     "weight",
@@ -39,19 +43,65 @@ def noise_of(t: Tracer, count: Value, is_shard: bool, purpose: str = "") -> Nois
     return lambda buffer: noise(seed, leaf, count, purpose + buffer, index)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Update:
+    """The graph of a leaf's step, and the shapes in it."""
+
+    kernel: Kernel
+    leaf: tensors.Leaf
+
+    @cached_property
+    def is_whole(self) -> bool:
+        """Whether an element's step depends on others. Then `optim.whole` must launch it."""
+        return bool(self.leaf.slots) or any(node.op == "whole" for node in self.kernel.nodes)
+
+
+def fitted(recipe: Recipe, flags: StepFlags, weight: Spec, label: str) -> Recipe:
+    """The recipe for one weight, with its shape if the rule asks for any. Raises if they clash."""
+    dtype = dtypes.real(weight.dtype)
+    if dtype not in dtypes.FLOATS:
+        raise TypeError(
+            f"{label} has dtype {weight.dtype}, which cannot be trained. Convert it to "
+            f"{', '.join(dtypes.FLOATS)} or complex, or leave it out of the parameters."
+        )
+    if recipe.shape is not None or not needs_shape(recipe, flags, dtype):
+        return recipe
+    recipe = dataclasses.replace(recipe, shape=weight.shape)
+    try:
+        update = update_of(recipe, flags, dtype, dtype)
+    except ValueError as error:
+        raise ValueError(f"{label} has shape {weight.shape}. {error}") from error
+    if update.is_whole and weight.dtype in dtypes.COMPONENTS:
+        raise TypeError(
+            f"{label} is {weight.dtype}, but {recipe.rule.name} takes sums or products of a whole "
+            "tensor, which must be real. Train its real and imaginary parts as two parameters."
+        )
+    return recipe
+
+
 @functools.lru_cache(maxsize=1024)
-def update_kernel(
+def needs_shape(recipe: Recipe, flags: StepFlags, dtype: str) -> bool:
+    """Whether one graph cannot serve weights of all shapes."""
+    try:
+        update_of(recipe, flags, dtype, dtype)
+    except tensors.NeedsShape:
+        return True
+    return False
+
+
+@functools.lru_cache(maxsize=1024)
+def update_of(
     recipe: Recipe,
     flags: StepFlags,
     weight_dtype: str,
     grad_dtype: str | None,
     as_delta: bool = False,
     is_shard: bool = False,
-) -> Kernel:
+) -> Update:
     """One step of one kind of leaf.
 
     Args:
-        recipe: The rule and the storages.
+        recipe: The rule and the storages, `fitted` to the weight.
         flags: What happens to the gradient first, and whether the step may be left out.
         weight_dtype: The real dtype of the visible weight.
         grad_dtype: That of the gradient; None if only accumulated ones are left to apply.
@@ -59,7 +109,7 @@ def update_kernel(
         is_shard: Whether the leaf is a part of a larger tensor.
     """
     t, dtype, rule = Tracer(), dtypes.compute_dtype(weight_dtype), recipe.rule
-    weights, moments = weight_storage(recipe.weights, weight_dtype), MOMENT_STORAGES[recipe.moments]
+    weights = weight_storage(recipe.weights, weight_dtype)
     count = control.increment(t.read("step", "int32", Level.LEAF))
     noise = noise_of(t, count, is_shard)
     hyper = bind(recipe.form, lambda i: t.read(f"number.{i}", dtype, Level.SHARED))
@@ -67,15 +117,20 @@ def update_kernel(
         hyper["lr"] = convert(t.read("rate", "float32", Level.SHARED), dtype) * hyper["lr"]
     hyper["lr"] = hyper["lr"] * t.read("lr_scale", dtype, Level.SHARED)
 
+    leaf = tensors.Leaf(recipe.shape)
+
+    def storage(name: str) -> MomentStorage:
+        return MOMENT_STORAGES["float32" if name in leaf.slots else recipe.moments]
+
     def read(name: str) -> Value:
-        return moments.read(t, name, dtype, name in rule.squares)
+        return storage(name).read(t, name, dtype, name in rule.squares)
 
     weight = weights.read(t, weight_dtype)
     grad = control.prepared_gradient(t, flags, dtype, grad_dtype)
-    trace = functools.partial(rule.trace, weight, grad, read, convert(count, dtype))
+    trace = functools.partial(rule.trace, leaf, weight, grad, read, convert(count, dtype))
+    change, new_moments = trace(hyper)
     if recipe.moments == "int8":
-        squares.check(rule, hyper, trace, read)
-    change, new_moments = trace(**hyper)
+        squares.check(rule, hyper, trace, read, leaf)
     visible, remainder = weights.split(weight + change, weight_dtype, noise)
 
     t.write("step", count, Level.LEAF)
@@ -87,7 +142,7 @@ def update_kernel(
         t.write("delta", change)
     for name, value in new_moments.items():
         _check_moment_name(rule.name, name)
-        moments.write(t, name, value, name in rule.squares, noise)
+        storage(name).write(t, name, value, name in rule.squares, noise)
     if weights.slot and remainder is not None:
         t.write(weights.slot, remainder)
 
@@ -95,7 +150,7 @@ def update_kernel(
     if flags.skips or flags.accumulate > 1 or flags.has_blanks:
         applies = t.read("now.applies", "bool", Level.SHARED)
         guard = applies & control.has_gradient(t, flags, grad_dtype)
-    return t.kernel(guard, flags.numerics)
+    return Update(t.kernel(guard, flags.numerics), leaf)
 
 
 def _delta(old: Value, new: Value) -> Value:

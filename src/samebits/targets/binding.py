@@ -30,6 +30,8 @@ class Binding(abc.ABC):
         regions = [library.region(array) for array in arrays]
         self._written = frozenset(program.written if in_place else ())
         self.strides = _with_rows_apart(program, regions) | _viewed(program, regions)
+        for register in set(program.written) - self._written:  # Its new array would be packed.
+            self.strides.pop(register, None)
         permuted = _permuted(program, regions)
         self._strided = [
             i

@@ -101,12 +101,16 @@ class Interpreter(Evaluator):
             is_complex = specs[i].dtype in dtypes.COMPONENTS
             registers[i] = self.library.split_complex(array) if is_complex else array
         registers.update((register, numbers[key]) for key, register in program.numbers.items())
+        registers.update((r, self.array(*key)) for key, r in program.constants.items())
         shared: _Shared = {}
         for launch in program.launches:
+            needed = getattr(launch, "needed", None)
+            if needed is not None and not self._may_hold(registers[needed]):
+                continue
             if isinstance(launch, Launch):
                 self._launch(launch, specs, registers, shared)
             elif isinstance(launch, Product):
-                self._product(launch, program, registers)
+                self.product(launch, program, registers)
             else:
                 assert isinstance(launch, Gather | Scatter)
                 self._move_rows(launch, specs, registers)
@@ -117,7 +121,8 @@ class Interpreter(Evaluator):
             for i in program.results
         ]
 
-    def _product(self, product: Product, program: Program, registers: _Registers) -> None:
+    def product(self, product: Product, program: Program, registers: Any) -> None:
+        """Run a product, on a mapping from registers to their values."""
         out, names = product.out, [name for group in product.groups for name in group]
         if not math.prod(map(out.length, names)):
             return
@@ -219,7 +224,7 @@ class Interpreter(Evaluator):
             elif output.node.level is Level.GROUP:
                 value = xp.reshape(value, before.shape)
             elif tuple(value.shape) != tuple(before.shape):
-                value = xp.broadcast_to(value, before.shape)
+                value = xp.reshape(xp.broadcast_to(value, shape), before.shape)
             results.append(xp.where(given[kernel.guard], value, before) if kernel.guard else value)
         return results
 

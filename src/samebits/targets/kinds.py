@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from samebits.arrays.library import Shape
@@ -33,6 +33,26 @@ class Product:
     """Whether a sum that is zero or subnormal becomes +0. If not, `out` must hold it exactly."""
     skips: bool = False
     """Whether a term whose `a` is zero is left out, even if its `b` is infinite or NaN."""
+    needed: int | None = None
+    """As in `Launch`."""
+
+    def registers(self, leaf: int) -> list[int]:
+        """All that it reads or writes. It has just one leaf."""
+        return [view.register for view in self.views if view]
+
+    def written(self, leaf: int) -> list[int]:
+        """The register that it writes."""
+        return [self.out.register]
+
+    def renumbered(self, new: Mapping[int, int], leaves: Sequence[int]) -> Product:
+        """The same on other registers."""
+        views = {
+            name: view._replace(register=new[view.register])
+            for name, view in zip(("a", "b", "out", "start", "addend"), self.views, strict=True)
+            if view
+        }
+        needed = None if self.needed is None else new[self.needed]
+        return dataclasses.replace(self, needed=needed, **views)  # type: ignore[arg-type]
 
     @property
     def views(self) -> Sequence[View | None]:

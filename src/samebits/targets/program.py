@@ -48,6 +48,26 @@ class Launch:
     """Whether it sums the segments of each row apart, and writes a tile for each."""
     stacks: tuple[str, ...] = ()
     """The slots to which several rows add, as `llvm.stacks` has it."""
+    needed: int | None = None
+    """The register of a flag. While that is false, a target may leave the launch out."""
+
+    def registers(self, leaf: int) -> list[int]:
+        """All that it reads or writes for a leaf."""
+        return [column[leaf] for column in self.slots.values()]
+
+    def written(self, leaf: int) -> list[int]:
+        """The registers that it writes for a leaf."""
+        return [self.slots[output.slot][leaf] for output in self.kernel.outputs]
+
+    def renumbered(self, new: Mapping[int, int], leaves: Sequence[int]) -> Launch:
+        """The same for some of its leaves, on other registers."""
+        return dataclasses.replace(
+            self,
+            slots={slot: [new[column[i]] for i in leaves] for slot, column in self.slots.items()},
+            ranks=[self.ranks[i] for i in leaves],
+            tensors=[[new[register] for register in self.tensors[i]] for i in leaves],
+            needed=None if self.needed is None else new[self.needed],
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +95,8 @@ class Program:
         self.arity = len(arguments)
         self.numbers: dict[tuple[int, str], int] = {}
         """The register for each position among the call's numbers, and dtype."""
+        self.constants: dict[tuple[float, str], int] = {}
+        """The register for each number, and dtype, that the program itself holds."""
         self.launches: list[Launch | Product | Gather | Scatter | Each] = []
         self.results: dict[int, int] = {}
         """The registers that a call returns, each with the argument that it is laid out like."""
@@ -94,6 +116,12 @@ class Program:
         if (position, dtype) not in self.numbers:
             self.numbers[position, dtype] = self.temporary(dtype)
         return self.numbers[position, dtype]
+
+    def constant(self, number: float, dtype: str) -> int:
+        """The register for a number that is the same in every call."""
+        if (number, dtype) not in self.constants:
+            self.constants[number, dtype] = self.temporary(dtype)
+        return self.constants[number, dtype]
 
     def temporary(self, dtype: str, shape: Shape = ()) -> int:
         """A register that lasts for one call."""
@@ -208,9 +236,16 @@ class Program:
                     wanted = wanted if broadcasts(spec.shape, rows.shape) else -1
                 if (dtypes.real(spec.dtype), spec.size) != (node.dtype, wanted):
                     raise AssertionError(f"slot {slot} needs {wanted} of {node.dtype}, not {spec}")
-        for output in kernel.outputs:
-            self.results.update((r, r) for r in columns[output.slot] if r < self.arity)
-        self.launches.append(Launch(kernel, columns, ranks, tensors, rows))
+        self.add(Launch(kernel, columns, ranks, tensors, rows))
+
+    def add(self, launch: Launch | Product) -> None:
+        """Add a launch that has been checked. The arguments that it writes become results."""
+        if isinstance(launch, Product):
+            written = [launch.out.register]
+        else:
+            written = [r for output in launch.kernel.outputs for r in launch.slots[output.slot]]
+        self.results.update((r, r) for r in written if r < self.arity)
+        self.launches.append(launch)
 
     def without_launches(self) -> Program:
         """A copy with the same registers, for a target to fill with launches of its own."""

@@ -1,12 +1,17 @@
-"""Cuts a program of kernels into smaller ones that run in turn."""
+"""Cuts a program into smaller ones that run in turn, and puts small ones into a larger."""
 
 from __future__ import annotations
 
+import collections
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from samebits.targets.program import Launch, Program
+from samebits.targets.kinds import Product
+from samebits.targets.program import Launch, Program, Spec
+
+Work: TypeAlias = tuple[Launch | Product, int]
+"""A launch, and one of its leaves."""
 
 
 class Section(NamedTuple):
@@ -19,25 +24,23 @@ class Section(NamedTuple):
 
 def sections(program: Program, limit: int) -> Iterator[Section]:
     """Sections of about `limit` arrays each. Temporaries are arguments, so that they carry over."""
-    work: list[tuple[Launch, int]] = []
+    work: list[Work] = []
     used: set[int] = set()
-    for launch in program.kernels:
-        for leaf in range(len(launch.ranks)):
+    for launch in _launches(program):
+        for leaf in range(len(launch.ranks) if isinstance(launch, Launch) else 1):
             if len(used) >= limit:
                 yield section(program, work)
                 work, used = [], set()
             work.append((launch, leaf))
-            used.update(column[leaf] for column in launch.slots.values())
+            used.update(_registers(launch, leaf))
     yield section(program, work)
 
 
-def section(whole: Program, work: Sequence[tuple[Launch, int]]) -> Section:
+def section(whole: Program, work: Sequence[Work]) -> Section:
     """The section that runs some launches, each on some of its leaves."""
-    numbers = set(whole.numbers.values())
-    used = dict.fromkeys(column[leaf] for launch, leaf in work for column in launch.slots.values())
-    written = {
-        launch.slots[out.slot][leaf] for launch, leaf in work for out in launch.kernel.outputs
-    }
+    numbers = {*whole.numbers.values(), *whole.constants.values()}
+    used = dict.fromkeys(r for launch, leaf in work for r in _registers(launch, leaf))
+    written = {r for launch, leaf in work for r in launch.written(leaf)}
     new = [r for r in used if r in written and r in whole.tags]
     arguments = [r for r in used if r not in numbers and r not in new]
 
@@ -45,13 +48,47 @@ def section(whole: Program, work: Sequence[tuple[Launch, int]]) -> Section:
     local = {register: i for i, register in enumerate(arguments)}
     local |= {r: program.result(whole.specs[r], like=0, tag=r) for r in new}
     local |= {register: program.number(*key) for key, register in whole.numbers.items()}
-    program.recycled = {local[r]: local[whole.recycled[r]] for r in new if r in whole.recycled}
+    local |= {register: program.constant(*key) for key, register in whole.constants.items()}
+    program.recycled = {local[r]: local[x] for r in new if (x := whole.recycled.get(r)) in used}
     for _, items in itertools.groupby(work, key=lambda item: id(item[0])):
-        launches, leaves = zip(*items, strict=True)
-        slots = {
-            name: [local[column[i]] for i in leaves] for name, column in launches[0].slots.items()
-        }
-        program.launch(
-            launches[0].kernel, slots, [launches[0].ranks[i] for i in leaves], launches[0].rows
-        )
+        (launch, *_), leaves = zip(*items, strict=True)
+        program.add(launch.renumbered(local, leaves))
     return Section(program, arguments + new)
+
+
+class Includer:
+    """Adds the launches of small programs to a large one. All share the same scratches."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._idle: dict[Spec, list[int]] = collections.defaultdict(list)
+
+    def include(self, part: Program, arguments: Sequence[int]) -> None:
+        """Run `part`, which has no numbers and no new results, on some registers."""
+        program, launches = self._program, _launches(part)
+        own = dict(enumerate(arguments))
+        own |= {register: program.constant(*key) for key, register in part.constants.items()}
+        last_user = {r: launch for launch in launches for r in _registers(launch, 0)}
+        for launch in launches:
+            used = dict.fromkeys(_registers(launch, 0))
+            own |= {r: self._scratch(part.specs[r]) for r in used if r not in own}
+            program.add(launch.renumbered(own, [0]))
+            for register in used:
+                if register in part.scratches and last_user[register] is launch:
+                    self._idle[part.specs[register]].append(own[register])
+
+    def _scratch(self, spec: Spec) -> int:
+        if self._idle[spec]:
+            return self._idle[spec].pop()
+        return self._program.scratch(spec.dtype, dict(enumerate(spec.shape))).register
+
+
+def _launches(program: Program) -> list[Launch | Product]:
+    """A step has no others."""
+    found = [x for x in program.launches if isinstance(x, Launch | Product)]
+    assert len(found) == len(program.launches)
+    return found
+
+
+def _registers(launch: Launch | Product, leaf: int) -> list[int]:
+    return launch.registers(leaf) + ([] if launch.needed is None else [launch.needed])

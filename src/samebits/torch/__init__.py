@@ -2,7 +2,7 @@
 
 import samebits.autodiff.torch  # noqa: F401  (It registers the op that a saved graph may hold.)
 from samebits.torch.batches import micro_batches
-from samebits.torch.builtin import SGD, Adagrad, Adam, AdamW, Lion, RMSprop
+from samebits.torch.builtin import LAMB, SGD, Adafactor, Adagrad, Adam, AdamW, Lion, Muon, RMSprop
 from samebits.torch.exchange import from_functional, to_functional, to_stock
 from samebits.torch.optimizer import Optimizer
 from samebits.torch.policy import apply_policy
@@ -11,11 +11,14 @@ from samebits.torch.schedulers import ReduceLROnPlateau, ScheduleLR
 from samebits.torch.scope import reproducible
 
 __all__ = [
+    "LAMB",
     "SGD",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
     "Lion",
+    "Muon",
     "Optimizer",
     "RMSprop",
     "ReduceLROnPlateau",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from torch.optim.optimizer import ParamsT
 
-from samebits.optim.rules import adagrad, adam, lion, rmsprop, sgd
+from samebits.optim.rules import adafactor, adagrad, adam, lamb, lion, muon, rmsprop, sgd
 from samebits.optim.settings import Options
 from samebits.torch.optimizer import Optimizer
 
@@ -104,3 +104,24 @@ class Lion(_BuiltIn):
     """Lion, which torch.optim lacks. `samebits.lion` gives the arguments and the maths."""
 
     rule = lion.LION
+
+
+@_like(muon.muon)
+class Muon(_BuiltIn):
+    """Replaces `torch.optim.Muon`. `samebits.muon` gives the arguments and the maths."""
+
+    rule = muon.MUON
+
+
+@_like(adafactor.adafactor)
+class Adafactor(_BuiltIn):
+    """Replaces `torch.optim.Adafactor`. `samebits.adafactor` gives the arguments and the maths."""
+
+    rule = adafactor.ADAFACTOR
+
+
+@_like(lamb.lamb)
+class LAMB(_BuiltIn):
+    """LAMB, which torch.optim lacks. `samebits.lamb` gives the arguments and the maths."""
+
+    rule = lamb.LAMB

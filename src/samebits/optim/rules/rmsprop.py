@@ -67,7 +67,7 @@ def _check_storage(hyperparameters: Mapping[str, Any], moments: str) -> None:
 
 
 RMSPROP = _rmsprop
-RMSPROP.check_storage = _check_storage  # type: ignore[method-assign]
+RMSPROP.check = _check_storage  # type: ignore[method-assign]
 
 
 def rmsprop(

@@ -76,6 +76,7 @@ class Plan:
             program, machine, strides or {}, program.returned(in_place), threads, self.called
         )
         for launch in program.launches:
+            tables.needed = getattr(launch, "needed", None)
             match launch:
                 case Launch():
                     _add_kernel(tables, launch)

@@ -8,7 +8,9 @@
 ;   the frame, the part of that which starts as zeros, and the workspaces
 %Fixed = type { ptr, ptr, ptr, ptr, ptr, i64, ptr, ptr, ptr, ptr }  ; as told at run_in
 %Derived = type { i64, i64 }       ; an earlier entry of the address table, and an offset from it
-%Stage = type { i64, i64, i64 }    ; function, number of chunks, table of each chunk's first piece
+%Stage = type { i64, i64, i64, i64 }
+;   function, number of chunks, table of each chunk's first piece, and the entry of a flag that
+;   says whether to run it, or of null
 %Piece = type { i64, i64, i64 }    ; record, begin, end
 %Job = type { ptr, ptr, i64, i64, ptr }
 ;   stage, address table, next chunk, places left in a team, function
@@ -274,11 +276,21 @@ derive:
   %d.next = add i64 %d, 1
   br label %deriving
 staging:
-  %s = phi i64 [ 0, %deriving ], [ %s.next, %stage ]
+  %s = phi i64 [ 0, %deriving ], [ %s.next, %staged ]
   %s.more = icmp slt i64 %s, %stages.count
-  br i1 %s.more, label %stage, label %done
-stage:
+  br i1 %s.more, label %find, label %done
+find:
   %stage.at = getelementptr %Stage, ptr %stages, i64 %s
+  %flag.entry.at = getelementptr %Stage, ptr %stage.at, i64 0, i32 3
+  %flag.entry = load i64, ptr %flag.entry.at
+  %flag.at.at = getelementptr ptr, ptr %addresses, i64 %flag.entry
+  %flag.at = load ptr, ptr %flag.at.at
+  %always = icmp eq ptr %flag.at, null
+  br i1 %always, label %stage, label %ask
+ask:
+  %flag = load i1, ptr %flag.at
+  br i1 %flag, label %stage, label %staged
+stage:
   %with.stage = insertvalue %Job zeroinitializer, ptr %stage.at, 0
   %with.addresses = insertvalue %Job %with.stage, ptr %addresses, 1
   %number = load i64, ptr %stage.at
@@ -290,6 +302,8 @@ stage:
   %chunks = load i64, ptr %chunks.at
   %useful = call i64 @llvm.smin.i64(i64 %threads, i64 %chunks)
   call void @share(ptr %job, i64 %useful, ptr %pool)
+  br label %staged
+staged:
   %s.next = add i64 %s, 1
   br label %staging
 done:

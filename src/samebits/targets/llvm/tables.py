@@ -12,7 +12,7 @@ import numpy as np
 from samebits.arrays import dtypes
 from samebits.arrays.library import Shape
 from samebits.targets.llvm import ir
-from samebits.targets.llvm.stages import FIRST_INPUT, FRAME, NOWHERE
+from samebits.targets.llvm.stages import FIRST_INPUT, FRAME, NOWHERE, PLAN
 from samebits.targets.machine import Code, Machine
 from samebits.targets.program import Program
 from samebits.targets.views import View
@@ -70,8 +70,10 @@ class Tables:
         self.threads, self.called = threads, called
         self.chunks = 1
         """The most threads that can be of use."""
+        self.needed: int | None = None
+        """The register of a flag without which the next stages are left out."""
         self._tables: list[np.ndarray[Any, Any]] = []
-        self._stages: list[tuple[int, int, int]] = []
+        self._stages: list[tuple[int, int, int, int]] = []
         self._derived: list[tuple[int, int]] = []
         self._size, self._frame, self._workspace = 8 * _HEADER, 0, 0
         first_result = FIRST_INPUT + program.arity
@@ -82,6 +84,9 @@ class Tables:
             for i, position in enumerate(positions):
                 entry = self.derive(_NUMBERS[dtype], i * dtypes.itemsize(dtype))
                 self._now[program.numbers[position, dtype]] = entry
+        for (number, dtype), register in program.constants.items():
+            word = np.full(8 // dtypes.itemsize(dtype), number, dtype).view(np.uint64)
+            self._now[register] = self.derive(PLAN, self.add(word))
         for register in sorted(program.scratches):
             self.entry(register)
             self.reserve(-self._frame % _LINE)
@@ -157,9 +162,9 @@ class Tables:
         self.chunks = max(self.chunks, len(chunks))
         pieces = self.add([piece for each in chunks for piece in each])
         starts = self.add(pieces + 24 * np.cumsum([0, *map(len, chunks)]))
-        self._stages.append(
-            (self.called.setdefault(function, len(self.called)), len(chunks), starts)
-        )
+        flag = NOWHERE if self.needed is None else self.entry(self.needed)
+        number = self.called.setdefault(function, len(self.called))
+        self._stages.append((number, len(chunks), starts, flag))
 
     def stage_of(self, part: Part, record: Sequence[int], units: int, chunk: int) -> None:
         """Add the stage of a part."""

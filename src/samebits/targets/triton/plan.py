@@ -1,9 +1,9 @@
 """Turns a program into launches of generated kernels, and the words that each of them is given.
 
 A call has one block of working memory. It begins with the table, which the host fills: the numbers,
-the temporaries that must start as zeros, and the columns of each launch on many leaves. The frame
-follows, with all that kernels write before they read it. It ends with the room that a product or a
-scatter needs only while it runs.
+the constants, the temporaries that must start as zeros, and the columns of each launch on many
+leaves. The frame follows, with all that kernels write before they read it. It ends with the room
+that a product or a scatter needs only while it runs.
 """
 
 from __future__ import annotations
@@ -88,6 +88,10 @@ class Plan:
         self._frame = self._room = 0
         self._now = {r: (_FIRST_ARRAY + r, 0) for r in range(program.arity)}
         self._now |= {r: (_TABLE, 8 * i) for i, r in enumerate(program.numbers.values())}
+        for (number, dtype), register in program.constants.items():
+            word = np.full(8 // dtypes.itemsize(dtype), number, dtype).view(np.int64)
+            self._now[register] = _TABLE, 8 * len(self._table)
+            self._table.append((_ZERO, word.item()))
         first_result = _FIRST_ARRAY + program.arity
         self._next = {r: (first_result + i, 0) for i, r in enumerate(program.returned(in_place))}
         self.jobs: list[Job] = []

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import warnings
 from typing import Any
 
 import jax
@@ -25,6 +27,19 @@ def is_one(context: Any) -> bool:
         manual = {*axes.manual_axes, *jax.sharding.get_abstract_mesh().manual_axes}
         return manual == set(axes.mesh.axis_names)
     return getattr(axes, "num_devices", None) == 1
+
+
+@functools.cache
+def warn_of_emulation() -> None:
+    """For a product that is lowered for an accelerator."""
+    warnings.warn(
+        "samebits has no native products for JAX on an accelerator, so it emulates each fused "
+        "multiply-add with XLA's operations. That gives the same bits, but is hundreds of times "
+        "slower. Put the arrays on a CPU device, or use torch on a GPU. To keep the emulation "
+        "without this warning, pass compiled=False.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
 
 
 def with_stand_ins(context: Any) -> Any:

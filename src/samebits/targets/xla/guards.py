@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +19,9 @@ from samebits.graph.lowering import LOOSE, lower
 from samebits.graph.node import Level, Node, rewrite
 from samebits.graph.value import Value, where
 from samebits.targets.eager import Interpreter
+from samebits.targets.kinds import Product
+from samebits.targets.program import Program
+from samebits.targets.views import Name, View
 from samebits.targets.xla import exact
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "sqrt")
@@ -183,3 +186,22 @@ class Smooth(_JaxInterpreter):
 
     def lower(self, kernel: Kernel) -> Kernel:
         return kernel
+
+    def product(self, product: Product, program: Program, registers: Any) -> None:
+        """A step's products take and give whole registers."""
+
+        def array(view: View, spans: Mapping[Name, range] = {}) -> tuple[Array, list[int]]:
+            own = sorted(view.axes, key=lambda name: view.axes[name].source)
+            x = registers[view.register].astype(JAX.dtype(product.dtype))
+            cut = [slice(spans[k].start, spans[k].stop) if k in spans else slice(None) for k in own]
+            return x.reshape(list(map(view.length, own)))[*cut], list(map(names.index, own))
+
+        names = list(dict.fromkeys(name for x in product.views if x for name in x.axes))
+        out, (dtype, shape) = array(product.out)[1], program.specs[product.out.register]
+        terms = [array(view) for view in (product.start, product.addend) if view]
+        if product.a and product.b:
+            span = dict.fromkeys(product.summed, product.terms)
+            a, b = array(product.a, span), array(product.b, span)
+            terms.append((jnp.einsum(*a, *b, out, precision="highest"), out))
+        total = sum(jnp.einsum(*term, out) for term in terms) if terms else jnp.zeros(shape)
+        registers[product.out.register] = jnp.reshape(total, shape).astype(JAX.dtype(dtype))

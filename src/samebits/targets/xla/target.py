@@ -18,13 +18,15 @@ from samebits.arrays import dtypes
 from samebits.arrays.jax import JAX
 from samebits.arrays.library import Array
 from samebits.targets.eager import Interpreter
+from samebits.targets.kinds import Product
 from samebits.targets.program import Program
 from samebits.targets.target import Arguments, Executable, Target, Task
 from samebits.targets.xla import devices, ffi
+from samebits.targets.xla.gathering import Gathering
 from samebits.targets.xla.guards import Guarded, Smooth
 
 _INTERPRETERS = {compiled: Guarded(compiled) for compiled in (False, True)}
-_SMOOTH = Smooth()
+_SMOOTH, _GATHERING = Smooth(), Gathering()
 
 
 class Xla(Target):
@@ -52,9 +54,22 @@ class Xla(Target):
             vectors = [
                 _vector([numbers[i] for i in p], dtype) for dtype, p in program.picks.items() if p
             ]
+            if program.scratches:
+                return _placed_freely(function, program, *arguments.arrays, *vectors)
             return function(*arguments.arrays, *vectors)  # type: ignore[no-any-return]
 
         return execute
+
+
+def _placed_freely(function: Any, program: Program, *operands: Array) -> Sequence[Array]:
+    """On an explicit mesh, XLA places all that lies between. A result lies as its like does."""
+    layouts = [jax.typeof(x).sharding for x in operands[: program.arity]]
+    mesh = max((layout.mesh for layout in layouts), key=lambda mesh: len(mesh.explicit_axes))
+    if not mesh.explicit_axes:
+        return function(*operands)  # type: ignore[no-any-return]
+    specs = [layouts[like].spec for like in program.results.values()]
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(function, out_sharding=specs)(*operands)  # type: ignore[no-any-return]
 
 
 def _vector(numbers: list[Any], dtype: str) -> Array:
@@ -143,10 +158,29 @@ def _result_types(*operands: Any, program: Program) -> list[Any]:
 def _lower_on_cpu(context: Any, *operands: Any, program: Program) -> Any:
     # A native call would gather sharded arrays, and means nothing to another process.
     native = devices.is_one(context) and not devices.is_export(context) and ffi.works()
-    function = ffi.call if native else _as_operations
+    function: Callable[..., list[Array]] = ffi.call if native else _as_operations
+    is_spread = not (native or devices.is_export(context) or devices.is_mapped(context))
+    if is_spread and _has_chains(program) and ffi.works():
+        context, function = devices.with_stand_ins(context), _with_native_products
     # Tracing has checked the dtypes. XLA has a device's part lowered later, under other settings.
     with jax.enable_x64(native or jax.enable_x64.value):
         return mlir.lower_fun(function, multiple_results=True)(context, *operands, program=program)
+
+
+def _lower_elsewhere(context: Any, *operands: Any, program: Program) -> Any:
+    if _has_chains(program) and not devices.is_export(context):
+        devices.warn_of_emulation()
+    return mlir.lower_fun(_as_operations, multiple_results=True)(
+        context, *operands, program=program
+    )
+
+
+def _has_chains(program: Program) -> bool:
+    return any(isinstance(launch, Product) and launch.terms for launch in program.launches)
+
+
+def _with_native_products(*operands: Array, program: Program) -> list[Array]:
+    return _interpret(_GATHERING, program, *operands)
 
 
 def _batch(operands: Sequence[Array], axes: Sequence[Any], *, program: Program) -> Any:
@@ -155,6 +189,6 @@ def _batch(operands: Sequence[Array], axes: Sequence[Any], *, program: Program) 
 
 
 _program_p.def_impl(_as_operations)  # Reached only under jax.disable_jit.
-mlir.register_lowering(_program_p, mlir.lower_fun(_as_operations, multiple_results=True))
+mlir.register_lowering(_program_p, _lower_elsewhere)
 mlir.register_lowering(_program_p, _lower_on_cpu, platform="cpu")
 batching.primitive_batchers[_program_p] = _batch
