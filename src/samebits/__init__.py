@@ -23,6 +23,7 @@ from samebits.functions.softmax import (
     softmin_backward,
 )
 from samebits.graph.numerics import Numerics
+from samebits.optim.ema import EMA, EMAState, ema
 from samebits.optim.factory import rule
 from samebits.optim.loss_scale import LossScale
 from samebits.optim.optimizer import Optimizer
@@ -43,6 +44,8 @@ from samebits.schedules._plateau import Plateau, PlateauState, plateau
 __version__ = "0.1.0"
 
 __all__ = [
+    "EMA",
+    "EMAState",
     "LossScale",
     "Numerics",
     "Optimizer",
@@ -61,6 +64,7 @@ __all__ = [
     "cross_entropy",
     "cross_entropy_and_grad",
     "digest",
+    "ema",
     "embedding",
     "function",
     "gelu",

@@ -12,7 +12,7 @@ from typing import Any, Self
 from samebits.arrays import dtypes
 from samebits.arrays.caches import ByArrays
 from samebits.arrays.finding import find_library, library_of
-from samebits.arrays.library import Array, Library, untraced, within_compile
+from samebits.arrays.library import Array, Library, Shape, untraced, within_compile
 from samebits.optim import shards
 from samebits.optim.attendance import Attendance, Presence, attendance
 from samebits.optim.leaves import LeafTask, Roster
@@ -203,19 +203,20 @@ class FlatState:
         inputs: Sequence[Array | None] | None = None,
         numbers: Sequence[Any] = (),
         in_place: bool = False,
+        shapes: tuple[Shape, ...] = (),
     ) -> None:
-        """Run a task on the `active` weights, by default those with an input.
+        """Run a task on the `active` weights, by default those with an input. See `Roster.shapes`.
 
         A model may have thousands of small tensors, so a step in place loops over them in C alone.
         """
         if within_compile():  # Not a call that has an op of its own, so it breaks the graph.
             rest = {"active": active, "inputs": inputs, "numbers": numbers, "in_place": in_place}
-            untraced(FlatState.run_task)(self, kind, *details, **rest)
+            untraced(FlatState.run_task)(self, kind, *details, **rest, shapes=shapes)
             return
         inputs = inputs or [None] * len(self.weights)
         has_input = tuple(map(operator.is_not, inputs, itertools.repeat(None)))
         active = has_input if active is None else tuple(active)
-        bind = functools.partial(self._bind, kind, details, in_place)
+        bind = functools.partial(self._bind, kind, details, in_place, shapes)
         library, bound = library_of(self.run_state["step"], "The state's step"), None
         record = self._attendance(library, inputs, details, in_place) if kind is StepTask else None
         blanks = None
@@ -263,6 +264,7 @@ class FlatState:
         kind: Callable[..., LeafTask],
         details: tuple[object, ...],
         in_place: bool,
+        shapes: tuple[Shape, ...],
         flags: StepFlags,
         active: Presence,
         inputs: Sequence[Array | None],
@@ -270,7 +272,7 @@ class FlatState:
         has_input = tuple(map(operator.is_not, inputs, itertools.repeat(None)))
         states = list(itertools.compress(self.states, active))
         slots = tuple(map(len, states)), tuple(itertools.chain.from_iterable(states))
-        roster = Roster(self.names, tuple(self.choices), active, has_input, *slots)
+        roster = Roster(self.names, tuple(self.choices), active, has_input, *slots, shapes)
         recipes = tuple(recipe for recipe, _ in self.recipes)
         key = kind, roster, recipes, flags, details
         task = _tasks.get(key) or _tasks.keep(

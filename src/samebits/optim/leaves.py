@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from samebits.arrays.caches import cached_property
+from samebits.arrays.library import Shape
 from samebits.optim.settings import Recipe, StepFlags
 from samebits.optim.state import RUN_SPECS, leaf_specs
 from samebits.optim.update import fitted
@@ -26,6 +27,8 @@ class Roster(NamedTuple):
     slot_counts: tuple[int, ...]
     slots: tuple[str, ...]
     """The names in the states of those that take part, end to end."""
+    shapes: tuple[Shape, ...] = ()
+    """If the weights may be shards, the shapes of the whole ones."""
 
     def __hash__(self) -> int:
         return hash((self.names[:1], self.has_input))  # Enough to tell them apart, and far quicker.
@@ -79,6 +82,7 @@ class LeafTask(Task):
     def recipe(self, rank: int, weight: Spec) -> Recipe:
         """The recipe that a leaf follows, `fitted` to its weight."""
         label = f"The parameter {self.roster.names[rank]!r}"
+        weight = weight._replace(shape=self.roster.shapes[rank]) if self.roster.shapes else weight
         return fitted(self.recipes[self.roster.choices[rank]], self.flags, weight, label)
 
     def registers(self, specs: Sequence[Spec]) -> tuple[dict[str, int], dict[int, dict[str, int]]]:
@@ -96,7 +100,7 @@ class LeafTask(Task):
     def wanted(self, specs: Sequence[Spec], rank: int, slots: Mapping[str, int]) -> dict[str, Spec]:
         """The arrays that a leaf's recipe keeps for its weight."""
         weight, label = specs[slots["weight"]], self.label(slots["weight"])
-        return leaf_specs(self.recipes[self.roster.choices[rank]], self.flags, weight, label)
+        return leaf_specs(self.recipe(rank, weight), self.flags, weight, label)
 
     def expect(self, specs: Sequence[Spec], register: int, wanted: Spec) -> None:
         """Raise unless an array of the state is as wanted."""
@@ -108,11 +112,17 @@ class LeafTask(Task):
             )
 
     def expect_state(
-        self, specs: Sequence[Spec], rank: int, slots: Mapping[str, int], wanted: Mapping[str, Spec]
+        self,
+        specs: Sequence[Spec],
+        rank: int,
+        slots: Mapping[str, int],
+        wanted: Mapping[str, Spec],
+        besides: Sequence[str] = (),
     ) -> None:
-        """Raise unless a leaf's state holds just the wanted arrays, and a shard's "offset"."""
-        name, held = self.roster.names[rank], self.held[rank]
-        if set(held) - {"offset"} != wanted.keys():
+        """Raise unless a leaf's state holds just the wanted arrays, `besides` some others."""
+        name, others = self.roster.names[rank], {"offset", *besides}
+        held = [slot for slot in self.held[rank] if slot not in others]
+        if set(held) != wanted.keys():
             raise ValueError(
                 f"The state of {name!r} holds {', '.join(held) or 'nothing'}, but for a "
                 f"{specs[slots['weight']].dtype} weight this optimizer keeps {', '.join(wanted)}. "

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-from samebits.arrays import trees
-from samebits.arrays.finding import library_of
+from samebits.arrays import arguments, interrupts, trees
+from samebits.arrays.finding import find_library, library_of
 from samebits.arrays.library import NUMPY, Array
 from samebits.arrays.modules import imported
 from samebits.arrays.trees import Structure, Tree
@@ -16,7 +16,7 @@ from samebits.optim.flat import FlatState
 from samebits.optim.names import bare_in_tree
 from samebits.optim.rule import Rule
 from samebits.optim.settings import BoundRecipe, RunOptions
-from samebits.optim.state import RUN_SPECS, OptimizerState, initial_run_state
+from samebits.optim.state import RUN_SPECS, LeafState, OptimizerState, initial_run_state
 
 _FROM_INIT = "Pass the state that init made for these parameters."
 
@@ -54,26 +54,64 @@ class NestedState(FlatState):
     ) -> Self:
         """The same with their state."""
         flat = cls.without_state(rule, values, run, params, known)
-        flat.run_state, is_annotated = (
-            run_state_of(state),
-            partitioning.are_possible(flat.structure),
-        )
+        flat.run_state, flat.states = run_state_of(state), flat.states_in(state)
+        return flat
+
+    def states_in(self, state: OptimizerState) -> list[LeafState]:
+        """What a state holds for each of these weights."""
+        states: list[LeafState] = [{} for _ in self.weights]
+        params = self.params() if partitioning.are_possible(self.structure) else None
         for slot, tree in slot_trees(state).items():
-            tree = partitioning.copied(params, tree) if is_annotated else tree
-            arrays = flat.structure.leaves_of(tree, "The state", _FROM_INIT)
-            for leaf, array in zip(flat.states, arrays, strict=True):
+            tree = tree if params is None else partitioning.copied(params, tree)
+            arrays = self.structure.leaves_of(tree, "The state", _FROM_INIT)
+            for leaf, array in zip(states, arrays, strict=True):
                 if array is not None:
                     leaf[slot] = array
-        return flat
+        return states
+
+    def make_concrete(self) -> None:
+        """Put zeros in the place of each mere shape, sharded as it says."""
+        if jax := imported("jax"):
+            shape, zeros = jax.ShapeDtypeStruct, jax.numpy.zeros_like
+            self.weights = [zeros(x) if type(x) is shape else x for x in self.weights]
 
     def start(self) -> None:
         """Give the weights and the run the state from before a first step."""
         trees.require_distinct(self.names)
-        self.weights = weights = list(map(_concrete, self.weights))
+        self.make_concrete()
+        weights = self.weights
         self.states = list(map(self.initial_state, range(len(weights))))
         library = library_of(weights[0], "params") if weights else NUMPY
         device = library.device(weights[0]) if weights else None
         self.run_state = initial_run_state(self.run, library, device)
+
+    def after(
+        self, change: Callable[..., None], state: OptimizerState, donate: bool
+    ) -> tuple[Tree, OptimizerState]:
+        """Parameters and state after `change(in_place=donate)`. If it raises, no array is lost."""
+        library = find_library(state.step)
+        if not arguments.flag("donate", donate) or library is None or library.mutable:
+            change(in_place=bool(donate))
+            return self.params(), self.state(like=state)
+        donated = self.arrays()
+        try:
+            with interrupts.held() as signals:
+                change(in_place=True)
+                if signals:
+                    self._hand_back(donated)
+            return self.params(), self.state(like=state)
+        except BaseException:
+            self._hand_back(donated)
+            raise
+
+    def _hand_back(self, donated: Sequence[Array]) -> None:
+        """Let the arrays that JAX has consumed stand for results that the caller may not get."""
+        writers = [
+            library.writer(old, new)
+            for old, new in zip(donated, self.arrays(), strict=True)
+            if old is not new and not (library := library_of(new, "A result")).is_traced(new)
+        ]
+        interrupts.together(writers)
 
     def leaves_of(self, tree: Tree, label: str) -> list[Any]:
         """What a tree of gradients, or the like, holds for each parameter."""
@@ -98,12 +136,6 @@ class NestedState(FlatState):
         return OptimizerState(
             **self.run_state, counts=tree("step"), identities=tree("identity"), buffers=buffers
         )
-
-
-def _concrete(weight: Any) -> Any:
-    """Zeros in place of a mere shape, sharded as it says."""
-    jax = imported("jax")
-    return jax.numpy.zeros_like(weight) if jax and type(weight) is jax.ShapeDtypeStruct else weight
 
 
 def run_state_of(state: OptimizerState) -> dict[str, Array]:

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from samebits.arrays import arguments, interrupts, trees
-from samebits.arrays.finding import find_library, library_of
-from samebits.arrays.library import Array, under_dynamo, untraced
+from samebits.arrays import arguments, trees
+from samebits.arrays.library import under_dynamo, untraced
 from samebits.arrays.trees import Tree
 from samebits.optim import settings
-from samebits.optim.flat import FlatState
 from samebits.optim.nested import NestedState, run_state_of
 from samebits.optim.rule import Rule
 from samebits.optim.state import OptimizerState
@@ -115,22 +113,8 @@ class Optimizer:
             flat.step,
             flat.leaves_of(grads, "grads"),
             arguments.hyperparameter("lr_scale", lr_scale, arguments.NOT_NEGATIVE),
-            in_place=arguments.flag("donate", donate),
         )
-        library = find_library(state.step)
-        if not donate or library is None or library.mutable:
-            step()
-            return flat.params(), flat.state(like=state)
-        donated = flat.arrays()
-        try:
-            with interrupts.held() as signals:
-                step()
-                if signals:
-                    _hand_back(donated, flat)
-            return flat.params(), flat.state(like=state)
-        except BaseException:
-            _hand_back(donated, flat)
-            raise
+        return flat.after(step, state, donate)
 
     def master_params(self, params: Tree, state: OptimizerState) -> Tree:
         """The weights at full precision: float32 for half weights, and a copy of the others."""
@@ -164,16 +148,6 @@ class Optimizer:
 
     def _flatten(self, params: Tree, state: OptimizerState) -> NestedState:
         return NestedState.of(self._rule, self._values, self._run, params, state, self._settings)
-
-
-def _hand_back(donated: Sequence[Array], flat: FlatState) -> None:
-    """Let the arrays that JAX has consumed stand for the results, which the caller may not get."""
-    writers = [
-        library.writer(old, new)
-        for old, new in zip(donated, flat.arrays(), strict=True)
-        if old is not new and not (library := library_of(new, "A result")).is_traced(new)
-    ]
-    interrupts.together(writers)
 
 
 def _init(traced: Optimizer, params: Tree, master: Tree) -> OptimizerState:

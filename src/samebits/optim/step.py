@@ -49,7 +49,8 @@ class StepTask(LeafTask):
     """One call of an optimizer. With `as_delta` the weights stay, and each leaf gets a "delta".
 
     A `stage`, "first", "second" or "update", is that part alone. It takes what the first two
-    measure among its arrays, so that processes can combine their measures in between.
+    measure among its arrays, so that processes can combine their measures in between. The stage
+    "check" only raises what the others would.
     """
 
     as_delta: bool = False

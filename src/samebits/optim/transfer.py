@@ -16,7 +16,13 @@ from samebits.optim.moments import MOMENT_STORAGES
 from samebits.optim.settings import Recipe
 from samebits.optim.state import buffer_spec, moment_names
 from samebits.optim.update import noise_of, update_of
-from samebits.optim.weights import WEIGHT_STORAGES, Noise, WeightStorage, weight_storage
+from samebits.optim.weights import (
+    WEIGHT_STORAGES,
+    Noise,
+    WeightStorage,
+    storage_among,
+    weight_storage,
+)
 from samebits.targets.program import Program, Spec
 
 
@@ -154,8 +160,7 @@ class ConvertTask(LeafTask):
                     f"{name!r}. It was made by another rule, or with other switches."
                 )
             moments.append((name, found[0], held.get(name)))
-        kept = [storage for storage in WEIGHT_STORAGES.values() if storage.slot in held]
-        return _Sources(kept[0] if kept else WEIGHT_STORAGES["nearest"], tuple(moments))
+        return _Sources(WEIGHT_STORAGES[storage_among(held, held["weight"])], tuple(moments))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -187,8 +192,7 @@ def _convert_kernel(
 ) -> Kernel:
     t, wide = Tracer(), dtypes.compute_dtype(dtype)
     noise, weights = _transfer_noise(t, is_shard), weight_storage(storage, dtype)
-    source = sources.weights if dtype in dtypes.HALVES else weights
-    visible, remainder = weights.split(source.read(t, dtype), dtype, noise)
+    visible, remainder = weights.split(sources.weights.read(t, dtype), dtype, noise)
     t.write("new.weight", visible)
     if weights.slot and remainder is not None:
         t.write(f"new.{weights.slot}", remainder)

@@ -6,7 +6,7 @@ left over from another weight moves a newly loaded weight by less than its round
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TypeAlias
 
 from samebits.arrays import dtypes
@@ -27,6 +27,8 @@ from samebits.graph.value import (
 
 Noise: TypeAlias = Callable[[str], Value]
 """Gives the rounding noise for a buffer's name."""
+Remainder: TypeAlias = Callable[[str], Value]
+"""Reads the remainder, given its dtype."""
 
 
 class WeightStorage:
@@ -35,9 +37,14 @@ class WeightStorage:
     slot: str | None = None
     """The name of the remainder in the state."""
 
-    def read(self, t: Tracer, dtype: str) -> Value:
-        """The weight at full precision."""
-        return cast(t.read("weight", dtype), dtypes.compute_dtype(dtype))
+    def read(self, t: Tracer, dtype: str, prefix: str = "") -> Value:
+        """The weight at full precision, from the slots whose names start with `prefix`."""
+        visible = t.read(f"{prefix}weight", dtype)
+        return self.join(visible, lambda dtype: t.read(f"{prefix}{self.slot}", dtype))
+
+    def join(self, visible: Value, remainder: Remainder) -> Value:
+        """The inverse of `split`."""
+        return cast(visible, dtypes.compute_dtype(visible.dtype))
 
     def split(self, weight: Value, dtype: str, noise: Noise) -> tuple[Value, Value | None]:
         """The visible weight and the remainder."""
@@ -56,11 +63,10 @@ class Master(WeightStorage):
 
     slot = "remainder"
 
-    def read(self, t: Tracer, dtype: str) -> Value:
-        visible = t.read("weight", dtype)
-        if dtype == "bfloat16":
-            return _join_bits(visible, convert(t.read(self.slot, "int16"), "int32"))
-        return _add_remainder(visible, t.read(self.slot, "float32"))
+    def join(self, visible: Value, remainder: Remainder) -> Value:
+        if visible.dtype == "bfloat16":
+            return _join_bits(visible, convert(remainder("int16"), "int32"))
+        return _add_remainder(visible, remainder("float32"))
 
     def split(self, weight: Value, dtype: str, noise: Noise) -> tuple[Value, Value | None]:
         if dtype == "bfloat16":
@@ -75,9 +81,8 @@ class Kahan(WeightStorage):
 
     slot = "compensation"
 
-    def read(self, t: Tracer, dtype: str) -> Value:
-        rest = cast(t.read(self.slot, "bfloat16"), "float32")
-        return _add_remainder(t.read("weight", dtype), rest)
+    def join(self, visible: Value, remainder: Remainder) -> Value:
+        return _add_remainder(visible, cast(remainder("bfloat16"), "float32"))
 
     def split(self, weight: Value, dtype: str, noise: Noise) -> tuple[Value, Value | None]:
         visible = cast(weight, dtype)
@@ -93,8 +98,8 @@ class Master24(WeightStorage):
 
     slot = "remainder8"
 
-    def read(self, t: Tracer, dtype: str) -> Value:
-        visible, low = t.read("weight", dtype), convert(t.read(self.slot, "int8"), "int32")
+    def join(self, visible: Value, remainder: Remainder) -> Value:
+        low, dtype = convert(remainder("int8"), "int32"), visible.dtype
         return _join_bits(visible, low << 8) if dtype == "bfloat16" else _join_float16(visible, low)
 
     def split(self, weight: Value, dtype: str, noise: Noise) -> tuple[Value, Value | None]:
@@ -163,3 +168,9 @@ WEIGHT_STORAGES = {
 def weight_storage(name: str, dtype: str) -> WeightStorage:
     """The storage for a weight of this dtype. A wide weight needs none."""
     return WEIGHT_STORAGES[name if dtype in dtypes.HALVES else "nearest"]
+
+
+def storage_among(slots: Collection[str], dtype: str) -> str:
+    """The name of a storage that reads a weight whose state has these slots."""
+    found = (name for name, storage in WEIGHT_STORAGES.items() if storage.slot in slots)
+    return next(found, "nearest") if dtype in dtypes.HALVES else "nearest"

@@ -3,6 +3,7 @@
 import samebits.autodiff.torch  # noqa: F401  (It registers the op that a saved graph may hold.)
 from samebits.torch.batches import micro_batches
 from samebits.torch.builtin import LAMB, SGD, Adafactor, Adagrad, Adam, AdamW, Lion, Muon, RMSprop
+from samebits.torch.ema import EMA
 from samebits.torch.exchange import from_functional, to_functional, to_stock
 from samebits.torch.optimizer import Optimizer
 from samebits.torch.policy import apply_policy
@@ -11,6 +12,7 @@ from samebits.torch.schedulers import ReduceLROnPlateau, ScheduleLR
 from samebits.torch.scope import reproducible
 
 __all__ = [
+    "EMA",
     "LAMB",
     "SGD",
     "Adafactor",

@@ -29,7 +29,7 @@ from samebits.optim.rule import Rule
 from samebits.optim.settings import BoundRecipe
 from samebits.optim.state import LeafState
 from samebits.schedules import Schedule
-from samebits.torch import sharding
+from samebits.torch import sharded
 
 Group: TypeAlias = dict[str, Any]
 
@@ -224,5 +224,5 @@ def flatten(
         found, picks = settings.choose(rule, group, names[own], bare_names[own])
         choices += map(len(recipes).__add__, picks) if recipes else picks
         recipes += found
-    run, kind = settings.run_options(run_arguments(groups)), sharding.flat_type(weights)
+    run, kind = settings.run_options(run_arguments(groups)), sharded.flat_type(weights)
     return kind(run, recipes, choices, names, bare_names, weights, states, run_state)

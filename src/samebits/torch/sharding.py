@@ -1,29 +1,16 @@
-"""DTensors: each process steps its own rows, and all of them agree on the norm and on overflow.
-
-A shard of rows is one run of the whole tensor's row-major order, so one offset keys its noise.
-"""
+"""DTensors: how their rows are dealt out to processes."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
-from samebits.arrays import dtypes
 from samebits.arrays.modules import imported
 from samebits.arrays.torch import TORCH
-from samebits.graph.node import BLOCK, Level
-from samebits.optim import control
-from samebits.optim.flat import FlatState
-from samebits.optim.leaves import LeafTask
-from samebits.optim.state import LeafState, buffer_spec, initial_leaf_state, leaf_slots, spec_of
-from samebits.optim.step import StepTask, measures
-from samebits.targets.program import Spec
 
 _MODULE = "torch.distributed.tensor"
 
@@ -49,11 +36,10 @@ def local_part(x: Any) -> Any:
     return x._local_tensor if is_distributed(x) else x
 
 
-def flat_type(weights: Sequence[torch.Tensor]) -> type[FlatState]:
-    """The kind of flat state for these weights."""
+def any_distributed(tensors: Sequence[Any]) -> bool:
+    """Whether some are DTensors."""
     module = imported(_MODULE)
-    sharded = module is not None and module.DTensor in set(map(type, weights))
-    return ShardedState if sharded else FlatState
+    return module is not None and module.DTensor in set(map(type, tensors))
 
 
 def refuse_flattened(weight: torch.Tensor, name: str) -> None:
@@ -82,6 +68,8 @@ class RowSplit:
     placements: tuple[Any, ...] = ()
     parts: int = 1
     part: int = 0
+    axis: int | None = None
+    """That of the mesh along which the rows are dealt out."""
 
     @staticmethod
     def of(x: Any, label: str) -> RowSplit:
@@ -97,7 +85,7 @@ class RowSplit:
             )
         if not axes:
             return RowSplit(mesh, placements)
-        return RowSplit(mesh, placements, mesh.size(axes[0]), mesh.get_local_rank(axes[0]))
+        return RowSplit(mesh, placements, mesh.size(axes[0]), mesh.get_local_rank(axes[0]), *axes)
 
     def rows(self, count: int, part: int | None = None) -> slice:
         """The rows of a part, by default this one, as torch.chunk deals them."""
@@ -135,116 +123,3 @@ class RowSplit:
         meta = specs.TensorMeta(torch.Size(shape), stride, part.dtype)
         spec = specs.DTensorSpec(self.mesh, self.placements, meta)
         return imported(_MODULE).DTensor(part, spec, requires_grad=False)
-
-
-class ShardedState(FlatState):
-    """Some of its weights are DTensors, as are the arrays of their states but scalars."""
-
-    def _layout(self, i: int) -> RowSplit:
-        return RowSplit.of(self.weights[i], f"The parameter {self.names[i]!r}")
-
-    def initial_state(self, i: int) -> LeafState:
-        recipe, name = self.recipe(i), self.bare_names[i]
-        part = self._layout(i).local(self.weights[i], f"The parameter {name!r}")
-        state = initial_leaf_state(recipe, self.run.flags, part, name)
-        return {slot: self._spread(i, slot, array) for slot, array in state.items()}
-
-    def _spread(self, i: int, slot: str, part: torch.Tensor) -> Any:
-        """An array of a weight's state, or another one of its shape, laid out as the weight is."""
-        weight, layout = spec_of(self.weights[i]), self._layout(i)
-        slots = leaf_slots(self.recipe(i), self.run.flags, dtypes.real(weight.dtype))
-        level = slots[slot][1] if slot in slots else Level.ELEMENT
-        if level is Level.LEAF:
-            return part
-        shape = buffer_spec(weight, dtypes.real(dtypes.name_of(part.dtype)), level).shape
-        if level is Level.GROUP and len(shape) == 1 and layout.parts > 1:
-            ours = _row(weight) * layout.rows(weight.shape[0], 0).stop
-            if ours != BLOCK * layout.rows(shape[0], 0).stop:
-                raise ValueError(
-                    f"The {layout.parts} shards of {self.names[i]!r}, {weight}, would not hold "
-                    f"equal runs of whole blocks of {BLOCK} int8 moments. Give it overrides="
-                    f"{ {self.names[i]: {'moments': 'bfloat16'}} }."
-                )
-        return layout.spread(part, shape)
-
-    def run_step(
-        self,
-        delta: bool,
-        active: Sequence[bool] | None,
-        grads: Sequence[Any],
-        numbers: Sequence[Any],
-        in_place: bool,
-    ) -> None:
-        flat, stage = dataclasses.replace(self, run_state=dict(self.run_state)), None
-        if stages := measures(self.run.flags):
-            flat._measure(list(stages), active, grads, numbers)
-            stage = "update"
-        flat.run_task(
-            StepTask, delta, stage, active=active, inputs=grads, numbers=numbers, in_place=True
-        )
-
-    def _measure(
-        self, stages: list[str], active: Sequence[bool] | None, grads: Sequence[Any], numbers: Any
-    ) -> None:
-        """Leave the measures of all processes in the run's state. As integers they add exactly."""
-        layouts = list(map(self._layout, range(len(self.weights))))
-        mesh, *others = {layout.mesh for layout in layouts} - {None}
-        if others:
-            raise ValueError(
-                f"The parameters lie on several meshes, {mesh} and {others[0]} among them. "
-                "max_grad_norm, loss_scale and skip_nonfinite need them on one."
-            )
-        device = self.run_state["step"].device
-        peaks = torch.zeros(len(control.PEAKS), dtype=torch.int32, device=device)
-        totals = torch.zeros(2, len(control.FIRST_TOTALS), dtype=torch.int64, device=device)
-        words = [*peaks, *totals.view(torch.int32).view(-1, 2)]
-        self.run_state.update(zip(control.MEASURES, words, strict=True))
-
-        counts = [layout.is_first_copy(mesh) for layout in layouts]
-        active = active and [a and c for a, c in zip(active, counts, strict=True)]
-        grads = [grad if c else None for grad, c in zip(grads, counts, strict=True)]
-        for stage, sums in zip(stages, totals, strict=False):
-            self.run_task(
-                StepTask, False, stage, active=active, inputs=grads, numbers=numbers, in_place=True
-            )
-            for group in mesh.get_all_groups():
-                if stage == "first":
-                    dist.all_reduce(peaks, dist.ReduceOp.MAX, group)
-                if self.run.flags.clips:
-                    dist.all_reduce(sums, dist.ReduceOp.SUM, group)
-
-    def run_task(
-        self,
-        kind: Callable[..., LeafTask],
-        *details: object,
-        inputs: Sequence[Any] | None = None,
-        **options: Any,
-    ) -> None:
-        weights, states, parts = [], [], []
-        for i, (name, weight) in enumerate(zip(self.names, self.weights, strict=True)):
-            layout, given = self._layout(i), inputs[i] if inputs else None
-            weights.append(layout.local(weight, f"The parameter {name!r}"))
-            parts.append(layout.local(given, f"The gradient or master weight of {name!r}"))
-            state = {k: layout.local(x, f"The {k} of {name!r}") for k, x in self.states[i].items()}
-            if state and layout.parts > 1:
-                offset = layout.rows(len(weight)).start * _row(spec_of(weight))
-                state["offset"] = _int32(offset, weight.device)
-            states.append(state)
-        local = FlatState(**vars(self))
-        local.weights, local.states = list(weights), list(map(dict, states))
-        local.run_task(kind, *details, inputs=parts, **options)
-        for i, (old, new) in enumerate(zip(states, local.states, strict=True)):
-            changed = (slot for slot in new if new[slot] is not old.get(slot))
-            self.states[i].update({slot: self._spread(i, slot, new[slot]) for slot in changed})
-            if local.weights[i] is not weights[i]:
-                self.weights[i] = self._spread(i, "weight", local.weights[i])
-
-
-def _row(spec: Spec) -> int:
-    return Spec(spec.dtype, spec.shape[1:]).size
-
-
-@functools.lru_cache(maxsize=4096)
-def _int32(number: int, device: torch.device) -> torch.Tensor:
-    array: torch.Tensor = TORCH.from_numpy(np.array(number).astype(np.int32), device)
-    return array

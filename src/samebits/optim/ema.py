@@ -1,0 +1,136 @@
+"""The functional moving average of the weights."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import optree
+
+from samebits.arrays.finding import library_of
+from samebits.arrays.library import Array, under_dynamo, untraced
+from samebits.arrays.trees import Tree
+from samebits.optim.averaging import AverageOptions, follow
+from samebits.optim.nested import NestedState
+from samebits.optim.rules.sgd import SGD
+from samebits.optim.state import LeafState, OptimizerState
+
+
+class EMAState(NamedTuple):
+    """A tree of arrays whose structure, shapes and dtypes never change.
+
+    Attributes:
+        average: The averages, as a model can use them.
+        storage: Their remainders and what keys their noise. Its `step` counts the updates.
+    """
+
+    average: Tree
+    storage: OptimizerState
+
+
+class EMA:
+    """A moving average over trees of arrays. It holds no state. `samebits.ema` makes one."""
+
+    def __init__(self, options: AverageOptions) -> None:
+        self._options = options
+
+    def __repr__(self) -> str:
+        return repr(self._options).replace(AverageOptions.__name__, "ema", 1)
+
+    def init(self, params: Tree, optimizer_state: Any = None) -> EMAState:
+        """An average that starts at `params`, or with an optimizer's state at their masters."""
+        if under_dynamo():
+            return untraced(EMA.init)(self, params, optimizer_state)  # type: ignore[no-any-return]
+        flat = NestedState.without_state(SGD, self._options.values, self._options.run, params)
+        flat.make_concrete()
+        followed = flat.weights
+        flat.weights = list(map(self._zeros_for, followed, flat.names))
+        flat.start()
+        follow(flat, followed, _states(flat, optimizer_state), None, in_place=False)
+        return EMAState(flat.params(), flat.state())
+
+    def update(
+        self,
+        state: EMAState,
+        params: Tree,
+        optimizer_state: Any = None,
+        *,
+        decay: Any = None,
+        donate: bool = False,
+    ) -> EMAState:
+        """The state after `average = decay * average + (1 - decay) * params`.
+
+        Args:
+            state: From `init` or from the last update.
+            params: The parameters, which are only read. None leaves an average untouched.
+            optimizer_state: That of the optimizer of ours, functional or optax, that steps
+                `params`. With it the average follows the master weights, not their halves.
+            decay: For this update alone, as a warm-up needs. It may be traced.
+            donate: Write the results into the arrays of `state` instead of new ones.
+        """
+        if under_dynamo():
+            given = self, state, params, optimizer_state
+            return untraced(EMA.update)(*given, decay=decay, donate=donate)  # type: ignore[no-any-return]
+        flat, decay = self._flatten(state), self._options.decay_or(decay)
+        followed = flat.structure.leaves_of(params, "params", "Pass the tree that init was given.")
+        move = functools.partial(follow, flat, followed, _states(flat, optimizer_state), decay)
+        return EMAState(*flat.after(move, state.storage, donate))
+
+    def value(self, state: EMAState) -> Tree:
+        """The averages, to use in place of the parameters. They are the state's own arrays."""
+        return _checked(state).average
+
+    def master_params(self, state: EMAState) -> Tree:
+        """Copies of the averages at full precision."""
+        flat = self._flatten(state)
+        return flat.structure.unflatten(flat.masters())
+
+    def _zeros_for(self, weight: Array, name: str) -> Array:
+        library = library_of(weight, f"The parameter {name!r}")
+        dtype = self._options.dtype_for(weight)
+        return library.zeros(tuple(weight.shape), dtype, library.plain(weight))
+
+    def _flatten(self, state: EMAState) -> NestedState:
+        return NestedState.of(SGD, self._options.values, self._options.run, *_checked(state))
+
+
+def ema(
+    decay: Any = 0.999,
+    *,
+    weights: str = "master",
+    dtype: Any = None,
+    seed: int = 0,
+    compiled: bool = True,
+) -> EMA:
+    """An exponential moving average of the weights. It starts from them, as torch's does.
+
+    Args:
+        decay: The share of the old average in the new one, from 0 to 1.
+        weights: How a half-precision average is kept; see `Optimizer`.
+        dtype: That of the averages, if not the parameters'. Complex ones keep their own.
+        seed: The seed of the rounding noise.
+        compiled: Run a fused kernel. False runs one operation at a time, to the same bits.
+    """
+    return EMA(AverageOptions.checked(decay, weights, dtype, seed, compiled))
+
+
+def _checked(state: EMAState) -> EMAState:
+    if not isinstance(state, EMAState):
+        raise TypeError(
+            f"state must be an EMAState, got a {type(state).__name__}. Pass what init or the last "
+            "update returned, and pass it first."
+        )
+    return state
+
+
+def _states(flat: NestedState, given: Any) -> list[LeafState]:
+    """What an optimizer's state, or one of optax's that holds it, has for each leaf."""
+    if given is None:
+        return [{}] * len(flat.names)
+    leaves = optree.tree_leaves(given, is_leaf=lambda x: isinstance(x, OptimizerState))
+    if len(found := [x for x in leaves if isinstance(x, OptimizerState)]) != 1:
+        raise TypeError(
+            f"optimizer_state must hold one state of our optimizers, but holds {len(found)}. "
+            "Leave it out, and pass the weights as the average should see them."
+        )
+    return flat.states_in(found[0])
