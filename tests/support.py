@@ -305,14 +305,31 @@ RULES = {
     if getattr(getattr(sb, name), "__module__", "").startswith("samebits.optim.rules")
 }
 """Every built-in optimizer."""
+WHOLE_RULES = ("adafactor", "lamb", "muon")
+"""Those that see a whole tensor."""
 EVERY_MOMENT = {
     "adam": {"amsgrad": True, "weight_decay": 0.1},
     "sgd": {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1},
     "rmsprop": {"momentum": 0.9, "maximize": True},
     "adagrad": {"lr_decay": 0.1, "initial_accumulator_value": 0.1},
     "lion": {"weight_decay": 0.1},
+    "muon": {"algorithm": "auto", "ns_steps": 2},
+    "adafactor": {"weight_decay": 0.1},
+    "lamb": {"weight_decay": 0.1},
 }
 """Arguments with which a rule uses all that it can under any storage."""
+
+
+def problem_for(rng, rule, leaves, steps):
+    """A `problem` for a rule. If one overflow spoils a whole leaf, only a small one meets any."""
+    if rule not in WHOLE_RULES:
+        return problem(rng, leaves, steps)
+    leaves = {name: leaf for name, leaf in leaves.items() if leaf[1] in dtypes.FLOATS}
+    params, gradients = optree.tree_map(
+        lambda x: np.where(abs(x) < 1e4, x, np.ones_like(x)), problem(rng, leaves, steps, 0)
+    )
+    small = problem(rng, {"spoiled": ((2, 3), next(iter(leaves.values()))[1])}, steps, 0.5)
+    return params | small[0], [a | b for a, b in zip(gradients, small[1], strict=True)]
 
 
 def run_script(code, **environment):

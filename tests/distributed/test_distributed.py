@@ -49,6 +49,19 @@ def test_masters_conversions_and_the_functional_state(results):
     assert results[3]["moved"] == worker.moved(worker.given_gradients())
 
 
+def test_rules_that_see_a_whole_tensor(results):
+    expected = [worker.digest(worker.given_gradients(rule=rule)) for rule in ("LAMB", "Muon")]
+    assert results[3]["whole"] == expected
+
+
+def test_factored_moments_are_resumed_and_converted_on_another_number_of_processes(results):
+    assert results[3]["resume whole"] == worker.moved(worker.given_gradients(rule="Adafactor"))
+
+
+def test_an_average_of_an_fsdp2_model(results):
+    assert results[2]["average"] == worker.averaged(worker.network())
+
+
 def test_ddp_replicas_stay_identical_on_different_data(results):
     """The fixture has compared the replicas."""
     assert results[2]["ddp"] != worker.fit(worker.network())
@@ -65,6 +78,7 @@ def test_what_is_not_supported_is_refused_by_name(results):
         r"'w' is placed as \(Partial",
         r"shards of 'w'.*overrides=\{'w': \{'moments': 'bfloat16'\}\}",
         "before its gradient is averaged",
+        r"'w' has shape \(6,\)",
     ]
     for pattern, message in zip(patterns, results[2]["refusals"], strict=True):
         assert re.search(pattern, message), message

@@ -4,6 +4,7 @@ import datetime
 import functools
 import threading
 import time
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 import samebits as sb
 import samebits.torch
+from samebits.torch import owners
+from samebits.torch.sharding import whole
 
 # Uneven shards, odd offsets, empty shards, and a tensor that stays plain.
 SHAPES = {"a": (5, 3), "b": (1,), "c": (7, 64), "d": (192,), "e": (2, 2), "plain": ()}
@@ -29,8 +32,8 @@ OPTIONS = {
 }
 SCENES = {
     1: ["rows"],
-    2: ["rows", "hybrid", "save", "ddp", "fsdp", "refusals", "scope"],
-    3: ["rows", "moved", "resume", "scope"],
+    2: ["rows", "hybrid", "save", "ddp", "fsdp", "refusals", "scope", "save whole", "average"],
+    3: ["rows", "moved", "resume", "scope", "whole", "resume whole"],
 }
 """For each number of processes. A process joins, in turn, each group that has its rank."""
 
@@ -60,9 +63,19 @@ def digest(opt):
     return sb.digest(samebits.torch.to_functional(opt))
 
 
-def given_gradients(steps=range(1, 13), mesh=None, placements=(), resume=None, save=None):
+RULES = {
+    "AdamW": samebits.torch.AdamW,
+    "Adafactor": samebits.torch.Adafactor,
+    "LAMB": samebits.torch.LAMB,
+    "Muon": functools.partial(samebits.torch.Muon, algorithm="auto", ns_steps=2),
+}
+
+
+def given_gradients(
+    steps=range(1, 13), mesh=None, placements=(), resume=None, save=None, rule="AdamW"
+):
     model = torch.nn.ParameterDict(placed(tensors(0), mesh, placements))
-    opt = samebits.torch.AdamW(model.named_parameters(), **OPTIONS)
+    opt = RULES[rule](model.named_parameters(), **OPTIONS)
     if resume:
         weights, state = get_state_dict(model, opt)
         dcp.load({"weights": weights, "state": state}, checkpoint_id=resume)
@@ -110,6 +123,25 @@ def fit(model, seed=0, wrap=lambda step: step, **options):
     return digest(opt)
 
 
+def averaged(model, folder=None):
+    """Muon and an average, which is evaluated in the middle of the run, and there passes a file."""
+    opt = RULES["Muon"](model.named_parameters(), 0.01)
+    make = functools.partial(samebits.torch.EMA, model, 0.5, optimizer=opt, weights="stochastic")
+    ema, outputs = make(), []
+    torch.manual_seed(0)
+    for step, x in enumerate(torch.randn(4, 4, 3).bfloat16()):
+        model(x).square().mean().backward()
+        opt.step()
+        opt.zero_grad()
+        ema.update()
+        with torch.no_grad(), ema.swapped():
+            outputs.append(model(x))
+        if folder and step == 1:
+            dcp.save({"ema": ema}, checkpoint_id=folder)
+            dcp.load({"ema": (ema := make())}, checkpoint_id=folder)
+    return [digest(opt), sb.digest([outputs, [*map(whole, ema.master_params().values())]])]
+
+
 def error_of(function, *args, **kwargs):
     try:
         function(*args, **kwargs)
@@ -119,10 +151,10 @@ def error_of(function, *args, **kwargs):
 
 
 def refusals(mesh):
-    def step(weight, grad=None, **options):
+    def step(weight, grad=None, rule=samebits.torch.Adam, **options):
         weight = torch.nn.Parameter(weight)
         weight.grad = weight.detach().clone() if grad is None else grad
-        samebits.torch.Adam([("w", weight)], **options).step()
+        rule([("w", weight)], **options).step()
 
     rows = distribute_tensor(torch.ones(6, 4), mesh, [Shard(0)])
     ddp = torch.nn.parallel.DistributedDataParallel(network())
@@ -131,6 +163,7 @@ def refusals(mesh):
         error_of(step, rows, DTensor.from_local(torch.ones(6, 4), mesh, [Partial()])),
         error_of(step, rows, moments="int8"),
         error_of(fit, ddp, release_gradients=True),
+        error_of(step, rows[:, 0], rule=samebits.torch.Muon),
     ]
 
 
@@ -195,7 +228,17 @@ def play(scene, folder):
     def fsdp(**options):
         return fit(fully_shard(network(), mesh=mesh), **options)
 
+    def in_rounds(rule):
+        with mock.patch.object(owners, "_LEAST_ROUND", 1):
+            return rows(rule=rule)
+
     known = {
+        "whole": lambda: [digest(in_rounds("LAMB")), digest(rows(rule="Muon"))],
+        "save whole": lambda: digest(rows(range(1, 6), save=folder / "whole", rule="Adafactor")),
+        "resume whole": lambda: moved(
+            rows(range(6, 13), resume=folder / "whole", rule="Adafactor")
+        ),
+        "average": lambda: averaged(fully_shard(network(), mesh=mesh), folder / "average"),
         "rows": lambda: digest(rows()),
         "hybrid": lambda: [hybrid((world, 1)), hybrid((1, world))],
         "moved": lambda: moved(rows()),

@@ -11,6 +11,7 @@ import samebits as sb
 import samebits.torch
 
 from support import (
+    EVERY_MOMENT,
     NATIVE,
     RULES,
     SEVEN_BYTES,
@@ -39,7 +40,9 @@ TRITON, EAGER = OnCuda("torch", True), OnCuda("torch", False)
 def test_many_programs_at_once(rng, rule, storage):
     sizes = [9_000_001, *rng.integers(0, 9000, 40)]
     params, *gradients = ([wild(rng, (n,), "bfloat16") for n in sizes] for _ in range(3))
-    make = functools.partial(RULES[rule], max_grad_norm=1.0, **storage)
+    make = functools.partial(
+        RULES[rule], **EVERY_MOMENT.get(rule, {}), max_grad_norm=1.0, **storage
+    )
     assert_backends_agree(make, params, gradients, [NATIVE, TRITON, EAGER])
 
 

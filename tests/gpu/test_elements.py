@@ -34,6 +34,7 @@ from support import (
     final,
     label,
     problem,
+    problem_for,
     wild,
 )
 
@@ -55,7 +56,7 @@ def check(gpu, function, *arrays):
 
 def check_training(gpu, rng, rule, leaves, steps=2, **options):
     make = functools.partial(RULES[rule], **EVERY_MOMENT.get(rule, {}) | options)
-    assert_backends_agree(make, *problem(rng, leaves, steps), [REFERENCE, gpu])
+    assert_backends_agree(make, *problem_for(rng, rule, leaves, steps), [REFERENCE, gpu])
 
 
 def nudged(rng, x):

@@ -1,5 +1,6 @@
 """Every rule: the same bits under every storage and in every form, and the maths of its peer."""
 
+import copy
 import functools
 
 import jax
@@ -26,6 +27,8 @@ from support import (
     final,
     label,
     problem,
+    problem_for,
+    some,
 )
 
 TORCH_NAMES = {name.lower(): name for name in samebits.torch.__all__}
@@ -45,12 +48,13 @@ def test_same_bits(rng, rule, storage, full):
     backends = [REFERENCE, NATIVE, Backend("torch", True), Backend("jax", True)]
     backends += [Backend("torch", False), Backend("xla", True)] * full
     make = functools.partial(RULES[rule], **EVERY_MOMENT.get(rule, {}), **storage)
-    assert_backends_agree(make, *problem(rng, leaves, 100 if full else 6), backends)
+    assert_backends_agree(make, *problem_for(rng, rule, leaves, 100 if full else 6), backends)
 
 
 @pytest.mark.parametrize("rule", RULES)
 def test_the_three_forms_agree(rng, rule):
-    params, gradients = problem(rng, {"a": ((40,), "bfloat16"), "b": ((3,), "float32")}, 4)
+    leaves = {"a": ((5, 8), "bfloat16"), "b": ((3,), "float32")}
+    params, gradients = problem_for(rng, rule, leaves, 4)
     options = {"lr": 0.01, **EVERY_MOMENT.get(rule, {}), **SEVEN_BYTES}
     opt = RULES[rule](**options)
     expected = final(opt, params, gradients)
@@ -81,12 +85,32 @@ AGAINST_TORCH = [
     ("adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.3, "weight_decay": 0.1}),
     ("adam", {"amsgrad": True, "weight_decay": 0.1}),
     ("adamw", {}),
+    ("adafactor", {}),
+    ("adafactor", {"lr": 0.3, "beta2_decay": -0.5, "d": 1.2, "weight_decay": 0.1}),
+    ("adafactor", {"eps": (0.9, 2.0), "maximize": True}),
+    ("muon", {}),
+    ("muon", {"nesterov": False, "momentum": 0.4, "adjust_lr_fn": "match_rms_adamw"}),
+    ("muon", {"ns_steps": 2, "ns_coefficients": (1.5, -0.5, 0.1), "eps": 9.0, "weight_decay": 0}),
 ]
+SHAPES = {"adafactor": [(5, 9), (2, 7, 3), (8,), (), (1, 4)], "muon": [(5, 9), (9, 4), (1, 4)]}
 
 
-@pytest.mark.parametrize(("rule", "options"), AGAINST_TORCH, ids=str)
-def test_against_torch_in_float64_and_on_from_its_state(rng, rule, options):
-    start, gradients = torch.tensor(rng.normal(size=50)), torch.tensor(rng.normal(size=(30, 50)))
+@pytest.fixture
+def unrounded(monkeypatch):
+    """Muon's iteration stays in float64, in torch and here. A copy of the rule fools no cache."""
+    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+    monkeypatch.setattr(sb.ops, "round_to", lambda x, dtype: x)
+    monkeypatch.setattr(samebits.torch.Muon, "rule", copy.copy(samebits.torch.Muon.rule))
+
+
+@pytest.mark.usefixtures("unrounded")
+@pytest.mark.parametrize(
+    ("rule", "options", "shape"),
+    [(*case, shape) for case in AGAINST_TORCH for shape in SHAPES.get(case[0], [(50,)])],
+    ids=str,
+)
+def test_against_torch_in_float64_and_on_from_its_state(rng, rule, options, shape):
+    start, gradients = (torch.tensor(rng.normal(size=x)) for x in (shape, (30, *shape)))
 
     def run(*modules):
         weight, state = start.clone().requires_grad_(), None
@@ -104,6 +128,18 @@ def test_against_torch_in_float64_and_on_from_its_state(rng, rule, options):
     torch.testing.assert_close(
         run(torch.optim, samebits.torch, torch.optim), expected, rtol=1e-9, atol=1e-13
     )
+
+
+@pytest.mark.parametrize("shape", [(24, 40), (40, 24)])
+def test_muon_rounds_where_torch_does(rng, shape):
+    """Sums in another order move a few roundings. Without any, hardly an element would agree."""
+    grad, changes = torch.tensor(rng.normal(size=shape)).float(), []
+    for module in (torch.optim, samebits.torch):
+        weight = torch.zeros(shape, requires_grad=True)
+        weight.grad = grad
+        module.Muon([weight], 1.0, ns_steps=2).step()
+        changes.append(weight.detach())
+    assert torch.isclose(*changes, rtol=1e-6, atol=0).float().mean() > 0.9
 
 
 AGAINST_OPTAX = [
@@ -135,11 +171,65 @@ def test_against_optax_in_float64(rng, rule, options):
     np.testing.assert_allclose(results[1], results[0], rtol=1e-6, atol=1e-9)
 
 
-@pytest.mark.parametrize("rule", ["sgd", "rmsprop", "adagrad", "lion"])
+AXES = optax.contrib.MuonDimensionNumbers
+AGAINST_OPTAX_ON_TREES = [
+    ("lamb", {"weight_decay": 0.1, "eps_root": 1e-3, "mask": lambda tree: ONLY_WIDE}),
+    ("adafactor", {"min_dim_size_to_factor": 4, "momentum": 0.5, "weight_decay_rate": 0.01}),
+    ("muon", {"weight_decay": 0.1, "adam_weight_decay": 0.2, "adam_learning_rate": 0.01}),
+    ("lamb", {}),
+    ("adafactor", {}),
+    ("adafactor", {"clipping_threshold": None, "multiply_by_parameter_scale": False}),
+    ("adafactor", {"min_dim_size_to_factor": 2, "decay_offset": -3, "decay_rate": 0.6}),
+    ("muon", {"nesterov": False, "adaptive": True, "consistent_rms": 0.2}),
+    ("muon", {"preconditioning": "schatten", "ns_coeffs": "dion"}),
+    ("muon", {"preconditioning": "aol", "weight_decay": 0.1, "weight_decay_mask": lambda _: False}),
+    (
+        "muon",
+        {
+            "muon_weight_dimension_numbers": {
+                "wide": AXES(1, 0),
+                "cube": AXES((0, 2), 1),
+                "zero": None,
+            }
+        },
+    ),
+]
+ONLY_WIDE = {"wide": True, "cube": False, "zero": False}
+
+
+@pytest.mark.parametrize(
+    "case", some(AGAINST_OPTAX_ON_TREES, AGAINST_OPTAX_ON_TREES[:3]), ids=lambda x: x[0]
+)
+def test_whole_rules_against_optax_in_float64(rng, case):
+    (rule, options), results = case, []
+    shapes = {"wide": (4, 7), "cube": (5, 2, 6), "zero": (3,)}
+    start, *gradients = ({k: rng.normal(size=x) for k, x in shapes.items()} for _ in range(9))
+    start["zero"] *= 0
+    with jax.enable_x64():
+        for module in (optax.contrib if rule == "muon" else optax, samebits.optax):
+            tx = getattr(module, rule)(lambda step: 0.5 ** (4.0 + step // 4), **options)
+            weights, update = jax.tree.map(jax.numpy.asarray, start), jax.jit(tx.update)
+            state = tx.init(weights)
+            for grads in gradients:
+                deltas, state = update(grads, state, weights)
+                weights = optax.apply_updates(weights, deltas)
+            results.append({k: np.asarray(x) - start[k] for k, x in weights.items()})
+    for name in shapes:
+        np.testing.assert_allclose(results[1][name], results[0][name], rtol=1e-5, atol=1e-7)
+
+
+STATIC = {"muon": ["ns_steps"], "adafactor": ["min_dim_size_to_factor"]}
+
+
+@pytest.mark.parametrize("rule", [x for x in RULES if x not in ("adam", "adamw")])
 def test_inject_hyperparams(rule):
-    make, weight = getattr(samebits.optax, rule), jax.numpy.ones(3)
+    make, weight = getattr(samebits.optax, rule), jax.numpy.ones((2, 3))
     options = {"momentum": 0.0} if rule in ("sgd", "rmsprop") else {}
-    plain, injected = make(0.1, **options), optax.inject_hyperparams(make)(0.1, **options)
+    inject = functools.partial(optax.inject_hyperparams, make)
+    if rule in STATIC:
+        with pytest.raises(TypeError, match=f"{STATIC[rule][0]} shapes .* name it in static_args"):
+            jax.jit(inject()(0.1).init)(weight)
+    plain, injected = make(0.1, **options), inject(STATIC.get(rule, ()))(0.1, **options)
     deltas = [jax.jit(tx.update)(weight, tx.init(weight), weight)[0] for tx in (plain, injected)]
     assert_same_bits(*deltas)
 
@@ -172,7 +262,7 @@ MISTAKES = {
     "if grad > 0": lambda grad: grad if grad > 0 else 0,
     "max(grad, 0)": lambda grad: max(grad, 0),
     "np.tanh(grad)": lambda grad: np.tanh(grad),
-    "grad.mean()": lambda grad: grad.mean(),
+    "grad.std()": lambda grad: grad.std(),
     "grad % 2": lambda grad: grad % 2,
     "grad[0]": lambda grad: grad[0],
     "torch.sqrt(grad)": lambda grad: torch.sqrt(grad),

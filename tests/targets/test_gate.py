@@ -30,7 +30,7 @@ from samebits.cli.cases import formulas
 from samebits.targets.survey import surveyor
 from samebits.targets.triton.interpreter import interpreted
 
-from support import RULES, Backend, assert_same_bits, some
+from support import EVERY_MOMENT, RULES, Backend, assert_same_bits, some
 
 SCHEDULE = sb.schedules.cosine(1e-3, 1000, 1e-5, warmup_steps=100)
 
@@ -139,7 +139,9 @@ REFUSED = {
 
 def stepped(name, donate):
     def step(weight, grad, scale, compiled):
-        opt = RULES[name](lr=0.1, max_grad_norm=9.0, compiled=compiled)
+        opt = RULES[name](
+            **EVERY_MOMENT.get(name, {}), lr=0.1, max_grad_norm=9.0, compiled=compiled
+        )
         state = opt.init(weight)
         weights = [opt.step([weight], [grad], opt.init([weight]), donate=donate, lr_scale=scale)]
         return weights[0][0], weights[0][1].buffers, state.counts

@@ -207,6 +207,27 @@ def _products() -> dict[str, Case]:
     return short | {name: case._replace(is_long=True) for name, case in long.items()}
 
 
+def _whole_rules() -> dict[str, Case]:
+    found = {
+        "muon, stochastic": _steps(sb.muon, "bfloat16", (45, 4), lr=0.02, weights="stochastic"),
+        "adafactor": _steps(sb.adafactor, "bfloat16", weight_decay=0.1),
+        "lamb": _steps(sb.lamb, "float32", weight_decay=0.1),
+    }
+    return {name: case._replace(is_long=True) for name, case in found.items()}
+
+
+def _average() -> Case:
+    def update(x: dict[str, Tree], compiled: bool) -> dict[str, Tree]:
+        ema = sb.ema(0.9, weights="master24", compiled=compiled)
+        return {"state": ema.update(x["state"], x["params"], x["optimizer"])}
+
+    master = _numbers("masters", "float32")
+    params = master.astype(dtypes.NUMPY["bfloat16"])
+    state = sb.ema(weights="master24").init(_numbers("weights", "bfloat16"))
+    inputs = {"state": state, "params": params, "optimizer": sb.sgd().init(params, master=master)}
+    return Case(update, inputs, rounds=4)
+
+
 def _transformer() -> Case:
     """The model and the step of `samebits train`, through each library's own autodiff."""
     run, sizes = training.Run("master", steps=3, seed=0), model.Sizes(8, 8, 8, 8)
@@ -254,4 +275,6 @@ def cases() -> dict[str, Case]:
         **{name: _formula(name, formula) for name, formula in formulas().items()},
         **_products(),
         "transformer": _transformer(),
+        **_whole_rules(),
+        "ema": _average(),
     }
