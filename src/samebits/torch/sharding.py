@@ -28,7 +28,12 @@ def has_peers() -> bool:
 
 def whole(x: Any) -> Any:
     """A plain tensor with all of `x`. Every process must call this."""
-    return x.full_tensor() if is_distributed(x) else x
+    if not is_distributed(x):
+        return x
+    if x.dtype == torch.int16:  # Neither gloo nor NCCL carries it.
+        halves = RowSplit.of(x, "A remainder").spread(local_part(x).view(torch.bfloat16), x.shape)
+        return whole(halves).view(torch.int16)
+    return x.full_tensor()
 
 
 def local_part(x: Any) -> Any:
