@@ -14,7 +14,7 @@ import sys
 import harness
 
 IN_GRAPHS = ["adamw", "step", "softmax", "functions", "products", "layers"]
-ON_ANY_DEVICE = [*IN_GRAPHS, "rules", "numerics", "models"]
+ON_ANY_DEVICE = [*IN_GRAPHS, "rules", "whole", "numerics", "models"]
 SUITES = [*ON_ANY_DEVICE, "jax", "flax", "schedules"]
 
 

@@ -32,9 +32,9 @@ def step_of(opt):
     return step
 
 
-def runner(opt, dtype, inside):
+def runner(opt, dtype, inside, shapes=LARGE):
     """With `inside`, the gradients are computed in the jitted function, as in training."""
-    params, grads = arrays(LARGE, dtype, 0.02), arrays(LARGE, dtype, 0.01)
+    params, grads = arrays(shapes, dtype, 0.02), arrays(shapes, dtype, 0.01)
 
     def train(params, grads, state):
         if inside:

@@ -103,11 +103,12 @@ def test_a_sum_has_the_bits_of_the_function(shape, data):
     assert_same_bits(weight, np.broadcast_to(sb.sum(grad, axes, keepdims=True), shape))
 
 
-def test_a_product_has_the_bits_of_the_function(rng):
-    grad = rng.normal(size=(70, 70)).astype(np.float32)
-    for factors in (lambda g: (g, g)), (lambda g: (g, g.T)), (lambda g: (g.T, g)):
+@pytest.mark.parametrize("shape", [(193, 193), (2, 250, 250)])
+def test_a_product_has_the_bits_of_the_function_though_half_is_a_mirror_image(rng, shape):
+    grad = rng.normal(size=shape).astype(np.float32)
+    for factors in (lambda g: (g, g)), (lambda g: (g, g.mT)), (lambda g: (g.mT, g)):
         rule = rule_of(lambda w, g, factors=factors: operator.matmul(*factors(g)))
-        expected = sb.matmul(*factors(grad), compiled=False)
+        expected = sb.matmul(*(x.copy() for x in factors(grad)))
         assert_same_bits(final(rule(), 0 * grad, [grad])[0], expected)
 
 

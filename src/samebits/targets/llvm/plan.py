@@ -13,7 +13,7 @@ from samebits.arrays.memory import pack_addresses
 from samebits.graph.kernel import Kernel
 from samebits.graph.lowering import lower
 from samebits.targets.kinds import Gather, Product, Scatter
-from samebits.targets.llvm import indexed, ir, items
+from samebits.targets.llvm import indexed, ir, items, symmetry
 from samebits.targets.llvm.across import Across
 from samebits.targets.llvm.along import Along, Segments
 from samebits.targets.llvm.batching import batching
@@ -81,7 +81,8 @@ class Plan:
                 case Launch():
                     _add_kernel(tables, launch)
                 case Product():
-                    add_product(tables, launch)
+                    for part in symmetry.in_parts(launch):
+                        add_product(tables, part)
                 case Gather() | Scatter():
                     indexed.add_stages(tables, launch)
                 case Each():
