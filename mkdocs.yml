@@ -24,6 +24,8 @@ nav:
   - Parts:
       - Optimizers: optimizers.md
       - Scaling, clipping, accumulation: step.md
+      - Muon, Adafactor, LAMB: muon.md
+      - An average of the weights: ema.md
       - Your own rule: rules.md
       - Schedules and plateau: schedules.md
       - Functions and gradients: functions.md
