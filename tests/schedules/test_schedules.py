@@ -197,6 +197,24 @@ def test_from_config_reads_what_loaders_deliver():
     assert from_config({"type": "constant", "lr": 1}, num_steps=5) == constant(1.0)
 
 
+def test_words_in_any_letter_case():
+    block = {"start_lr": 1, "stop_lr": 0, "scale_by_worker": "None"}
+    assert from_config(block | {"type": "Cosine"}, 10) == cosine(1, 10, 0)
+    block |= {"type": "WSD ", "decay_type": "Linear"}
+    assert from_config(block, 10) == wsd(1, 10, 0, decay_type="linear")
+
+
+def test_an_exponential_block_without_stop_lr():
+    block = {"start_lr": 0.005, "decay_steps": 5000}
+    with pytest.warns(UserWarning, match="5e-8 is used.*Add stop_lr"):
+        assert from_config(block, 10**6) == from_config(block | {"stop_lr": 5e-8}, 10**6)
+    assert from_config(block | {"stop_lr_ratio": 0.5}, 10**6).stop_lr == 0.0025
+
+    old = from_config(block | {"decay_rate": 0.9}, 10**6)  # It ends far below 5e-8.
+    for step in (0, 4999, 5000, 777_777, 10**6):
+        assert old(step) == pytest.approx(0.005 * 0.9 ** (step // 5000), rel=1e-12, abs=0)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -206,6 +224,7 @@ def test_from_config_reads_what_loaders_deliver():
         ({"num_steps": 10.5}, "whole number of steps"),
         ({"stop_steps": 11}, "given twice: num_steps is 10 and stop_steps is 11"),
         ({"num_steps": None}, "needs the key 'num_steps'"),
+        ({"stop_lr": None}, "exactly one of stop_lr and stop_lr_ratio"),
         ({"decay_steps": 5}, "type 'cosine' has no key 'decay_steps'"),
         ({"scale_by_worker": "linear"}, "scale_by_worker is not applied"),
     ],

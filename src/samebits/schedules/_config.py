@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,6 +21,7 @@ _MAKERS: dict[str, Callable[..., Schedule]] = {
     "join": _makers.join,
 }
 _COUNTS = ("num_steps", "stop_steps", "warmup_steps", "decay_steps", "boundaries")
+_CHOICES = ("type", "decay_type", "scale_by_worker", "smooth")
 _TRUTHS = {"true": True, "false": False}
 
 
@@ -28,7 +30,11 @@ def from_config(config: Mapping[str, Any], num_steps: int | None = None) -> Sche
 
     `type` names the schedule, "exp" by default, and the other keys are its arguments. A number may
     be a string ("1e-3") and a count a whole float (1e6). `stop_steps` stands for `num_steps`. Keys
-    that begin with an underscore are comments, and a null value is as good as none.
+    that begin with an underscore are comments, and a null value is as good as none. A word such as
+    the type may be in any letter case.
+
+    An exponential schedule may lack `stop_lr`, as old inputs do. With a `decay_rate` it then has no
+    floor. Without one it ends at 5e-8, with a warning.
 
     Args:
         config: The mapping.
@@ -37,6 +43,7 @@ def from_config(config: Mapping[str, Any], num_steps: int | None = None) -> Sche
     if not isinstance(config, Mapping):
         raise TypeError(f"config must be a mapping, got {config!r}.")
     given = {k: x for k, x in config.items() if x is not None and not str(k).startswith("_")}
+    given |= {k: x.strip().lower() for k in _CHOICES if isinstance(x := given.get(k), str)}
     kind = given.pop("type", "exp")
     if not isinstance(kind, str) or kind not in _MAKERS:
         raise ValueError(
@@ -70,7 +77,20 @@ def from_config(config: Mapping[str, Any], num_steps: int | None = None) -> Sche
         if parameter.default is parameter.empty and name not in values:
             beside = ", or pass num_steps= beside the mapping" * (name == "num_steps")
             raise ValueError(f"A schedule of type {kind!r} needs the key {name!r}. Add it{beside}.")
+    if _MAKERS[kind] is _makers.exponential and not values.keys() & {"stop_lr", "stop_lr_ratio"}:
+        values["stop_lr"] = _implied_stop(values)
     return _MAKERS[kind](**values)
+
+
+def _implied_stop(values: Mapping[str, Any]) -> float:
+    if "decay_rate" in values:  # DeePMD-kit takes the end of this very curve, so it is no floor.
+        return 0.0
+    warnings.warn(
+        "The schedule has no stop_lr, so 5e-8 is used, as in DeePMD-kit 1. From version 2 on, "
+        "`dp train` fills in 1e-8 or demands the key. Add stop_lr to choose.",
+        stacklevel=3,
+    )
+    return 5e-8
 
 
 def _read(key: str, value: Any) -> Any:
@@ -78,7 +98,7 @@ def _read(key: str, value: Any) -> Any:
     if key in ("schedules", "boundaries") and isinstance(value, list | tuple):
         return [from_config(x) if key == "schedules" else _read(key, x) for x in value]
     if isinstance(value, str) and key == "smooth":
-        return _TRUTHS.get(value.strip().lower(), value)
+        return _TRUTHS.get(value, value)
     if isinstance(value, str) and key not in ("decay_type", "schedules"):
         try:
             value = float(value)
