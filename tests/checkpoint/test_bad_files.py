@@ -234,6 +234,25 @@ def test_a_state_that_does_not_fit(other, message, path):
     assert sb.digest(like) == sb.digest(run(**other))
 
 
+def test_a_part_is_loaded_only_if_the_rest_is_named(path):
+    sb.save(path, run() | {"epoch": 3})
+    path.write_bytes(path.read_bytes()[:-1] + b"\xff")  # A part of the state, which is not read.
+    like = {"params": {name: np.zeros((2, 3), BF16) for name in "ab"}}
+    with pytest.raises(ValueError, match=r"`like` lacks 'epoch'\. .*name the rest in `ignore`"):
+        sb.load(path, like, ignore="state.*")
+    for ignore in ["state.*", "epoch"], "*":
+        assert sb.digest(sb.load(path, like, ignore=ignore)) == sb.digest(
+            {"params": run()["params"]}
+        )
+    assert list(sb.load(path, ignore="state.*")) == ["epoch", "params.a", "params.b"]
+    with pytest.raises(ValueError, match="the file lacks 'other'"):
+        sb.load(path, like | {"other": 0}, ignore="*")
+    with pytest.raises(ValueError, match=r"matches no tensor.*Did you mean 'state\.\*'"):
+        sb.load(path, like, ignore="state")
+    with pytest.raises(TypeError, match="ignore must be a pattern"):
+        sb.load(path, like, ignore=True)
+
+
 def test_like_is_not_written_to(path):
     sb.save(path, [np.ones(3, np.float32)] * 2)
     like = [np.zeros(3, np.float32), torch.zeros(3)]

@@ -149,6 +149,44 @@ def test_counts_add_up_over_pieces(pair):
     assert counts(pair(a, b)) == {"0": (4, 1, 5)}
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn], ids=str)
+def test_an_export_equals_its_source_across_dtypes(dtype, rng, pair):
+    wide = torch.tensor(rng.normal(size=comparison.PIECE // 2 + 1)).float()
+    narrow = wide.to(dtype)
+    paths = pair({"w": wide, "none": wide[:0]}, {"w": narrow, "none": narrow[:0]})
+    assert (diff(*paths).exit_code, diff(*paths, "--across-dtypes").exit_code) == (1, 0)
+    narrow.view(torch.uint8)[-dtype.itemsize] ^= 2
+    for sides in (wide, narrow), (narrow, wide):
+        assert counts([*pair(*sides), "--across-dtypes"]) == {"0": (1, 0, 2)}
+
+
+def test_which_dtypes_are_compared(pair):
+    ties = np.array([1 + 2**-8, 1 + 2**-8 + 2**-40, -1 - 3 * 2**-8 + 2**-40, 1e300, np.nan, 1e-300])
+    cases = {
+        "rounded once": (ties, np.array([1, 1 + 2**-7, -1 - 2**-7, np.inf, np.nan, 0], BF16)),
+        "complex": (0.1j, np.complex64(0.1j)),
+        "bytes": (np.uint8(255), np.int8(-1)),
+        "count": (2**32 + 3, np.int32(3)),
+        "halves": (np.float16([1 + 2**-10, 1]), np.array([1, 1 + 2**-7], BF16)),
+        "kinds": (1, 1.0),
+        "signs": (np.uint64(1), 1),
+    }
+    paths = pair(*({name: case[i] for name, case in cases.items()} for i in range(2)))
+    assert diff(*paths, "--across-dtypes").stdout.splitlines() == [
+        "bytes: uint8[] in A, int8[] in B, differs in 1 of 1 int16 element, by up to 256 ulps",
+        "count: int64[] in A, int32[] in B, differs in 1 of 1 int64 element, by up to "
+        "4,294,967,296 ulps",
+        "halves: float16[2] in A, bfloat16[2] in B, differs in 1 of 2 bfloat16 elements, by up to "
+        "1 ulp",
+        "kinds: int64[] in A, float64[] in B",
+        "signs: uint64[] in A, int64[] in B",
+        "Different: 5 of 7 tensors",
+    ]
+    found = json.loads(diff(*paths, "--across-dtypes", "--json").stdout)["differences"]
+    kinds = [(d["kind"], d.get("compared_as")) for d in found[2:4]]
+    assert kinds == [("values", "bfloat16"), ("dtype", None)]
+
+
 def test_names_are_plain_text(pair):
     names = ["", "\x1b[2Jx", "[bold]w[/]", "a\nThe same", "größe", "x" * 300, "\u202eabc"]
     paths = pair(dict.fromkeys(names, 1), {})

@@ -250,10 +250,19 @@ def format_1_tree():
     }
 
 
+def assert_is_format_1(path):
+    """The released file, byte for byte, but for one more key and the padding."""
+    (old, data), (new, written) = (
+        (x[8 : (start := 8 + int.from_bytes(x[:8], "little"))].rstrip(), x[start:])
+        for x in (FORMAT_1.read_bytes(), path.read_bytes())
+    )
+    assert (new, written) == (old.replace(b'__":{', b'__":{"format":"pt",'), data)
+
+
 def test_format_1_is_still_read_and_written(path):
     assert sb.digest(sb.load(FORMAT_1, like=format_1_tree())) == sb.digest(format_1_tree())
     sb.save(path, format_1_tree())
-    assert path.read_bytes() == FORMAT_1.read_bytes()
+    assert_is_format_1(path)
 
 
 def test_format_1_is_as_documented():
@@ -276,4 +285,4 @@ def test_numpy_alone_is_enough(path):
         "assert not {'torch', 'jax'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", code, FORMAT_1, path], check=True)
-    assert path.read_bytes() == FORMAT_1.read_bytes()
+    assert_is_format_1(path)

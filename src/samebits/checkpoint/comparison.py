@@ -1,9 +1,10 @@
-"""Compares two safetensors files tensor by tensor, in a fixed amount of memory."""
+"""Compares two checkpoints tensor by tensor, in a fixed amount of memory."""
 
 from __future__ import annotations
 
 import dataclasses
 
+import ml_dtypes
 import numpy as np
 
 from samebits.arrays import dtypes
@@ -18,12 +19,13 @@ PIECE = 3 << 16
 
 @dataclasses.dataclass
 class Difference:
-    """How the two tensors of one name differ. The counts are set only if their forms agree.
+    """How the two tensors of one name differ. The counts are set only if `dtype` is.
 
     Attributes:
         name: The name.
         a: Its form in the first file, or None if it is not there.
         b: The same for the second.
+        dtype: That in which their elements were compared, if they were.
         differing: The elements whose bits differ, except where both are NaN.
         nan_mismatches: Those of them that are NaN on one side only.
         max_ulps: The most steps from one value of the dtype to the next that part two numbers.
@@ -32,33 +34,64 @@ class Difference:
     name: str
     a: Form | None
     b: Form | None
+    dtype: str | None = None
     differing: int = 0
     nan_mismatches: int = 0
     max_ulps: int = 0
 
 
-def compare(a: PathLike, b: PathLike) -> tuple[list[Difference], int]:
+def compare(a: PathLike, b: PathLike, across_dtypes: bool = False) -> tuple[list[Difference], int]:
     """The tensors that differ, by name, and the number of names in either file."""
     with reading(a) as first, reading(b) as second:
         names = first.forms | second.forms  # In the order of the first file's data.
-        found = [_compare(name, first, second) for name in names]
-    differences = [d for d in found if d.a != d.b or d.differing]
+        found = [_compare(name, first, second, across_dtypes) for name in names]
+    differences = [d for d in found if not d.dtype or d.differing]
     return sorted(differences, key=lambda d: d.name), len(names)
 
 
-def _compare(name: str, first: Reader, second: Reader) -> Difference:
-    result = Difference(name, first.forms.get(name), second.forms.get(name))
-    if result.a and result.a == result.b:
-        for x, y in zip(first.pieces(name, PIECE), second.pieces(name, PIECE), strict=True):
-            if not np.array_equal(x, y):
-                _count(result, x, y, result.a.dtype)
+def _compare(name: str, first: Reader, second: Reader, across_dtypes: bool) -> Difference:
+    a, b = first.forms.get(name), second.forms.get(name)
+    if not (a and b and a.shape == b.shape and (across_dtypes or a == b)):
+        return Difference(name, a, b)
+    result = Difference(name, a, b, dtype := _common(a.dtype, b.dtype))
+    if dtype:
+        widths = elements.width(a.dtype), elements.width(b.dtype)
+        left, right = (PIECE * width // max(widths) for width in widths)
+        for x, y in zip(first.pieces(name, left), second.pieces(name, right), strict=True):
+            if x.size and not (a == b and np.array_equal(x, y)):
+                _count(result, _parts(x, a.dtype, dtype), _parts(y, b.dtype, dtype), dtype)
     return result
+
+
+def _common(a: str, b: str) -> str | None:
+    """Of two floating dtypes the one with fewer digits, and for integers one that holds both."""
+    if a == b:
+        return a
+    if {a, b} <= set(dtypes.INTEGERS):
+        both = np.promote_types(a, b).name
+        return both if both in dtypes.INTEGERS else None
+    if {a, b} <= set(dtypes.COMPONENTS):
+        return "complex64"
+    if {a, b} <= {*dtypes.FLOATS, *elements.EIGHT_BITS} - {"float8_e8m0fnu"}:
+        return min(sorted([a, b]), key=lambda x: ml_dtypes.finfo(dtypes.NUMPY[x]).nmant)
+    return None
+
+
+def _parts(data: Host, stored: str, dtype: str) -> Host:
+    """The real numbers in a piece, each rounded once to the nearest of `dtype`."""
+    x, real = elements.from_bytes(data, dtypes.real(stored)), dtypes.real(dtype)
+    if stored == dtype or not elements.is_float(real):
+        return x.astype(dtypes.NUMPY[real], copy=False)
+    with np.errstate(all="ignore"):
+        single = x.astype(np.float32)
+        if stored == "float64" and real != "float32":  # Rounding to odd first keeps ties apart.
+            single = (single.view(np.uint32) - (abs(single) > abs(x)) | (single != x)).view("f4")
+        return single.astype(dtypes.NUMPY[real])
 
 
 def _count(result: Difference, x: Host, y: Host, dtype: str) -> None:
     """Add two pieces to the counts. A complex number differs if either of its parts does."""
     real = dtypes.real(dtype)
-    x, y = elements.from_bytes(x, real), elements.from_bytes(y, real)
     words = f"u{x.itemsize}"
     differs = x.view(words) != y.view(words)
     ranks = _rank(x, real), _rank(y, real)

@@ -34,7 +34,7 @@ _OTHER_FORMATS = {
     b"\x1f\x8b\x08": "compressed with gzip",
     b"version ": "a Git LFS pointer, which `git lfs pull` replaces by the real file",
     **{bytes([0x80, protocol]): "a pickle" for protocol in range(2, 6)},
-    b"{": "JSON, such as the index of a model in several files",
+    b"{": "JSON, such as the index of a model, whose name must end in .json",
     b"<": "HTML or XML, such as a failed download leaves",
 }
 

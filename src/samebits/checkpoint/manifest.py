@@ -30,6 +30,7 @@ def encode_header(forms: Mapping[str, Form], checksums: Mapping[str, int]) -> by
         if form.dtype == "complex128"
     }
     metadata = {
+        "format": "pt",  # Hugging Face's loaders refuse metadata without it.
         _FORMAT: str(VERSION),
         _CHECKSUMS: container.to_json({name: f"{checksums[name]:08x}" for name in forms}),
         _COMPLEX: container.to_json(list(pairs)),

@@ -10,23 +10,41 @@ from typing import Annotated, Any
 
 import typer
 
-from samebits.checkpoint import records
+from samebits.checkpoint import folders, records
 from samebits.checkpoint.comparison import Difference, compare
 
 
 def diff(
-    a: Annotated[Path, typer.Argument(metavar="A", help="A safetensors file, or a record.")],
+    a: Annotated[
+        Path,
+        typer.Argument(
+            metavar="A", help="A safetensors file, a model's folder or index, or a record."
+        ),
+    ],
     b: Annotated[Path, typer.Argument(metavar="B", help="Another.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    across_dtypes: Annotated[
+        bool,
+        typer.Option(
+            "--across-dtypes",
+            help="Compare tensors of two dtypes too. Floats are rounded to the coarser one.",
+        ),
+    ] = False,
 ) -> None:
-    """Compare two safetensors files tensor by tensor, or two records operation by operation.
+    """Compare two checkpoints tensor by tensor, or two records operation by operation.
 
     All NaNs count as one. Exits with 0 if they are the same, 1 if they differ, and 2 if one cannot
     be read.
     """
     try:
-        are_records = any(path.is_file() and records.is_record(path) for path in (a, b))
-        summary, lines = (_of_records if are_records else _of_tensors)(a, b)
+        if not any(
+            x.is_file() and records.is_record(x) and not folders.is_index(x) for x in (a, b)
+        ):
+            summary, lines = _of_tensors(a, b, across_dtypes)
+        elif across_dtypes:
+            raise ValueError("A record holds hashes, and no values. Leave out --across-dtypes.")
+        else:
+            summary, lines = _of_records(a, b)
     except (OSError, ValueError) as error:
         typer.echo(f"samebits diff: {error}", err=True)
         raise typer.Exit(2) from None
@@ -34,8 +52,8 @@ def diff(
     raise typer.Exit(0 if summary["same"] else 1)
 
 
-def _of_tensors(a: Path, b: Path) -> tuple[dict[str, Any], list[str]]:
-    found, total = compare(a, b)
+def _of_tensors(a: Path, b: Path, across_dtypes: bool) -> tuple[dict[str, Any], list[str]]:
+    found, total = compare(a, b, across_dtypes)
     lines = [f"{_plain(difference.name)}: {_sentence(difference)}" for difference in found]
     count = f"Different: {len(found):,} of" if found else "The same:"
     summary = {"same": not found, "tensors": total, "differences": list(map(_record, found))}
@@ -96,24 +114,24 @@ def _described(side: str, operation: records.Operation, with_hashes: bool) -> li
 def _kind(d: Difference) -> str:
     if d.a is None or d.b is None:
         return "only_in_a" if d.b is None else "only_in_b"
-    return "shape" if d.a.shape != d.b.shape else "dtype" if d.a.dtype != d.b.dtype else "values"
+    return "shape" if d.a.shape != d.b.shape else "values" if d.dtype else "dtype"
 
 
 def _record(d: Difference) -> dict[str, Any]:
     record = {"name": d.name, "kind": _kind(d), "a": d.a and d.a._asdict()}
     record |= {"b": d.b and d.b._asdict()}
-    if d.a and d.a == d.b:
+    if d.a and d.dtype:
         counts = {key: getattr(d, key) for key in ("differing", "nan_mismatches", "max_ulps")}
-        return record | {"elements": d.a.size} | counts
-    return record
+        record |= {"elements": d.a.size} | counts
+    return record | {"compared_as": d.dtype} if d.dtype and d.a != d.b else record
 
 
 def _sentence(d: Difference) -> str:
     if d.a is None or d.b is None:
         return f"only in {'A' if d.b is None else 'B'}, as {d.a or d.b}"
-    if d.a != d.b:
-        return f"{d.a} in A, {d.b} in B"
-    parts = [f"differs in {d.differing:,} of {_many(d.a.size, f'{d.a.dtype} element')}"]
+    parts = [] if d.a == d.b else [f"{d.a} in A, {d.b} in B"]
+    if d.dtype:
+        parts.append(f"differs in {d.differing:,} of {_many(d.a.size, f'{d.dtype} element')}")
     if d.max_ulps:
         parts.append(f"by up to {_many(d.max_ulps, 'ulp')}")
     elif d.differing > d.nan_mismatches:
