@@ -112,6 +112,13 @@ def unless(name: str, number: Any, default: float) -> Any:
     return arguments.scalar(name, None) if number is None else number
 
 
+def either(name: str, value: Any, unset: Any, alias: str, other: Any) -> Any:
+    """An argument that may go by torch's name for it, whose default is None."""
+    if other is not None and value is not unset:
+        raise TypeError(f"{alias} is another name for {name}. Pass only one of them.")
+    return value if other is None else other
+
+
 def integer_axis(axis: Any) -> int:
     """An axis as Python's int."""
     if isinstance(axis, bool) or not hasattr(axis, "__index__"):

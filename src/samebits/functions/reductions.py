@@ -21,8 +21,15 @@ def _sum(x: Value, *, count: Any = None) -> Value:
 
 
 def _reduce(
-    x: Array, axis: Any, keepdims: bool, dtype: Any, compiled: bool, divides: bool
+    x: Array,
+    along: tuple[Any, Any],
+    keeps: tuple[Any, Any],
+    dtype: Any,
+    compiled: bool,
+    divides: bool,
 ) -> Array:
+    axis = checks.either("axis", along[0], None, "dim", along[1])
+    keepdims = checks.either("keepdims", keeps[0], False, "keepdim", keeps[1])
     if isinstance(x, Value):
         raise TypeError("Within a formula, reduce the last axis with samebits.ops.sum or ops.mean.")
     if not hasattr(x, "shape"):
@@ -60,6 +67,8 @@ def sum(
     axis: int | Sequence[int] | None = None,
     *,
     keepdims: bool = False,
+    dim: int | Sequence[int] | None = None,
+    keepdim: bool | None = None,
     dtype: Any = None,
     compiled: bool = True,
 ) -> Array:
@@ -67,13 +76,14 @@ def sum(
 
     It is taken in float32, or in float64 if `x` or `dtype` is, in one fixed tree, and rounded once.
     The axes that end the shape are summed first, as one row, and then all others as one row.
+    `dim` and `keepdim` are torch's names for `axis` and `keepdims`.
 
     Example:
         >>> import numpy as np, samebits as sb
         >>> sb.sum(np.ones((2, 4097), np.float16), 1, dtype="float32")
         array([4097., 4097.], dtype=float32)
     """
-    return _reduce(x, axis, keepdims, dtype, compiled, False)
+    return _reduce(x, (axis, dim), (keepdims, keepdim), dtype, compiled, False)
 
 
 def mean(
@@ -81,8 +91,10 @@ def mean(
     axis: int | Sequence[int] | None = None,
     *,
     keepdims: bool = False,
+    dim: int | Sequence[int] | None = None,
+    keepdim: bool | None = None,
     dtype: Any = None,
     compiled: bool = True,
 ) -> Array:
     """`sum`, divided by the number of its terms before it is rounded. Of no terms it is NaN."""
-    return _reduce(x, axis, keepdims, dtype, compiled, True)
+    return _reduce(x, (axis, dim), (keepdims, keepdim), dtype, compiled, True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from typing import Any
 
 from samebits.arrays.library import Array
@@ -10,15 +11,30 @@ from samebits.autodiff.function import Function
 from samebits.functions.softmax_formulas import backward_from_input, backward_from_output, forward
 
 
+class _Default(enum.Enum):
+    """Tells an axis that is left out from one that is given."""
+
+    LAST = -1
+
+    def __repr__(self) -> str:
+        return "-1"
+
+
+_LAST: Any = _Default.LAST
+
+
 def _call(
     function: Function,
     arrays: list[Any],
     axis: Any,
+    dim: Any,
     temperature: Any,
     dtype: Any,
     compiled: bool,
     **name: str,
 ) -> Array:
+    axis = checks.either("axis", axis, _LAST, "dim", dim)
+    axis = -1 if axis is _LAST else axis
     if isinstance(axis, tuple | list) or axis is None:
         raise TypeError(f"axis must be one integer, got {axis!r}. For several axes, merge them.")
     options = {**name, "temperature": checks.unless("temperature", temperature, 1.0)}
@@ -36,8 +52,9 @@ def _for_rows(length: Any, x: Array) -> Any:
 
 def softmax(
     x: Array,
-    axis: int = -1,
+    axis: int = _LAST,
     *,
+    dim: int | None = None,
     temperature: Any = 1.0,
     dtype: Any = None,
     mask: Any = None,
@@ -56,6 +73,7 @@ def softmax(
     Args:
         x: Floating-point numbers, with any strides.
         axis: The axis of the rows.
+        dim: Torch's name for `axis`.
         temperature: A positive number. It may be traced, but gets no gradient.
         dtype: That of the result. By default, that of `x`.
         mask: Bools that broadcast to `x`. True keeps a position.
@@ -70,14 +88,22 @@ def softmax(
                [0.5 , 0.5 , 0.  , 0.  ]], dtype=float16)
     """
     return _call(
-        forward, [x, mask, _for_rows(length, x)], axis, temperature, dtype, compiled, name="softmax"
+        forward,
+        [x, mask, _for_rows(length, x)],
+        axis,
+        dim,
+        temperature,
+        dtype,
+        compiled,
+        name="softmax",
     )
 
 
 def log_softmax(
     x: Array,
-    axis: int = -1,
+    axis: int = _LAST,
     *,
+    dim: int | None = None,
     temperature: Any = 1.0,
     dtype: Any = None,
     mask: Any = None,
@@ -89,6 +115,7 @@ def log_softmax(
         forward,
         [x, mask, _for_rows(length, x)],
         axis,
+        dim,
         temperature,
         dtype,
         compiled,
@@ -98,8 +125,9 @@ def log_softmax(
 
 def softmin(
     x: Array,
-    axis: int = -1,
+    axis: int = _LAST,
     *,
+    dim: int | None = None,
     temperature: Any = 1.0,
     dtype: Any = None,
     mask: Any = None,
@@ -108,14 +136,22 @@ def softmin(
 ) -> Array:
     """`softmax` of -x."""
     return _call(
-        forward, [x, mask, _for_rows(length, x)], axis, temperature, dtype, compiled, name="softmin"
+        forward,
+        [x, mask, _for_rows(length, x)],
+        axis,
+        dim,
+        temperature,
+        dtype,
+        compiled,
+        name="softmin",
     )
 
 
 def logsumexp(
     x: Array,
-    axis: int = -1,
+    axis: int = _LAST,
     *,
+    dim: int | None = None,
     temperature: Any = 1.0,
     dtype: Any = None,
     mask: Any = None,
@@ -130,6 +166,7 @@ def logsumexp(
         forward,
         [x, mask, _for_rows(length, x)],
         axis,
+        dim,
         temperature,
         dtype,
         compiled,
@@ -140,8 +177,9 @@ def logsumexp(
 def softmax_backward(
     y: Array,
     grad: Array,
-    axis: int = -1,
+    axis: int = _LAST,
     *,
+    dim: int | None = None,
     temperature: Any = 1.0,
     dtype: Any = None,
     compiled: bool = True,
@@ -152,45 +190,48 @@ def softmax_backward(
     so no mask is needed. `dtype` is that of `x`, by default that of `y`.
     """
     return _call(
-        backward_from_output, [y, grad], axis, temperature, dtype, compiled, name="softmax"
+        backward_from_output, [y, grad], axis, dim, temperature, dtype, compiled, name="softmax"
     )
 
 
 def log_softmax_backward(
     y: Array,
     grad: Array,
-    axis: int = -1,
+    axis: int = _LAST,
     *,
+    dim: int | None = None,
     temperature: Any = 1.0,
     dtype: Any = None,
     compiled: bool = True,
 ) -> Array:
     """As `softmax_backward`, for `log_softmax`: (grad - exp(y) * sum(grad)) / temperature."""
     return _call(
-        backward_from_output, [y, grad], axis, temperature, dtype, compiled, name="log_softmax"
+        backward_from_output, [y, grad], axis, dim, temperature, dtype, compiled, name="log_softmax"
     )
 
 
 def softmin_backward(
     y: Array,
     grad: Array,
-    axis: int = -1,
+    axis: int = _LAST,
     *,
+    dim: int | None = None,
     temperature: Any = 1.0,
     dtype: Any = None,
     compiled: bool = True,
 ) -> Array:
     """As `softmax_backward`, for `y = softmin(x)`."""
     return _call(
-        backward_from_output, [y, grad], axis, temperature, dtype, compiled, name="softmin"
+        backward_from_output, [y, grad], axis, dim, temperature, dtype, compiled, name="softmin"
     )
 
 
 def logsumexp_backward(
     x: Array,
     grad: Array,
-    axis: int = -1,
+    axis: int = _LAST,
     *,
+    dim: int | None = None,
     temperature: Any = 1.0,
     dtype: Any = None,
     mask: Any = None,
@@ -199,4 +240,4 @@ def logsumexp_backward(
 ) -> Array:
     """The gradient of `x` from that of `logsumexp(x)`. It takes the input, not the output."""
     arrays = [x, grad, mask, _for_rows(length, x)]
-    return _call(backward_from_input, arrays, axis, temperature, dtype, compiled)
+    return _call(backward_from_input, arrays, axis, dim, temperature, dtype, compiled)
