@@ -14,13 +14,16 @@ from samebits.arrays import dtypes
 from support import (
     BUT_JAX_EAGER,
     HOSTS,
+    JAXES,
     NATIVE,
     REFERENCE,
     as_dtype,
     assert_same_bits,
+    in_turns,
     threads,
     ulps,
     wild,
+    with_gradients,
     x64_for,
 )
 
@@ -140,6 +143,107 @@ def test_labels_of_any_integer_dtype(dtype):
     assert_same_bits(sb.cross_entropy(logits, labels), sb.cross_entropy(logits, [2, 0]))
 
 
+TARGETS = {
+    "weights": (False, True, {}),
+    "weights, smoothed": (False, True, {"label_smoothing": 0.2, "z_loss": 0.01, "ignore_index": 3}),
+    "soft": (True, False, {"reduction": "none"}),
+    "soft, weights": (True, True, {"label_smoothing": 0.2, "z_loss": 0.01}),
+    "weights, denominator": (False, True, {"denominator": 77}),
+}
+
+
+def weighted(logits, labels, weight=None, f=sb.cross_entropy, **options):
+    return f(logits, labels, weight=weight, **options)
+
+
+def target(rng, name, dtype, shape=(3, 7, 45)):
+    """The arrays, a gradient for the loss, and the options."""
+    is_soft, has_weights, options = TARGETS[name]
+    (logits, labels), wide = batch(rng, shape, dtype, **options), dtypes.compute_dtype(dtype)
+    soft = as_dtype(rng.dirichlet(np.full(shape[-1], 0.3), shape[:-1]), dtype)
+    weights = [rng.uniform(0, 3, shape[-1]).astype(wide)] * has_weights
+    grad = np.ones(shape[:-1] if "reduction" in options else (), wide)
+    return [logits, soft if is_soft else labels, *weights], grad, options
+
+
+@pytest.mark.parametrize(
+    "case",
+    in_turns([*HOSTS[1:], *JAXES[1:], JAXES[0]], TARGETS, slow=JAXES[:1]),
+    ids=str,
+)
+def test_weights_and_soft_labels_on_every_backend(rng, case):
+    backend, name = case
+    arrays, grad, options = target(rng, name, "bfloat16")
+    expected = with_gradients(weighted, arrays, grad, REFERENCE, **options)
+    assert_same_bits(with_gradients(weighted, arrays, grad, backend, **options), expected)
+    options = options | {"f": sb.cross_entropy_and_grad, "compiled": backend.compiled}
+    assert_same_bits(weighted(*backend.put(arrays), **options), expected[:2])
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_weights_and_soft_labels_against_torch(rng, name):
+    arrays, grad, options = target(rng, name, "float64", (9, 11))
+    actual = with_gradients(weighted, arrays, grad, REFERENCE, **options)
+    fused = weighted(*arrays, f=sb.cross_entropy_and_grad, compiled=False, **options)
+    assert_same_bits(fused, actual[:2])
+
+    x, labels, *weight = (torch.tensor(x, requires_grad=x.dtype.kind == "f") for x in arrays)
+    given = {k: v for k, v in options.items() if k not in ("z_loss", "denominator")}
+    given |= {"reduction": "sum"} if "denominator" in options else {}
+    labels = labels if labels.requires_grad else labels.long()
+
+    def loss(*weight):
+        """Torch's, and for z_loss, its loss for log-probabilities that are all -logsumexp^2."""
+        squares = x.logsumexp(-1, keepdim=True) ** 2
+        even = {"input": torch.zeros_like(x), "target": labels, "weight": (*weight, None)[0]}
+        masses = functional.cross_entropy(**even, **given | {"reduction": "none"}) / np.log(11)
+        share = functional.cross_entropy(**even, **given).sum() / np.log(11) / masses.sum()
+        z = options.get("z_loss", 0) * (masses * squares[:, 0]).sum() * share
+        own = functional.cross_entropy(x, labels, *weight, **given)
+        return (own + z) / options.get("denominator", 1)
+
+    exact = loss(*(w.detach() for w in weight))
+    gradients = torch.autograd.grad(exact.sum(), [x, labels][: 1 + labels.requires_grad])
+    for ours, theirs in zip(actual, [exact.detach(), *gradients], strict=False):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-11, atol=1e-15)
+    for w in weight:  # For integer labels torch has no such gradient.
+        slopes = [
+            (loss(w.detach() + h) - loss(w.detach() - h)).item()
+            for h in torch.eye(11).double() / 1e5
+        ]
+        np.testing.assert_allclose(actual[-1], np.array(slopes) * 5e4, rtol=1e-5, atol=1e-9)
+
+
+@pytest.mark.parametrize("is_soft", [False, True])
+def test_awkward_rows_with_weights_are_as_without(is_soft):
+    logits = np.float32([[0, 40, 1], [0, -np.inf, 1], [0, -np.inf, 1], [-np.inf] * 3, [np.nan] * 3])
+    labels, options = np.array([1, 0, 1, 0, 0]), {"reduction": "none", "compiled": False}
+    if not is_soft:
+        logits, labels = logits[[*range(5), 4]], np.append(labels, -100)
+    given = np.eye(3, dtype=np.float32)[labels] if is_soft else labels
+    actual = sb.cross_entropy_and_grad(logits, given, weight=np.float32([2] * 3), **options)
+    for ours, plain in zip(
+        actual, sb.cross_entropy_and_grad(logits, labels, **options), strict=True
+    ):
+        np.testing.assert_allclose(ours, 2 * plain, rtol=1e-6)
+
+
+def test_a_weighted_mean_of_nothing_is_zero():
+    logits, weight = np.ones((2, 3), np.float32), np.float32([0, 1, 1])
+    both = sb.cross_entropy_and_grad(logits, [0, -100], weight=weight, compiled=False)
+    assert_same_bits(both, (np.zeros((), np.float32), 0 * logits))
+
+
+def test_weights_and_soft_labels_under_torch_compile(rng):
+    x, soft, weight = map(torch.tensor, target(rng, "soft, weights", "float32")[0])
+
+    def f(x):
+        hard = sb.cross_entropy_and_grad(x, soft.argmax(-1), weight=weight)
+        return *hard, sb.cross_entropy(x, soft)
+
+    assert_same_bits(torch.compile(f, fullgraph=True, backend="eager")(x), f(x))
+
+
 def test_micro_batches_with_a_denominator_give_the_gradient_of_the_whole(rng):
     logits, labels = batch(rng, (12, 50), "bfloat16")
     count = (labels >= 0).sum()
@@ -166,6 +270,14 @@ def test_only_the_gradient_is_allocated_even_for_a_slice(rng):
         ({"labels": [0, -1]}, ValueError, "labels holds -1"),
         ({"labels": np.array([0, 2**32])}, ValueError, "labels holds 4294967296"),
         ({"labels": [0.0, 1.0]}, TypeError, "Pass the number of each row's class"),
+        ({"labels": np.ones(2)}, TypeError, "or an array of probabilities in the logits' shape"),
+        ({"labels": None}, TypeError, "labels is None"),
+        ({"labels": np.ones((2, 3)), "ignore_index": 0}, ValueError, "soft labels name no class"),
+        ({"weight": np.ones(1)}, ValueError, r"Give one for each class: \(3,\)"),
+        ({"weight": np.ones((2, 3))}, ValueError, "Give one for each class"),
+        ({"weight": [1.0, 2, 3]}, TypeError, "^weight is a list"),
+        ({"labels": np.eye(3, dtype=int)[:2]}, ValueError, "Soft labels must be floats"),
+        ({"weight": np.ones(3, int)}, TypeError, "weight has dtype int64"),
         ({"labels": [0, 1, 2]}, ValueError, "classes on the last axis"),
         ({"logits": np.ones((2, 3), int)}, TypeError, "logits has dtype int64"),
         ({"label_smoothing": 1.1}, ValueError, r"label_smoothing must be in \[0, 1\]"),
@@ -181,7 +293,8 @@ def test_bad_input(arguments, error, message):
         sb.cross_entropy(**{"logits": np.ones((2, 3), np.float32), "labels": [0, 1]} | arguments)
 
 
-def test_a_traced_label_out_of_range_makes_its_row_nan():
-    traced = jax.jit(lambda x, labels: sb.cross_entropy_and_grad(x, labels, reduction="none"))
+@pytest.mark.parametrize("weight", [None, np.ones(3, np.float32)])
+def test_a_traced_label_out_of_range_makes_its_row_nan(weight):
+    traced = jax.jit(lambda *x: sb.cross_entropy_and_grad(*x, weight=weight, reduction="none"))
     loss, gradient = traced(np.ones((4, 3), np.float32), np.int32([0, 3, -1, 2**31 - 1]))
     assert np.isnan(loss).tolist() == np.isnan(gradient).all(-1).tolist() == [False] + [True] * 3

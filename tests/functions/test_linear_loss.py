@@ -9,7 +9,16 @@ from samebits.functions import linear_loss
 from samebits.graph import chains
 from samebits.targets import dispatch
 
-from support import HOSTS, NATIVE, REFERENCE, as_dtype, assert_same_bits, some, with_gradients
+from support import (
+    HOSTS,
+    JAXES,
+    NATIVE,
+    REFERENCE,
+    as_dtype,
+    assert_same_bits,
+    some,
+    with_gradients,
+)
 
 
 def unfused(x, weight, labels, compiled=True, **options):
@@ -60,6 +69,37 @@ def test_every_option(rng, options):
     assert_unfused_bits(rng, "float32", [NATIVE, REFERENCE], **options)
 
 
+@pytest.mark.parametrize("backend", some([*HOSTS, *JAXES], [NATIVE]), ids=str)
+@pytest.mark.usefixtures("small_blocks")
+def test_class_weights(rng, backend):
+    x, weight = (as_dtype(rng.normal(size=shape), "bfloat16") for shape in [(3, 9, 7), (41, 7)])
+    arrays = [x, weight, np.where(rng.random((3, 9)) < 0.2, -100, rng.integers(41, size=(3, 9)))]
+    weights, grad = rng.random(41, np.float32), np.ones((), np.float32)
+    options = {"label_smoothing": 0.1, "z_loss": 0.01}
+    expected = with_gradients(
+        lambda x, w, labels, **rest: sb.cross_entropy(sb.linear(x, w), labels, **rest),
+        *(arrays, grad, REFERENCE),
+        **options | {"weight": weights},
+    )
+    options["class_weight"] = backend.put(weights)
+    actual = with_gradients(sb.linear_cross_entropy, arrays, grad, backend, **options)
+    assert_same_bits(actual, expected)
+
+
+def test_class_weights_that_are_refused():
+    x, weight = np.ones((2, 3), np.float32), np.ones((5, 3), np.float32)
+
+    def loss(weights):
+        return sb.linear_cross_entropy(x, weight, [0, 1], class_weight=weights, compiled=False)
+
+    with pytest.raises(TypeError, match="class_weight gets no gradient"):
+        sb.vjp(loss, np.ones(5, np.float32))[1](1.0)
+    with pytest.raises(TypeError, match="Pass float32"):
+        loss(np.ones(5))
+    with pytest.raises(ValueError, match="one for each class"):
+        loss(np.ones(3, np.float32))
+
+
 @pytest.mark.parametrize(("tokens", "classes"), [((), 5), ((0,), 5), ((4,), 1), ((300,), 33_000)])
 def test_sizes(rng, tokens, classes):
     assert_unfused_bits(rng, "float32", [NATIVE], tokens, classes)
@@ -81,6 +121,7 @@ def test_vmap_and_a_frozen_weight(rng):
     [
         ((5, 3), [0, 5], ValueError, "holds 5, but there are 5 classes"),
         ((5, 3), [0, 1, 2], ValueError, "one label for each row"),
+        ((5, 3), [[0.2] * 5] * 2, ValueError, "For soft labels, call cross_entropy"),
         ((5, 3), [0.0, 1.0], TypeError, "labels has dtype float32"),
         ((3, 5), [0, 1], ValueError, "x has 3 inputs"),
         ((3,), [0, 1], ValueError, r"\[classes, inputs\]"),

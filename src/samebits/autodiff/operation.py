@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from samebits.arrays import dtypes
@@ -62,6 +62,8 @@ class Operation(Function):
 
     kind: ClassVar[type[Trace]]
     is_placed = True
+    unmatched: Collection[str] = ()
+    """The arrays of floats that need not have the first one's dtype."""
 
     def result_lengths(self, shapes: Mapping[str, Shape], options: Mapping[str, Any]) -> Shape:
         """Those of the result's own axes. Raises ValueError unless the arrays' own axes agree."""
@@ -90,7 +92,7 @@ class Operation(Function):
     ) -> Call:
         if not isinstance(dtype, str):
             raise TypeError(f"dtype must be one dtype, got {dtype}.")
-        first, *others = [name for name in specs if name not in self.indices]
+        first, *others = [name for name in specs if name not in (*self.indices, *self.unmatched)]
         for name in (name for name in others if specs[name].dtype != specs[first].dtype):
             raise TypeError(
                 f"{name} has dtype {specs[name].dtype}, but {first} has {specs[first].dtype}. "

@@ -35,19 +35,36 @@ _FEWEST = 256
 
 
 def _linear_cross_entropy(
-    x: Spec, weight: Spec, labels: Spec, *, ignore_index: int, label_smoothing: Any, z_loss: Any
+    x: Spec,
+    weight: Spec,
+    labels: Spec,
+    class_weight: Spec | None = None,
+    *,
+    ignore_index: int,
+    label_smoothing: Any,
+    z_loss: Any,
 ) -> dict[str, str]:
     if len(weight.shape) != 2:
         raise ValueError(f"weight has shape {weight.shape}. Give it the shape [classes, inputs].")
     checks.require_integer("labels", labels, "Pass the number of each row's class.")
-    return {"x": "td", "weight": "vd", "labels": "t", RESULT: "t"}
+    if class_weight:
+        loss_formulas.require_weights("class_weight", class_weight, weight.shape[:1])
+        if class_weight.dtype == "float64" != x.dtype:
+            raise TypeError(f"class_weight has dtype float64, but x has {x.dtype}. Pass float32.")
+    return {"x": "td", "weight": "vd", "labels": "t", "class_weight": "v", RESULT: "t"}
 
 
 def _of_logits(trace: Trace) -> Trace:
     """Cross-entropy's own trace, for the same options."""
-    (_, stored, _), _, labels = trace.signature.arrays
-    arrays, flags = (("logits", stored, False), labels), trace.signature.flags[:-1]
+    (_, stored, _), _, labels, *weights = trace.signature.arrays
+    arrays = ("logits", stored, False), labels, *(("weight", *x[1:]) for x in weights)
+    flags = trace.signature.flags[:-1]
     return loss_formulas.losses.trace(Signature(arrays, flags, trace.signature.dtype))
+
+
+def _role(port: Port, roles: Mapping[Node, str]) -> str:
+    """What an array of cross-entropy is called here, where `weight` is the layer's."""
+    return "class_weight" if port.name == "weight" else roles.get(port.node, port.name)
 
 
 @dataclasses.dataclass
@@ -79,7 +96,7 @@ def _read(sweep: Sweep, port: Port, view: View) -> Node:
 
 
 class _LinearLosses(Fused):
-    indices = ("labels",)
+    indices, unmatched = ("labels",), ("class_weight",)
     unfused = "call cross_entropy on the result of linear"
 
     def result_lengths(self, shapes: Mapping[str, Shape], options: Mapping[str, Any]) -> Shape:
@@ -101,6 +118,8 @@ class _LinearLosses(Fused):
         views = {port.role: work.view(port) for port in work.trace.operands}
         results = {port.role: work.view(port, register) for port, register in work.results}
         checks.require_countable("weight", views["weight"].length("v"))
+        if "class_weight" in results:
+            raise TypeError(f"class_weight gets no gradient here. Detach it, or {self.unfused}.")
         if work.trace.steps:
             self._backward(work, views, results)
         else:
@@ -111,7 +130,7 @@ class _LinearLosses(Fused):
         for span in blocks(cut.whole["t"], cut.size):
             own, lengths = cut.logits(span)
             with Sweep(work.program, lengths, "v") as sweep:
-                given = {x.node: _read(sweep, x, own[x.name]) for x in trace.operands}
+                given = {x.node: _read(sweep, x, own[_role(x, {})]) for x in trace.operands}
                 nodes = substitute([x.node for x in (*trace.results, *trace.hints)], given)
                 for (port, _), node in zip(work.results, nodes, strict=True):
                     sweep.write(own[port.role], Value(node), Level.GROUP)
@@ -132,10 +151,7 @@ class _LinearLosses(Fused):
         for span in blocks(classes, cut.size):
             own, lengths = cut.logits(span)
             with Sweep(program, lengths, "v") as sweep:
-                given = {
-                    x.node: _read(sweep, x, own[roles.get(x.node, x.name)])
-                    for x in pullback.operands
-                }
+                given = {x.node: _read(sweep, x, own[_role(x, roles)]) for x in pullback.operands}
                 given[position().node] = sweep.read(own["class"]).node
                 given[row_length().node] = const(classes, "int32").node
                 sweep.write(own["logits"], Value(*substitute([pullback.results[0].node], given)))

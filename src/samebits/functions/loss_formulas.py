@@ -11,15 +11,18 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from samebits.arrays import arguments
-from samebits.arrays.library import differ
+from samebits.arrays.library import Shape, differ
 from samebits.autodiff import checks
 from samebits.autodiff.call import Call
 from samebits.autodiff.function import Function
+from samebits.functions.loss_targets import Target
 from samebits.functions.softmax_formulas import nonzero, shift_of
 from samebits.graph.elementary import exp_nonpositive, log1p
 from samebits.graph.rows import position, row_length, row_sum
 from samebits.graph.value import Value, const, convert, stop_gradient, where
 from samebits.targets.program import Spec
+
+_LABELS = "Pass the number of each row's class, or an array of probabilities in the logits' shape."
 
 
 class _Summary(NamedTuple):
@@ -47,6 +50,14 @@ class _Row(NamedTuple):
     def shifted(self, shift: Value) -> Value:
         """The logits less a shift."""
         return where(self.counts, self.logits - shift, 0)
+
+    def loss(self) -> Value:
+        """As that of a `Target`, with less work."""
+        return _loss(self)
+
+    def gradients(self, grad: Value) -> tuple[Value, None, None]:
+        """As those of a `Target`."""
+        return _backward(self, grad), None, None
 
 
 def _summarize(row: _Row) -> _Summary:
@@ -103,69 +114,133 @@ def _counts(labels: Value, ignore_index: int) -> Value:
     return labels != arguments.integer("ignore_index", ignore_index, -(2**31))
 
 
+def _is_label(labels: Value) -> Value:
+    return position() == convert(labels, "int32")
+
+
 def _row(
-    logits: Value, labels: Value, ignore_index: int, label_smoothing: Any, z_loss: Any
-) -> _Row:
+    logits: Value,
+    labels: Any,
+    weight: Any,
+    soft_labels: Any,
+    *,
+    ignore_index: int,
+    label_smoothing: Any,
+    z_loss: Any,
+) -> _Row | Target:
+    if labels is None:
+        return Target(logits, soft_labels, weight, True, label_smoothing, z_loss)
     counts = _counts(labels, ignore_index)
     is_valid = ~counts | ((labels >= 0) & (labels < convert(row_length(), labels.dtype)))
-    return _Row(
-        logits, position() == convert(labels, "int32"), counts, is_valid, label_smoothing, z_loss
-    )
+    if weight is None:
+        return _Row(logits, _is_label(labels), counts, is_valid, label_smoothing, z_loss)
+    shares = where(is_valid, where(_is_label(labels), const(1, logits.dtype), 0), math.nan)
+    return Target(logits, shares, weight, counts, label_smoothing, z_loss)
 
 
 def _losses(
-    logits: Value, labels: Value, *, ignore_index: int, label_smoothing: Any, z_loss: Any
+    logits: Value,
+    labels: Any = None,
+    weight: Any = None,
+    soft_labels: Any = None,
+    *,
+    ignore_index: int,
+    label_smoothing: Any,
+    z_loss: Any,
 ) -> Value:
-    return _loss(_row(logits, labels, ignore_index, label_smoothing, z_loss))
+    options = {"label_smoothing": label_smoothing, "z_loss": z_loss}
+    return _row(logits, labels, weight, soft_labels, ignore_index=ignore_index, **options).loss()
 
 
-def _gradient(grad: Value, _: Value, *arrays: Any, **options: Any) -> tuple[Value, None]:
-    return _backward(_row(*arrays, **options), grad), None
+def _gradient(grad: Value, _: Value, *arrays: Any, **options: Any) -> tuple[Value | None, ...]:
+    of_logits, of_weight, of_soft_labels = _row(*arrays, **options).gradients(grad)
+    return of_logits, None, of_weight, of_soft_labels
 
 
 def _losses_and_gradient(
     logits: Value,
-    labels: Value,
+    labels: Any = None,
+    weight: Any = None,
+    soft_labels: Any = None,
     share: Any = None,
     *,
     ignore_index: int,
     label_smoothing: Any,
     z_loss: Any,
+    denominator: Any = None,
 ) -> tuple[Value, Value]:
-    row = _row(logits, labels, ignore_index, label_smoothing, z_loss)
-    return _loss(row), _backward(row, const(1, logits.dtype) if share is None else share)
+    options = {"label_smoothing": label_smoothing, "z_loss": z_loss}
+    row = _row(logits, labels, weight, soft_labels, ignore_index=ignore_index, **options)
+    if share is None:
+        share = _divided(const(1, logits.dtype), None, None, ignore_index, denominator)
+    return row.loss(), row.gradients(share)[0]
 
 
-def _divided(x: Value, labels: Value, ignore_index: int, denominator: Any) -> Value:
-    """`x` over the divisor of a mean. With no label that counts, the loss is 0 whatever that is."""
-    count = row_sum(where(_counts(labels, ignore_index), const(1, x.dtype), 0))
-    return x / where(count == 0, 1, count if denominator is None else denominator)
+def _label_weights(weight: Value, labels: Value, *, ignore_index: int) -> Value:
+    """What each row adds to the divisor of a mean."""
+    return row_sum(where(_is_label(labels) & _counts(labels, ignore_index), weight, 0))
 
 
-def _total(losses: Value, labels: Any = None, *, ignore_index: int, denominator: Any) -> Value:
-    total = row_sum(losses)
-    return total if labels is None else _divided(total, labels, ignore_index, denominator)
+def _divided(x: Value, labels: Any, weights: Any, ignore_index: int, denominator: Any) -> Value:
+    """`x` over the divisor of a mean, if there is one: the labels' count, or the rows' weights."""
+    if labels is not None:  # With no label that counts, the loss is 0 whatever the denominator.
+        count = row_sum(where(_counts(labels, ignore_index), const(1, x.dtype), 0))
+        return x / where(count == 0, 1, count if denominator is None else denominator)
+    divisor = denominator if weights is None else row_sum(weights)
+    return x if divisor is None else x / nonzero(divisor)
+
+
+def _total(
+    losses: Value, labels: Any = None, weights: Any = None, *, ignore_index: int, denominator: Any
+) -> Value:
+    return _divided(row_sum(losses), labels, weights, ignore_index, denominator)
 
 
 def _share(labels: Value, *, grad: Any = 1.0, ignore_index: int, denominator: Any) -> Value:
     """The gradient that each row's loss gets from the mean."""
-    return _divided(grad, labels, ignore_index, denominator)
+    return _divided(grad, labels, None, ignore_index, denominator)
+
+
+@Function
+def weighted_share(weights: Value) -> Value:
+    """The same, if the rows have weights."""
+    return _divided(const(1, weights.dtype), None, weights, 0, None)
 
 
 class _OfLabels(Function):
     indices = ("labels",)
 
     def check_specs(self, specs: Mapping[str, Spec], axes: tuple[int, ...]) -> None:
-        if labels := specs.get("labels"):
-            checks.require_integer("labels", labels, "Pass the number of each row's class.")
-        if labels and (logits := specs.get("logits")) and differ(labels.shape, logits.shape[:-1]):
+        logits, labels, soft = map(specs.get, ("logits", "labels", "soft_labels"))
+        if labels:
+            checks.require_integer("labels", labels, _LABELS)
+        if not logits:
+            return
+        if not (labels or soft):
+            raise TypeError(f"labels is None. {_LABELS}")
+        if soft and differ(soft.shape, logits.shape):
+            raise TypeError(
+                f"labels has dtype {soft.dtype} and shape {soft.shape}, but logits has shape "
+                f"{logits.shape}. {_LABELS}"
+            )
+        if labels and differ(labels.shape, logits.shape[:-1]):
             raise ValueError(
                 f"labels has shape {labels.shape}, but logits of shape {logits.shape} need "
-                f"{logits.shape[:-1]}. Put the classes on the last axis."
+                f"{logits.shape[:-1]}. Put the classes on the last axis. Soft labels must be "
+                "floats."
             )
+        if weight := specs.get("weight"):
+            require_weights("weight", weight, logits.shape[-1:])
 
     def check_positions(self, positions: Any, call: Call) -> None:
         require_classes(positions, call.rows.length, call.trace.constants["ignore_index"])
+
+
+def require_weights(name: str, weight: Spec, classes: Shape) -> None:
+    """Raise unless an array has a float for each class."""
+    checks.require_float(name, weight)
+    if differ(weight.shape, classes):
+        raise ValueError(f"{name} has shape {weight.shape}. Give one for each class: {classes}.")
 
 
 def require_classes(labels: Any, count: int, ignored: int) -> None:
@@ -180,6 +255,9 @@ def require_classes(labels: Any, count: int, ignored: int) -> None:
 OF_ROWS = {"label_smoothing": arguments.Interval(0, 1, "[]"), "z_loss": arguments.NOT_NEGATIVE}
 _OF_ALL, _STATIC = {"denominator": arguments.NOT_NEGATIVE}, ["ignore_index"]
 losses = _OfLabels(_losses, _gradient, OF_ROWS, _STATIC, per_row=["labels"])
-losses_and_gradient = _OfLabels(_losses_and_gradient, None, OF_ROWS, _STATIC, ["labels", "share"])
+losses_and_gradient = _OfLabels(
+    _losses_and_gradient, None, OF_ROWS | _OF_ALL, _STATIC, ["labels", "share"]
+)
+label_weights = _OfLabels(_label_weights, None, None, _STATIC, ["labels"])
 total = _OfLabels(_total, None, _OF_ALL, _STATIC)
 share = _OfLabels(_share, None, _OF_ALL, _STATIC)

@@ -35,20 +35,51 @@ def _wide(x: Array, name: str = "logits") -> str:
     return dtypes.compute_dtype(dtypes.name_of(x.dtype))
 
 
+def _arrays(logits: Array, labels: Any, weight: Any, ignore_index: int) -> list[Any]:
+    """Those that the formulas take, where soft labels have a place of their own."""
+    if not (hasattr(labels, "dtype") and dtypes.name_of(labels.dtype) in dtypes.FLOATS):
+        return [logits, labels, weight, None]
+    if arguments.integer("ignore_index", ignore_index, -(2**31)) >= 0:
+        raise ValueError(
+            f"ignore_index is {ignore_index}, but soft labels name no class. Leave it out, and "
+            "give a row labels that are all 0."
+        )
+    return [logits, None, weight, labels]
+
+
+def _divisor(
+    arrays: list[Any], ignore_index: int, reduction: str, denominator: Any, compiled: bool
+) -> tuple[Any, Any, dict[str, Any]]:
+    """What a mean divides by: labels to count, the rows' weights, or a number among the options."""
+    first, labels, weight, soft_labels = arrays
+    options = {"ignore_index": ignore_index, "denominator": denominator}
+    if reduction != "mean":
+        return None, None, options
+    if soft_labels is None and (weight is None or denominator is not None):
+        return labels, None, options
+    if denominator is not None:
+        return None, None, options
+    if soft_labels is not None:
+        return None, None, options | {"denominator": math.prod(soft_labels.shape[:-1])}
+    given = [weight, checks.beside(first, "labels", labels)], {"ignore_index": ignore_index}
+    return None, formulas.label_weights.along((-1,), *given, _wide(first), compiled), options
+
+
 def _reduced(
-    losses: Array, labels: Any, ignore_index: int, reduction: str, denominator: Any, compiled: bool
+    losses: Array, reduction: str, divisor: tuple[Any, Any, dict[str, Any]], compiled: bool
 ) -> Array:
     if reduction == "none":
         return losses
-    options = {"ignore_index": ignore_index, "denominator": denominator}
-    arrays = [losses, labels if reduction == "mean" else None]
-    return formulas.total.along(tuple(range(losses.ndim)), arrays, options, None, compiled)
+    labels, weights, options = divisor
+    axes = tuple(range(losses.ndim))
+    return formulas.total.along(axes, [losses, labels, weights], options, None, compiled)
 
 
 def cross_entropy(
     logits: Array,
     labels: Any,
     *,
+    weight: Array | None = None,
     ignore_index: int = -100,
     label_smoothing: Any = 0.0,
     z_loss: Any = 0.0,
@@ -56,12 +87,16 @@ def cross_entropy(
     denominator: Any = None,
     compiled: bool = True,
 ) -> Array:
-    """The cross-entropy of integer labels, as a float32 (a float64 for float64 logits).
+    """The cross-entropy of integer or soft labels, as a float32 (a float64 for float64 logits).
 
     With s for `label_smoothing`, the loss of a row is::
 
         -(1 - s) * log_softmax(logits)[label] - s * mean(log_softmax(logits))
         + z_loss * logsumexp(logits)^2
+
+    In general, with t for soft labels or one-hot ones and n for the number of classes, it is::
+
+        sum(weight * ((1 - s) * t + s / n) * (z_loss * logsumexp(logits)^2 - log_softmax(logits)))
 
     Forward and backward together allocate the gradient, in the dtype of the logits, and nothing
     else of their size. A row whose logits are all -inf has an infinite loss and no gradient.
@@ -69,6 +104,9 @@ def cross_entropy(
     Args:
         logits: Floating-point numbers, with the classes on the last axis.
         labels: The class of each row. One out of range is an error, or gives NaN if traced.
+            Or soft labels: an array of probabilities in the shape of `logits`.
+        weight: An array with a weight for each class. As in torch, a mean then divides by the sum
+            of the labels' weights, but for soft labels still by the number of rows.
         ignore_index: The label of rows that have no loss and no gradient, whatever they hold.
         label_smoothing: The share of the target that is spread over all classes.
         z_loss: The weight of a penalty that keeps the logits near their log-probabilities.
@@ -83,14 +121,17 @@ def cross_entropy(
         11.76178
     """
     options = _options(ignore_index, label_smoothing, z_loss, reduction, denominator)
-    losses = formulas.losses.along((-1,), [logits, labels], options, _wide(logits), compiled)
-    return _reduced(losses, labels, ignore_index, reduction, denominator, compiled)
+    arrays = _arrays(logits, labels, weight, ignore_index)
+    losses = formulas.losses.along((-1,), arrays, options, _wide(logits), compiled)
+    divisor = _divisor(arrays, ignore_index, reduction, denominator, compiled)
+    return _reduced(losses, reduction, divisor, compiled)
 
 
 def cross_entropy_and_grad(
     logits: Array,
     labels: Any,
     *,
+    weight: Array | None = None,
     ignore_index: int = -100,
     label_smoothing: Any = 0.0,
     z_loss: Any = 0.0,
@@ -98,22 +139,27 @@ def cross_entropy_and_grad(
     denominator: Any = None,
     compiled: bool = True,
 ) -> tuple[Array, Array]:
-    """`cross_entropy` and its gradient, to the bits that autodiff gives, in one kernel.
+    """`cross_entropy` and the logits' gradient, to the bits that autodiff gives, in one kernel.
 
     With `reduction="none"` it is the gradient of the sum.
     """
     options = _options(ignore_index, label_smoothing, z_loss, reduction, denominator)
-    wide, share = _wide(logits), None
-    if reduction == "mean":
-        given = {"ignore_index": options["ignore_index"], "denominator": denominator}
-        labels = checks.beside(logits, "labels", labels)
-        axes = tuple(range(labels.ndim))
-        share = formulas.share.along(axes, [labels], given, wide, compiled)
+    wide, arrays, share = _wide(logits), _arrays(logits, labels, weight, ignore_index), None
+    divisor = _divisor(arrays, ignore_index, reduction, denominator, compiled)
+    counted, weights, given = divisor
+    if counted is not None:
+        counted = checks.beside(logits, "labels", counted)
+        share = formulas.share.along(tuple(range(counted.ndim)), [counted], given, wide, compiled)
+    elif weights is not None:
+        axes = tuple(range(weights.ndim))
+        share = formulas.weighted_share.along(axes, [weights], {}, wide, compiled)
+    else:
+        options = options | given
     both = wide, dtypes.name_of(logits.dtype)
     losses, gradient = formulas.losses_and_gradient.along(
-        (-1,), [logits, labels, share], options, both, compiled
+        (-1,), [*arrays, share], options, both, compiled
     )
-    return _reduced(losses, labels, ignore_index, reduction, denominator, compiled), gradient
+    return _reduced(losses, reduction, divisor, compiled), gradient
 
 
 def linear_cross_entropy(
@@ -121,6 +167,7 @@ def linear_cross_entropy(
     weight: Array,
     labels: Any,
     *,
+    class_weight: Array | None = None,
     ignore_index: int = -100,
     label_smoothing: Any = 0.0,
     z_loss: Any = 0.0,
@@ -132,6 +179,8 @@ def linear_cross_entropy(
 
     The gradients have the same bits too. They compute the logits a second time, so forward and
     backward together take four products, and not three.
+
+    `class_weight` is the `weight` of `cross_entropy`, but gets no gradient. Labels cannot be soft.
 
     Example:
         >>> import numpy as np, samebits as sb
@@ -145,9 +194,16 @@ def linear_cross_entropy(
     if not x.ndim or differ(tuple(x.shape[:-1]), tokens):
         raise ValueError(
             f"labels has shape {tokens}, but x has shape {tuple(x.shape)}. Give one label for "
-            "each row of x."
+            "each row of x. For soft labels, call cross_entropy on the result of linear."
         )
     count = math.prod(tokens)
-    rows = [tape.reshape(x, (count, x.shape[-1])), weight, tape.reshape(labels, (count,))]
+    rows = [
+        tape.reshape(x, (count, x.shape[-1])),
+        weight,
+        tape.reshape(labels, (count,)),
+        class_weight,
+    ]
     losses = tape.reshape(linear_loss.losses.along(None, rows, options, wide, compiled), tokens)
-    return _reduced(losses, labels, ignore_index, reduction, denominator, compiled)
+    arrays = [x, labels, class_weight, None]
+    divisor = _divisor(arrays, ignore_index, reduction, denominator, compiled)
+    return _reduced(losses, reduction, divisor, compiled)

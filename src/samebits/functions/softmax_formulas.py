@@ -46,17 +46,22 @@ def _softmax(x: Value, coldness: Value | None) -> Value:
     return e * (1 / nonzero(row_sum(e)))
 
 
-def _log_sum(d: Value) -> Value:
-    """log(sum(exp(d))) for a row whose largest number is 0."""
+def ones_and_rest(d: Value) -> tuple[Value, Value]:
+    """sum(exp(d)) for a row whose largest number is 0, in two parts: of zeros, and of others."""
     e = exp_nonpositive(d)
-    ones, rest = row_sum(where(d == 0, e, 0)), row_sum(where(d == 0, 0, e))
+    return row_sum(where(d == 0, e, 0)), row_sum(where(d == 0, 0, e))
+
+
+def log_sum(d: Value) -> Value:
+    """log(sum(exp(d))) for such a row."""
+    ones, rest = ones_and_rest(d)
     return log1p((nonzero(ones) - 1) + rest)
 
 
 def _log_softmax(x: Value, coldness: Value | None) -> Value:
     """The logarithms of the probabilities."""
     d = _scaled(x - shift_of(x), coldness)
-    return d - _log_sum(d)
+    return d - log_sum(d)
 
 
 def _logsumexp(x: Value, coldness: Value | None) -> Value:
@@ -64,7 +69,7 @@ def _logsumexp(x: Value, coldness: Value | None) -> Value:
     largest = row_max(x)
     infinity = where(abs(largest) == INF, largest, math.nan)
     d = where(x == infinity, 0, _scaled(x - largest, coldness))
-    return _scaled(largest, coldness) + _log_sum(d)
+    return _scaled(largest, coldness) + log_sum(d)
 
 
 def _softmax_backward(y: Value, grad: Value, coldness: Value | None) -> Value:
