@@ -51,6 +51,8 @@ def test_we_read_their_folders(tmp_path):
             dict(model.named_parameters())
         )
         assert diff(tmp_path / name, tmp_path / "whole") == (0, "The same: 16 tensors\n")
+    with pytest.raises(ValueError, match=r"lacks 'lm_head.weight'.* tied"):
+        sb.load(tmp_path / "sharded", model.state_dict())
     model.bfloat16().save_pretrained(tmp_path / "half", max_shard_size="1KB")
     paths = tmp_path / "half", tmp_path / "sharded"
     assert (diff(*paths)[0], diff(*paths, "--across-dtypes")[0]) == (1, 0)

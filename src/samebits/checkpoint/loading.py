@@ -46,6 +46,8 @@ def load(path: PathLike, like: Tree = None, *, ignore: str | Sequence[str] = ())
             return dict(sorted((name, file.tensor(name)) for name in forms))
         if misfits := _misfits(forms, leaves):
             part = " To read only a part, name the rest in `ignore`." * bool(forms.keys() - leaves)
+            if leaves.keys() - forms:
+                part += " If a weight is tied and was saved once, leave its other name out."
             raise ValueError(
                 f"{path} does not fit `like`: {'; '.join(misfits)}. Build the model and the "
                 f"optimizer as they were when it was saved, or load it without `like`.{part}"

@@ -118,7 +118,7 @@ def _kind(d: Difference) -> str:
 
 
 def _record(d: Difference) -> dict[str, Any]:
-    record = {"name": d.name, "kind": _kind(d), "a": d.a and d.a._asdict()}
+    record: dict[str, Any] = {"name": d.name, "kind": _kind(d), "a": d.a and d.a._asdict()}
     record |= {"b": d.b and d.b._asdict()}
     if d.a and d.dtype:
         counts = {key: getattr(d, key) for key in ("differing", "nan_mismatches", "max_ulps")}
