@@ -168,7 +168,7 @@ def target(rng, name, dtype, shape=(3, 7, 45)):
 
 @pytest.mark.parametrize(
     "case",
-    in_turns([*HOSTS[1:], *JAXES[1:], JAXES[0]], TARGETS, slow=JAXES[:1]),
+    in_turns([*HOSTS[1:], *JAXES[1:], JAXES[0]], TARGETS, slow=JAXES[::2]),
     ids=str,
 )
 def test_weights_and_soft_labels_on_every_backend(rng, case):

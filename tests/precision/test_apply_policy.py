@@ -1,11 +1,13 @@
 """apply_policy gives an existing module the rules of a layer."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import gc
 import inspect
 import pickle
+import warnings
 import weakref
 
 import pytest
@@ -14,9 +16,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import samebits as sb
-from samebits.torch import apply_policy
+from samebits.torch import apply_policy, reproducible
 
-from support import assert_same_bits
+from support import assert_same_bits, some
 
 
 class Model(nn.Module):
@@ -114,6 +116,82 @@ def test_the_same_gradients_another_way(way):
         sb.cross_entropy(logits, TOKENS).backward()
         results.append([logits, *(p.grad for p in model.parameters())])
     assert_same_bits(*results)
+
+
+class Shifted(nn.Module):
+    """Its buffer makes the left factor a float32."""
+
+    def __init__(self, run=lambda f, x: f(x)):
+        super().__init__()
+        torch.manual_seed(0)
+        self.w, self.last, self.run = nn.Parameter(torch.randn(4, 4)), nn.Linear(4, 4), run
+        self.register_buffer("shift", torch.randn(4))
+
+    def inner(self, x):
+        return self.last((x @ self.w + self.shift) @ self.w).sin() * self.w
+
+    def forward(self, x):
+        return self.run(self.inner, x)
+
+
+def with_gradients(model, way=lambda model: model):
+    x = torch.linspace(-1, 1, 16).reshape(4, 4).requires_grad_()
+    y = way(model)(x)
+    y.sum().backward()
+    return [y, x.grad, *(p.grad for p in model.parameters())]
+
+
+@EAGER_AND_COMPILED
+@pytest.mark.parametrize("policy", ["mixed_bfloat16", "bfloat16"])
+def test_a_product_with_a_float32_buffer_is_in_the_compute_dtype(way, policy):
+    class ByHand(Shifted):
+        def inner(self, x):
+            return self.last((x @ self.w + self.shift).bfloat16() @ self.w).sin() * self.w
+
+    torch._dynamo.reset()
+    actual = with_gradients(apply_policy(Shifted(), policy), way)
+    assert_same_bits(actual, with_gradients(apply_policy(ByHand(), policy)))
+    exact = Shifted().double()(torch.linspace(-1, 1, 16).reshape(4, 4).double())
+    torch.testing.assert_close(actual[0].double(), exact, rtol=0, atol=0.06)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("policy", ["mixed_bfloat16", "bfloat16", "p=bf16,c=f32"])
+@pytest.mark.parametrize(
+    "scope",
+    some([contextlib.nullcontext, reproducible], [contextlib.nullcontext]),
+    ids=["stock", "reproducible"],
+)
+def test_a_checkpoint_recomputes_under_the_policy(reentrant, policy, scope):
+    once = functools.partial(checkpoint, use_reentrant=reentrant)
+    results = []
+    for run in (lambda f, x: f(x), once, lambda f, x: once(lambda x: once(f, x), x)):
+        model = apply_policy(Shifted(run), policy, {"last": "float32"})
+        with scope(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "None of the inputs")  # Of a nested checkpoint.
+            results.append(with_gradients(model))
+    assert_same_bits(results[1:], results[:1] * 2)
+
+
+def test_a_compiled_checkpoint_of_a_method():
+    model = apply_policy(Shifted(functools.partial(checkpoint, use_reentrant=False)), "bf16-mixed")
+    torch._dynamo.reset()
+    assert_same_bits(
+        with_gradients(model, COMPILED), with_gradients(apply_policy(Shifted(), "bf16-mixed"))
+    )
+
+
+def test_an_error_leaves_torch_as_it_was():
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        apply_policy(Shifted(), "mixed_bfloat16")(torch.ones(3, 3))
+    assert not torch.overrides.has_torch_function([torch.ones(1)])
+
+
+def test_a_transformer_layer_keeps_its_fused_kernel():
+    layer = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True).bfloat16().eval()
+    x = torch.randn(2, 9, 16, dtype=torch.bfloat16)
+    with torch.no_grad():
+        assert_same_bits(layer(x), apply_policy(nn.Sequential(layer), "bfloat16")(x))
 
 
 @EAGER_AND_COMPILED

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet, _functorch
-from torch.overrides import _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
@@ -35,6 +35,10 @@ class OwnMode(TorchDispatchMode):
         raise NotImplementedError
 
 
+class OwnFunctionMode(TorchFunctionMode):
+    """The same, among the modes that see torch's Python functions."""
+
+
 def is_watched() -> bool:
     """Whether anything but torch's own kernels and our mode would see this thread's operations."""
     keys = torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL
@@ -42,7 +46,8 @@ def is_watched() -> bool:
         return True
     # A default device is a mode too, but we name the device of all that we make.
     return torch._C._is_torch_function_mode_enabled() and any(
-        type(mode) is not DeviceContext for mode in _get_current_function_mode_stack()
+        type(mode) is not DeviceContext and not isinstance(mode, OwnFunctionMode)
+        for mode in _get_current_function_mode_stack()
     )
 
 

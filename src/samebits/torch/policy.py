@@ -13,11 +13,14 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from samebits.arrays import arguments, dtypes
-from samebits.precision import scope
+from samebits.precision import scope, torch_operands, torch_recomputing
 from samebits.precision.casts import cast
 from samebits.precision.policy import Policy, run_layer
 
 M = TypeVar("M", bound=nn.Module)
+
+_FUSED = nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder
+"""Under any mode these would give up their fused kernels, and so change their bits."""
 
 
 def apply_policy(
@@ -32,6 +35,9 @@ def apply_policy(
     Parameters are stored in the `param` dtype, and read like a `Variable` during a forward pass.
     Every submodule casts its floating inputs to its `compute` dtype. The module itself, and each
     submodule that an override names, casts its outputs as `Policy.wrap` does.
+
+    A product whose factors differ in dtype, as when one has met a float32 buffer, is computed in
+    `compute`. `torch.utils.checkpoint` recomputes under the policy, whatever it is given.
 
     Parameters stay the same objects, so ties and `state_dict` keys survive. Buffers are neither
     converted nor cast, since a write to a cast would be lost. Batch and instance norms keep
@@ -140,8 +146,9 @@ class _Layer:
 
     def __getattr__(self, name: str) -> Any:
         value = super().__getattr__(name)  # type: ignore[misc]
-        if isinstance(value, torch.Tensor) and not isinstance(self, _NormBase):
-            return cast(value, scope.current()) if name in self._parameters else value
+        is_cast = isinstance(value, torch.Tensor) and not isinstance(self, _NormBase)
+        if is_cast and name in self._parameters:
+            return torch_operands.unmatched(cast, value, scope.current())
         return value
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -154,6 +161,7 @@ def _new_layer(original: type[nn.Module]) -> Any:
 
 def _layer_class(original: type[nn.Module]) -> Any:
     """The class with `_Layer` before it. Python's weak list of subclasses serves as the cache."""
+    torch_recomputing.install()
     for known in original.__subclasses__():
         if known.__bases__ == (_Layer, original):
             return known
@@ -164,9 +172,14 @@ def _layer_class(original: type[nn.Module]) -> Any:
         policy = self.__dict__.get("_samebits_policy")
         if policy is None:
             return original.forward(self, *args, **kwargs)
-        function = functools.partial(original.forward, self)
+        compute = policy.compute if policy.compute in dtypes.FLOATS else None
+        if isinstance(self, _FUSED) and not self.training:
+            compute = None
+        function = functools.partial(torch_operands.matched, compute, original.forward, self)
         defers = self.__dict__.get("_samebits_defers", False)  # An older pickle lacks it.
-        return run_layer(policy, function, args, kwargs, cast_inputs=not defers)
+        return torch_operands.unmatched(
+            run_layer, policy, function, args, kwargs, cast_inputs=not defers
+        )
 
     members = {"forward": forward, "_original": original, "__module__": original.__module__}
     return type(original.__name__, (_Layer, original), members)
