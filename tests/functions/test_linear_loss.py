@@ -73,7 +73,8 @@ def test_every_option(rng, options):
 @pytest.mark.usefixtures("small_blocks")
 def test_class_weights(rng, backend):
     x, weight = (as_dtype(rng.normal(size=shape), "bfloat16") for shape in [(3, 9, 7), (41, 7)])
-    arrays = [x, weight, np.where(rng.random((3, 9)) < 0.2, -100, rng.integers(41, size=(3, 9)))]
+    labels = np.where(rng.random((3, 9)) < 0.2, -100, rng.integers(41, size=(3, 9)))
+    arrays = [x, weight, labels.astype(np.int32)]
     weights, grad = rng.random(41, np.float32), np.ones((), np.float32)
     options = {"label_smoothing": 0.1, "z_loss": 0.01}
     expected = with_gradients(
