@@ -25,21 +25,22 @@ MODULES = [
     if ">>> " in path.read_text("utf-8")
 ]
 PUBLIC = {
-    "samebits": """LossScale Numerics Optimizer OptimizerState Plateau PlateauState Policy Variable
-        adagrad adam adamw attention autocast conv cross_entropy cross_entropy_and_grad digest
-        embedding function gelu layer_norm linear linear_cross_entropy lion load log_softmax
-        log_softmax_backward logsumexp logsumexp_backward matmul mean ops plateau rms_norm rmsprop
-        rule save schedules sgd sigmoid silu softmax softmax_backward softmin softmin_backward sum
-        tanh vjp""",
+    "samebits": """EMA EMAState LossScale Numerics Optimizer OptimizerState Plateau PlateauState
+        Policy Variable adafactor adagrad adam adamw attention autocast conv cross_entropy
+        cross_entropy_and_grad digest ema embedding function gelu lamb layer_norm linear
+        linear_cross_entropy lion load log_softmax log_softmax_backward logsumexp
+        logsumexp_backward matmul mean muon ops plateau rms_norm rmsprop rule save schedules sgd
+        sigmoid silu softmax softmax_backward softmin softmin_backward sum tanh vjp""",
     "samebits.schedules": "Schedule constant cosine exponential from_config join linear wsd",
     "samebits.ops": """Value bias_correction clip cos erf exp expm1 is_finite is_nan log log1p max
         maximum mean min minimum power round_to sigmoid sign sin sqrt stop_gradient sum tanh
         where""",
-    "samebits.torch": """Adagrad Adam AdamW Lion Optimizer RMSprop ReduceLROnPlateau SGD ScheduleLR
-        apply_policy from_functional micro_batches record reproducible to_functional to_stock""",
+    "samebits.torch": """Adafactor Adagrad Adam AdamW EMA LAMB Lion Muon Optimizer RMSprop
+        ReduceLROnPlateau SGD ScheduleLR apply_policy from_functional micro_batches record
+        reproducible to_functional to_stock""",
     "samebits.jax": "reproducible",
-    "samebits.optax": """State adagrad adam adamw apply_updates from_functional from_rule from_stock
-        lion reduce_on_plateau rmsprop sgd to_functional to_stock""",
+    "samebits.optax": """State adafactor adagrad adam adamw apply_updates from_functional from_rule
+        from_stock lamb lion muon reduce_on_plateau rmsprop sgd to_functional to_stock""",
 }
 
 

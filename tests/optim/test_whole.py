@@ -156,7 +156,7 @@ def test_a_leaf_does_not_depend_on_its_layout_or_its_neighbours(rng, rule):
 MESHES = [(rule, explicit) for rule in WHOLE for explicit in (False, True)]
 
 
-@pytest.mark.parametrize("case", some(MESHES, MESHES[:2]), ids=str)
+@pytest.mark.parametrize("case", some(MESHES, MESHES[1::2] + MESHES[2:3]), ids=str)
 def test_sharded_arrays_give_the_bits_of_one_device(rng, case):
     rule, explicit = case
     params, gradients = problem(rng, [(8, 12), (12, 8)], steps=2)

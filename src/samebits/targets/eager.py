@@ -102,24 +102,28 @@ class Interpreter(Evaluator):
             registers[i] = self.library.split_complex(array) if is_complex else array
         registers.update((register, numbers[key]) for key, register in program.numbers.items())
         registers.update((r, self.array(*key)) for key, r in program.constants.items())
-        shared: _Shared = {}
-        for launch in program.launches:
-            needed = getattr(launch, "needed", None)
-            if needed is not None and not self._may_hold(registers[needed]):
-                continue
-            if isinstance(launch, Launch):
-                self._launch(launch, specs, registers, shared)
-            elif isinstance(launch, Product):
-                self.product(launch, program, registers)
-            else:
-                assert isinstance(launch, Gather | Scatter)
-                self._move_rows(launch, specs, registers)
+        self.launches(program.launches, program, registers, {})
         return [
             self.library.join_complex(registers[i], specs[i].dtype)
             if specs[i].dtype in dtypes.COMPONENTS
             else self.finish(registers[i])
             for i in program.results
         ]
+
+    def launches(
+        self, launches: Sequence[Any], program: Program, registers: Any, shared: _Shared
+    ) -> None:
+        """Run some of a program's launches."""
+        for launch in launches:
+            needed = getattr(launch, "needed", None)
+            if needed is not None and not self._may_hold(registers[needed]):
+                continue
+            if isinstance(launch, Launch):
+                self._launch(launch, program.specs, registers, shared)
+            elif isinstance(launch, Product):
+                self.product(launch, program, registers)
+            else:
+                self._move_rows(launch, program.specs, registers)
 
     def product(self, product: Product, program: Program, registers: Any) -> None:
         """Run a product, on a mapping from registers to their values."""

@@ -56,6 +56,15 @@ def section(whole: Program, work: Sequence[Work]) -> Section:
     return Section(program, arguments + new)
 
 
+def apart(whole: Program, launches: Sequence[Launch | Product]) -> Section:
+    """The section for some launches of one leaf each, which takes even its numbers as arrays."""
+    used = list(dict.fromkeys(r for launch in launches for r in _registers(launch, 0)))
+    program, local = Program([whole.specs[r] for r in used]), {r: i for i, r in enumerate(used)}
+    for launch in launches:
+        program.add(launch.renumbered(local, [0]))
+    return Section(program, used)
+
+
 class Includer:
     """Adds the launches of small programs to a large one. All share the same scratches."""
 
@@ -66,7 +75,7 @@ class Includer:
     def include(self, part: Program, arguments: Sequence[int]) -> None:
         """Run `part`, which has no numbers and no new results, on some registers."""
         program, launches = self._program, _launches(part)
-        own = dict(enumerate(arguments))
+        own, program.has_parts = dict(enumerate(arguments)), True
         own |= {register: program.constant(*key) for key, register in part.constants.items()}
         last_user = {r: launch for launch in launches for r in _registers(launch, 0)}
         for launch in launches:

@@ -50,7 +50,7 @@ def partitioned(
 
     def run(counts: Mapping[Name, int], arrays: Sequence[Array]) -> tuple[Array, ...]:
         # XLA calls back while it compiles, when other settings may hold than did while tracing.
-        with jax.enable_x64(has_x64), jax.disable_jit(False), _without_mesh():
+        with jax.enable_x64(has_x64), jax.disable_jit(False), without_mesh():
             return tuple(map(_bits, part(counts, list(map(_as, arrays, stored)))))
 
     def plan(arrays: Sequence[Any], leader: int) -> tuple[Any, dict[Name, int], tuple[Any, ...]]:
@@ -106,7 +106,8 @@ def _as(bits: Array, dtype: Any) -> Array:
     return bits if bits.dtype == dtype else jax.lax.bitcast_convert_type(bits, dtype)
 
 
-def _without_mesh() -> Any:
+def without_mesh() -> Any:
+    """A context in which arrays lie on no mesh."""
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
 
 

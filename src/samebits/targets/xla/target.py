@@ -160,8 +160,8 @@ def _lower_on_cpu(context: Any, *operands: Any, program: Program) -> Any:
     native = devices.is_one(context) and not devices.is_export(context) and ffi.works()
     function: Callable[..., list[Array]] = ffi.call if native else _as_operations
     is_spread = not (native or devices.is_export(context) or devices.is_mapped(context))
-    if is_spread and _has_chains(program) and ffi.works():
-        context, function = devices.with_stand_ins(context), _with_native_products
+    if is_spread and program.has_parts and ffi.works():
+        context, function = devices.with_stand_ins(context), _with_native_parts
     # Tracing has checked the dtypes. XLA has a device's part lowered later, under other settings.
     with jax.enable_x64(native or jax.enable_x64.value):
         return mlir.lower_fun(function, multiple_results=True)(context, *operands, program=program)
@@ -179,7 +179,7 @@ def _has_chains(program: Program) -> bool:
     return any(isinstance(launch, Product) and launch.terms for launch in program.launches)
 
 
-def _with_native_products(*operands: Array, program: Program) -> list[Array]:
+def _with_native_parts(*operands: Array, program: Program) -> list[Array]:
     return _interpret(_GATHERING, program, *operands)
 
 
