@@ -37,6 +37,7 @@ nav:
       - Commands: commands.md
   - In your stack:
       - PyTorch: torch.md
+      - Editing groups and state: editing.md
       - JAX and optax: jax.md
       - Several processes: distributed.md
       - Trainer, Lightning, Flax: stacks.md

@@ -4,6 +4,7 @@ import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch.utils.data import DataLoader, TensorDataset
 
 import samebits as sb
@@ -106,3 +107,14 @@ def test_it_resumes_our_plateau_under_autocast(tmp_path):
 def test_clipping_released_gradients_is_reported(tmp_path):
     with pytest.warns(RuntimeWarning, match="nothing is clipped"):
         fit(Classifier(0, release_gradients=True), tmp_path, "32-true", accumulate=1)
+
+
+def test_asking_lightnings_wrapper_does_not_disturb_gradient_release():
+    model = torch.nn.Linear(6, 2)
+    optimizer = samebits.torch.AdamW(model.named_parameters(), lr=0.5, release_gradients=True)
+    wrapper = LightningOptimizer(optimizer)
+    for _ in range(3):
+        assert wrapper.get_lr() == [0.5]
+        model(INPUTS).sum().backward()
+        assert model.weight.grad is None
+        optimizer.step()

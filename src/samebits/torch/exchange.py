@@ -14,10 +14,13 @@ from samebits.arrays.finding import library_of
 from samebits.arrays.torch import TORCH
 from samebits.arrays.trees import Tree
 from samebits.optim import settings
+from samebits.optim.flat import FlatState
 from samebits.optim.nested import NestedState, run_state_of, slot_trees
 from samebits.optim.state import OptimizerState, spec_of
-from samebits.torch import groups, sharding
-from samebits.torch.optimizer import Optimizer, allocate, flatten
+from samebits.torch import entries, groups, sharding
+from samebits.torch.mending import Mended
+from samebits.torch.optimizer import Optimizer
+from samebits.torch.stepping import allocate
 
 
 def to_functional(optimizer: Optimizer) -> tuple[dict[str, torch.Tensor], OptimizerState]:
@@ -25,7 +28,7 @@ def to_functional(optimizer: Optimizer) -> tuple[dict[str, torch.Tensor], Optimi
 
     DTensors are gathered, so every process must call this.
     """
-    flat = flatten(_ours(optimizer))
+    flat = Mended(_flatten(optimizer)).flat
     allocate(flat, itertools.repeat(True))
     order, structure = trees.flatten({name: i for i, name in enumerate(flat.names)})
     trees.require_distinct(flat.names)
@@ -41,7 +44,7 @@ def from_functional(optimizer: Optimizer, params: Tree, state: OptimizerState) -
 
     Leaves are matched by name. The optimizer must have the options that made the state.
     """
-    flat, given = flatten(_ours(optimizer)), trees.by_name(params)
+    flat, given = _flatten(optimizer), trees.by_name(params)
     run_state = _reranked(run_state_of(state), list(given), flat.names)
     for name in sorted(given.keys() ^ set(flat.names)):
         raise ValueError(
@@ -61,6 +64,15 @@ def from_functional(optimizer: Optimizer, params: Tree, state: OptimizerState) -
         i: {slot: _copy(found[name]) for slot, found in named.items() if name in found}
         for i, name in enumerate(flat.names)
     }
+    for i, name in enumerate(flat.names):
+        found = {slot: spec_of(x) for slot, x in saved["state"][i].items()}
+        if found and found != (wanted := entries.wanted(flat, i).specs):
+            shown = [", ".join(f"{k}: {x}" for k, x in side.items()) for side in (found, wanted)]
+            raise ValueError(
+                f"The state of {name!r} is ({shown[0]}), but this optimizer keeps ({shown[1]}). "
+                "Give it the options that made the state, or convert the state."
+            )
+        saved["state"][i] |= entries.foreign(flat, i, entries.take_others(flat, i))
     for group in saved["param_groups"]:
         group[groups.RUN_STATE] = run_state
     with interrupts.held():
@@ -74,7 +86,8 @@ def to_stock(optimizer: Optimizer) -> StateDict:
 
     The way back is `load_state_dict`.
     """
-    whole = flatten(_ours(optimizer))
+    mended = Mended(_flatten(optimizer))
+    whole = mended.flat
     held = [i for i, state in enumerate(whole.states) if state]
     states = [
         {slot: x.clone() for slot, x in state.items()} | {"step": state["step"].float().cpu()}
@@ -89,16 +102,20 @@ def to_stock(optimizer: Optimizer) -> StateDict:
                     f"torch.optim has nothing like overrides[{pattern!r}]. Use parameter groups."
                 )
         param_groups.append({k: x for k, x in group.items() if k not in ours} | {"lr": lr})
-    return {"state": dict(zip(held, states, strict=True)), "param_groups": param_groups}
+    saved = dict(zip(held, states, strict=True))
+    for i, others in mended.others.items():
+        if others:
+            saved[i] = saved.get(i, {}) | entries.copied(others, whole.weights[i].device)
+    return {"state": saved, "param_groups": param_groups}
 
 
-def _ours(optimizer: Optimizer) -> Optimizer:
+def _flatten(optimizer: Optimizer) -> FlatState:
     if not isinstance(optimizer, Optimizer):
         raise TypeError(
             f"optimizer must be one of samebits.torch, got a {type(optimizer).__name__}. Unwrap "
             "it, or load a stock optimizer's state_dict into one of ours first."
         )
-    return optimizer
+    return optimizer._flatten()
 
 
 def _copy(array: Any) -> torch.Tensor:

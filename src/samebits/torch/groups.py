@@ -18,7 +18,7 @@ from typing import Any, TypeAlias
 import torch
 
 from samebits import schedules
-from samebits.arrays import arguments
+from samebits.arrays import arguments, dtypes
 from samebits.arrays.arguments import NOT_NEGATIVE
 from samebits.graph.numerics import Numerics
 from samebits.optim import rates, settings
@@ -29,7 +29,7 @@ from samebits.optim.rule import Rule
 from samebits.optim.settings import BoundRecipe
 from samebits.optim.state import LeafState
 from samebits.schedules import Schedule
-from samebits.torch import sharded
+from samebits.torch import configs, sharded
 
 Group: TypeAlias = dict[str, Any]
 
@@ -65,8 +65,10 @@ def to_plain(values: Mapping[str, Any]) -> Group:
     A schedule goes to the key "schedule", and "lr" becomes its peak. The rate is the schedule's
     times `lr / peak`, so whatever lowers "lr", a plateau for one, lowers the whole schedule.
     """
-    plain = dict(values)
+    plain = {key: x if key == "params" else configs.resolved(x) for key, x in values.items()}
     for name, kind in _CLASSES.items():
+        if isinstance(plain.get(name), Mapping):
+            plain[name] = kind(**plain[name])
         if isinstance(plain.get(name), kind):
             plain[name] = dataclasses.asdict(plain[name])
     if isinstance(lr := plain.get("lr"), Schedule):
@@ -76,6 +78,12 @@ def to_plain(values: Mapping[str, Any]) -> Group:
     if isinstance(overrides := plain.get("overrides"), Mapping):
         plain["overrides"] = {k: _plain_override(x) for k, x in overrides.items()}
     return plain
+
+
+def to_saved(rule: Rule, group: Group) -> Group:
+    """A group as `torch.load` opens it, whatever a script has written in place of our arguments."""
+    ours = {*rule.defaults, *settings.DEFAULTS, *SWITCHES, "initial_lr"}
+    return {key: configs.builtin(x) if key in ours else x for key, x in to_plain(group).items()}
 
 
 def _plain_override(changes: Any) -> Any:
@@ -103,7 +111,7 @@ def overrides_lr(group: Group) -> bool:
 def leaf_arguments(group: Group) -> Group:
     """A group with its schedules as the functional form takes them."""
     changed: Group = {}
-    if isinstance(overrides := group["overrides"], dict):
+    if isinstance(overrides := group["overrides"], Mapping):
         changed["overrides"] = {k: _revived_override(x, group) for k, x in overrides.items()}
     if schedule := schedule_of(group):
         changed["lr"] = _following(group, schedule, schedule.peak or 1.0)
@@ -127,7 +135,7 @@ def _following(group: Group, rate: Any, base: float) -> Any:
 
 def _revived_override(changes: Any, group: Group) -> Any:
     """An override's own rate changes in proportion to the group's, which schedulers write."""
-    if not isinstance(changes, dict) or "lr" not in changes:
+    if not isinstance(changes, Mapping) or "lr" not in changes:
         return changes
     lr, base = changes["lr"], group.get(FIRST_LR, 1.0)
     if not base:
@@ -135,8 +143,8 @@ def _revived_override(changes: Any, group: Group) -> Any:
             "overrides sets an lr, which schedulers would scale with the group's. But that starts "
             "at 0. Give the group a rate above 0, or use parameter groups."
         )
-    lr = _schedule(json.dumps(lr)) if isinstance(lr, dict) else lr
-    return changes | {"lr": _following(group, lr, base)}
+    lr = _schedule(json.dumps(configs.builtin(lr))) if isinstance(lr, Mapping) else lr
+    return {**changes, "lr": _following(group, lr, base)}
 
 
 @functools.lru_cache(maxsize=64)
@@ -154,7 +162,7 @@ def run_arguments(groups: Sequence[Group]) -> dict[str, Any]:
                 "holds for the whole optimizer: pass it to the constructor."
             )
     for name in _CLASSES:
-        if isinstance(values[name], dict):
+        if isinstance(values[name], Mapping):
             values[name] = _revive(name, tuple(values[name].items()))
     return values
 
@@ -170,11 +178,15 @@ def check_group(rule: Rule, group: Group) -> None:
     settings.check_overrides(rule, leaf_arguments(group))
 
 
-def is_traceable(group: Group) -> bool:
-    """Whether a compiled graph can hold the group's step, which hooks and collectives forbid."""
-    return not group["release_gradients"] and not any(
-        hasattr(p, "placements") for p in group["params"]
-    )
+def check_shapes(rule: Rule, groups: Sequence[Group], first: int) -> None:
+    """Raise if the rule cannot take the shape of a parameter in the groups from `first` on."""
+    names = iter(names_of(groups)[sum(len(group["params"]) for group in groups[:first]) :])
+    weights = [p for group in groups[first:] for p in group["params"]]
+    named = [x | {"param_names": [next(names) for _ in x["params"]]} for x in groups[first:]]
+    flat = flatten(rule, named, weights, [], {})
+    for i, p in enumerate(weights):  # Any other may be frozen, or get its shape later.
+        if dtypes.name_of(p.dtype) in dtypes.FLOATS and not torch.nn.parameter.is_lazy(p):
+            flat.recipe(i)
 
 
 def names_of(groups: Sequence[Group]) -> tuple[str, ...]:

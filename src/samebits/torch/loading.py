@@ -7,24 +7,22 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from samebits.arrays.torch import TORCH
-from samebits.graph.noise import identity
 from samebits.optim import callers
 from samebits.optim.flat import FlatState
 from samebits.optim.rule import Rule
 from samebits.optim.settings import DEFAULTS
-from samebits.optim.state import RUN_SPECS, LeafState, initial_run_state, spec_of
+from samebits.optim.state import RUN_SPECS, initial_run_state, spec_of
+from samebits.torch import configs, entries, mending, release
 from samebits.torch import groups as grouping
-from samebits.torch import release, sharding
 from samebits.torch.groups import FORMAT, FORMAT_KEY, RUN_STATE, Group
 
 
 def restore(
     rule: Rule, live: Sequence[Group], saved: Mapping[str, Any]
-) -> tuple[list[Group], dict[Any, LeafState]]:
+) -> tuple[list[Group], dict[Any, Any]]:
     """Checked copies of the saved groups, and of each state by its saved key. Changes nothing."""
     if not saved.keys() >= {"state", "param_groups"}:
         raise ValueError("An optimizer's state_dict has the keys 'state' and 'param_groups'.")
@@ -38,7 +36,8 @@ def restore(
     if version is not None and version > FORMAT:
         raise ValueError(f"The state has format {version}, newer than {FORMAT}. Upgrade samebits.")
     # What torch.optim's groups lack, the storages for one, stays as this optimizer has it.
-    groups = [{**ours, **theirs} for ours, theirs in zip(live, saved["param_groups"], strict=True)]
+    pairs = zip(live, saved["param_groups"], strict=True)
+    groups = [{**grouping.to_plain(ours), **configs.resolved(theirs)} for ours, theirs in pairs]
     for group, ours in zip(groups, live, strict=True):
         if version is None and grouping.schedule_of(ours):  # The saved rate is a scheduler's.
             group["lr"] = ours["lr"]
@@ -57,14 +56,18 @@ def restore(
     flat = grouping.flatten(rule, groups, weights, states, {}).only(held)
     for group in groups:
         release.check(group, flat.run)
-    if version is None:
-        _adopt(flat)
-    else:
-        _copy(flat, groups[0][RUN_STATE])
+    flat.run_state = _saved_run(groups[0][RUN_STATE]) if version else _adopted_run(flat)
+    owners = [group for group in saved["param_groups"] for _ in group["params"]]
+    loaded = _copied(flat, [owners[i] for i in held])
+    if version is None and held:
+        counts = [int(state["step"]) for state in flat.states if state]
+        flat.run_state["step"].fill_(max(counts, default=0))
     for group in groups:
         group[RUN_STATE] = flat.run_state
     _warn_of_replaced(live, groups)
-    return groups, {keys[i]: state for i, state in zip(held, flat.states, strict=True)}
+    known = set(keys)
+    unowned = {key: x for key, x in saved["state"].items() if key not in known}
+    return groups, unowned | {keys[i]: state for i, state in zip(held, loaded, strict=True)}
 
 
 def _warn_of_replaced(live: Sequence[Group], loaded: Sequence[Group]) -> None:
@@ -75,7 +78,9 @@ def _warn_of_replaced(live: Sequence[Group], loaded: Sequence[Group]) -> None:
         return {name: group[name] for name in names} | {"lr": grouping.schedule_of(group)}
 
     unset, replaced = options(grouping.to_plain(DEFAULTS)), dict[str, str]()
-    for ours, theirs in zip(map(options, live), map(options, loaded), strict=True):
+    for ours, theirs in zip(
+        map(options, map(grouping.to_plain, live)), map(options, loaded), strict=True
+    ):
         for name, given in ours.items():
             if _as_data(given) not in (_as_data(unset[name]), _as_data(theirs[name])):
                 new = theirs[name] or "a plain rate" if name == "lr" else repr(theirs[name])
@@ -93,59 +98,51 @@ def _as_data(option: Any) -> Any:
     return json.loads(json.dumps(option, default=lambda x: getattr(x, "item", x.__repr__)()))
 
 
-def _copy(flat: FlatState, run_state: Mapping[str, torch.Tensor]) -> None:
-    """Replace our own saved states by copies on their weights' device and in their layout."""
-    for i, (name, saved) in enumerate(zip(flat.names, flat.states, strict=True)):
-        state = flat.states[i] = flat.initial_state(i)
-        _expect(f"The saved state of {name!r}", saved, {k: spec_of(x) for k, x in state.items()})
-        for slot, array in state.items():
-            sharding.assign(array, saved[slot], f"The saved {slot} of {name!r}")
-    _expect("The saved state of the run", run_state, RUN_SPECS)
-    for name, scalar in run_state.items():
-        TORCH.require(scalar, f"The saved {name} of the run")
-    flat.run_state = {name: run_state[name].clone() for name in RUN_SPECS}
-
-
-def _expect(label: str, state: Mapping[str, Any], wanted: Mapping[str, object]) -> None:
-    found = {k: spec_of(x) if torch.is_tensor(x) else type(x).__name__ for k, x in state.items()}
-    if found != wanted:
-        shown = [", ".join(f"{k}: {x}" for k, x in side.items()) for side in (found, wanted)]
+def _saved_run(saved: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    found = {k: spec_of(x) if torch.is_tensor(x) else type(x).__name__ for k, x in saved.items()}
+    if found != RUN_SPECS:
+        shown = [", ".join(f"{k}: {x}" for k, x in side.items()) for side in (found, RUN_SPECS)]
         raise ValueError(
-            f"{label} is ({shown[0]}), but should be ({shown[1]}). It belongs to another model, "
-            "or to this one in another dtype. Cast the model as it was, then load."
+            f"The saved state of the run is ({shown[0]}), but should be ({shown[1]}). Load it as "
+            "it was saved, without a cast."
         )
+    for name, scalar in saved.items():
+        TORCH.require(scalar, f"The saved {name} of the run")
+    return {name: saved[name].clone() for name in RUN_SPECS}
 
 
-def _adopt(flat: FlatState) -> None:
-    """Convert torch.optim's states: float counts, and moments in the dtype of their weight."""
-    counts, is_scheduled = [], any(recipe.schedule for recipe, _ in flat.recipes)
-    flat.run_state = initial_run_state(flat.run, TORCH)
-    for name, weight, state in zip(flat.bare_names, flat.weights, flat.states, strict=True):
+def _adopted_run(flat: FlatState) -> dict[str, torch.Tensor]:
+    """torch.optim keeps nothing for the run, and its SGD counts no steps."""
+    is_scheduled = any(recipe.schedule for recipe, _ in flat.recipes)
+    for state in flat.states:
         if is_scheduled and "step" not in state:
             raise ValueError(
                 "The saved state has no count of steps, so the schedule given as lr would start "
                 "again. Pass a number as lr, and use ScheduleLR with last_epoch."
             )
-        count = float(state.pop("step", 1))  # SGD counts no steps, but has taken one.
-        if not (count.is_integer() and 0 <= count < 2**31):
-            raise ValueError(f"The saved step of {name!r} is {count}, which is not a count.")
-        counts.append(int(count))
-        for slot, value in list(state.items()):
-            if value is None:
-                del state[slot]
-            elif (
-                value := value if torch.is_tensor(value) else torch.tensor(value)
-            ).shape == weight.shape:
-                state[slot] = torch.empty_like(weight, dtype=value.dtype)
-                sharding.assign(state[slot], value, f"The saved {slot} of {name!r}")
-            else:
-                raise ValueError(
-                    f"The saved {slot} of {name!r} is {spec_of(value)}, but the parameter is "
-                    f"{spec_of(weight)}. The state belongs to another model."
-                )
-        for slot, number in (("step", counts[-1]), ("identity", identity(name))):
-            state[slot] = TORCH.from_numpy(np.array(number, np.int32), weight.device)
-    if counts:
-        flat.run_state["step"].fill_(max(counts))
-        flat.run_state = {k: x.to(flat.weights[0].device) for k, x in flat.run_state.items()}
-        flat.convert()
+        if "momentum_buffer" in state:
+            state.setdefault("step", 1)
+    return initial_run_state(flat.run, TORCH)
+
+
+def _copied(flat: FlatState, saved_groups: Sequence[Group]) -> list[dict[Any, Any]]:
+    """Copies of the saved states beside their weights, in their storages.
+
+    The weights may yet be loaded or cast. So a remainder of another dtype waits for the next step.
+    """
+    rests = []
+    for weight in flat.weights[:1]:
+        flat.run_state = {k: x.to(weight.device) for k, x in flat.run_state.items()}
+    for i, weight in enumerate(flat.weights):
+        others = entries.take_others(flat, i)
+        foreign = entries.foreign(flat, i, others)  # Those follow the weight's dtype, as in torch.
+        dtype = weight.dtype if weight.is_floating_point() else None
+        rest = entries.copied(others, weight.device) | entries.copied(foreign, weight.device, dtype)
+        if flat.states[i]:
+            entries.tidy(flat, i, saved_groups[i])
+        rests.append(rest | mending.take_stray_remainder(flat, i))
+    mending.pack(flat, [i for i, state in enumerate(flat.states) if state])
+    return [
+        (entries.without_remainder(state) if rest.keys() & entries.REMAINDERS else state) | rest
+        for state, rest in zip(flat.states, rests, strict=True)
+    ]

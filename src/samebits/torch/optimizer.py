@@ -18,9 +18,20 @@ from samebits.optim.flat import FlatState
 from samebits.optim.rule import Rule
 from samebits.optim.state import initial_run_state
 from samebits.optim.step import check_loss_scale
-from samebits.targets import dynamo
-from samebits.torch import groups, loading, release, sharding, wrappers
+from samebits.torch import (
+    compiling,
+    configs,
+    entries,
+    groups,
+    loading,
+    naming,
+    release,
+    rows,
+    stepping,
+    wrappers,
+)
 from samebits.torch.groups import RUN_STATE, Group
+from samebits.torch.mending import Mended
 
 _GRAD = operator.attrgetter("grad")
 
@@ -40,7 +51,8 @@ class Optimizer(torch.optim.Optimizer):
     freed at once. `step` must still follow each `backward`.
 
     Rounding noise is keyed by a parameter's name if the optimizer was given
-    `model.named_parameters()`, and else by its position.
+    `model.named_parameters()`, and else by its position. Where a trainer passes the parameters
+    without names, `names=model` looks them up.
     """
 
     rule: ClassVar[Rule]
@@ -55,58 +67,104 @@ class Optimizer(torch.optim.Optimizer):
     def __init__(self, params: ParamsT, **given: Any) -> None:
         for name in self.rule.defaults.keys() & {*groups.OWN_KEYS, *groups.SWITCHES, "params"}:
             raise TypeError(f"{self.rule.name} takes {name!r}, a key of every group. Rename it.")
+        self._attach(None if "names" in self.rule.defaults else given.pop("names", None))
         switches = {name: given.pop(name, value) for name, value in groups.SWITCHES.items()}
-        values = settings.with_defaults(self.rule, given)
-        settings.run_options(values)
-        defaults = groups.to_plain(values) | switches | {groups.FORMAT_KEY: groups.FORMAT}
+        values = groups.to_plain(settings.with_defaults(self.rule, given))
+        settings.run_options(groups.run_arguments([values]))
+        defaults = values | switches | {groups.FORMAT_KEY: groups.FORMAT}
         groups.check_group(self.rule, defaults)
         self._is_built = False
+        if isinstance(params, Sequence):
+            params = list(map(configs.resolved_group, params))
         super().__init__(params, defaults)
         del self._is_built
         groups.require_matches(self.param_groups)
+        groups.check_shapes(self.rule, self.param_groups, 0)
         if wrappers.is_within_zero():
-            wrappers.require_no_overview(flatten(self), self.param_groups)
+            wrappers.require_no_overview(self._flatten(), self.param_groups)
+        self._watch()
+
+    def _attach(self, model: torch.nn.Module | None) -> None:
+        """Make the attributes that do not survive pickling."""
+        self._members = naming.Members(model)
+        self._release = release.Release(self._step_early)
+        self._stepper = stepping.Stepper()
 
     def add_param_group(self, param_group: Group) -> None:
+        if self._is_built:
+            self._follow_groups()
+        param_group = configs.resolved_group(param_group)
         if isinstance(param_group, dict):
-            param_group.update(groups.to_plain(param_group))
-            whole = self.defaults | param_group
-            if self.param_groups:  # The run's options may have changed since construction.
-                first = self.param_groups[0]
-                shared = set(settings.RUN_OPTIONS) - self._first_alone - param_group.keys()
-                whole |= {k: first[k] for k in (*shared, RUN_STATE)}
-            whole.setdefault(groups.FIRST_LR, float(arguments.scalar("lr", whole["lr"])))
-            groups.check_group(self.rule, whole)
-            run = settings.run_options(groups.run_arguments([*self.param_groups, whole]))
-            if not self.param_groups:
-                whole[RUN_STATE] = initial_run_state(run, TORCH)
-                self._first_alone = frozenset(
-                    k for k in settings.RUN_OPTIONS if repr(whole[k]) != repr(self.defaults[k])
-                )
-            release.check(whole, run)
-            param_group.update(whole)
+            self._members.name_group(param_group)
+            self._complete(param_group, self.param_groups)
         super().add_param_group(param_group)
+        if not self._is_built:
+            return
         try:
-            if self._is_built and param_group["overrides"] != self.defaults["overrides"]:
+            if param_group["overrides"] != self.defaults["overrides"]:
                 groups.require_matches(self.param_groups)
-        except ValueError:
+            groups.check_shapes(self.rule, self.param_groups, len(self.param_groups) - 1)
+        except (TypeError, ValueError):
             self.param_groups.pop()
             raise
+        self._watch()
+
+    def _complete(self, group: Group, others: Sequence[Group]) -> None:
+        """Check a new group, and fill in what it leaves to the optimizer."""
+        whole = self.defaults | groups.to_plain(group)
+        if others:  # The run's options may have changed since construction.
+            shared = set(settings.RUN_OPTIONS) - self._first_alone - group.keys()
+            whole |= {k: others[0][k] for k in (*shared, RUN_STATE)}
+        whole.setdefault(groups.FIRST_LR, float(arguments.scalar("lr", whole["lr"])))
+        groups.check_group(self.rule, whole)
+        run = settings.run_options(groups.run_arguments([*others, whole]))
+        if not others:
+            whole[RUN_STATE] = initial_run_state(run, TORCH)
+            self._first_alone = frozenset(
+                k for k in settings.RUN_OPTIONS if repr(whole[k]) != repr(self.defaults[k])
+            )
+        release.check(whole, run)
+        group.update(whole)
+
+    def _follow_groups(self) -> None:
+        """Catch up with a script that has edited the lists of groups or of parameters itself."""
+        is_named = releases = False
+        for group in self.param_groups:
+            if RUN_STATE not in group:
+                self._complete(group, [x for x in self.param_groups if RUN_STATE in x])
+            is_named = is_named or "param_names" in group
+            releases = releases or group["release_gradients"]
+        if not (is_named or releases):
+            return
+        if self._members.follow(self.param_groups, bool(self.state)) and releases:
+            self._release.watch(self.param_groups)
+
+    def _watch(self) -> None:
+        """Take the parameters over from any older optimizer that releases their gradients."""
+        self._follow_groups()
         self._release.watch(self.param_groups)
 
-    @property
-    def _release(self) -> release.Release:
-        """Made on demand, since no attribute survives pickling."""
-        if "_hooks" not in self.__dict__:
-            self._hooks = release.Release(self._step_early)
-        return self._hooks
+    def _flatten(self, param_groups: Sequence[Group] | None = None) -> FlatState:
+        """The present parameters and states. Nothing is cached: wrappers swap both at will."""
+        if param_groups is None:
+            self._follow_groups()
+        param_groups, state = param_groups or self.param_groups, self.state
+        weights = list(itertools.chain.from_iterable(group["params"] for group in param_groups))
+        if len(state) == len(weights) and all(map(operator.is_, state, weights)):
+            states = list(state.values())  # A tensor's hash is a call of Python.
+        else:
+            states = list(map(state.get, weights, itertools.repeat({})))
+        run_state = param_groups[0][RUN_STATE]
+        if weights and run_state["step"].device != weights[0].device and not weights[0].is_meta:
+            run_state.update({k: x.to(weights[0].device) for k, x in run_state.items()})
+        return groups.flatten(self.rule, param_groups, weights, states, run_state)
 
     def _step_early(self, group: Group, weight: torch.Tensor, name: str, bare_name: str) -> None:
         """Step one parameter. The scalars of the run advance only in `step`."""
         release.check(group, settings.run_options(groups.run_arguments([group])))
         run_state = {key: x.to(weight.device, copy=True) for key, x in group[RUN_STATE].items()}
         own = {"params": [weight], "param_names": [name], "bare_names": (bare_name,)}
-        self._step([group | own | {RUN_STATE: run_state}], may_probe=False)
+        self._step(self._flatten([group | own | {RUN_STATE: run_state}]), may_probe=False)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient, in place. Gradients are only read."""
@@ -116,8 +174,8 @@ class Optimizer(torch.optim.Optimizer):
                 loss = closure()
         if not torch.compiler.is_dynamo_compiling():
             self._plain_step()
-        elif all(map(groups.is_traceable, self.param_groups)) and self._overflows is None:
-            self._trace_step()
+        elif compiling.is_traceable(self) and self._overflows is None:
+            compiling.trace_step(self)
         else:
             torch.compiler.disable(self._plain_step)()
         return loss
@@ -126,7 +184,7 @@ class Optimizer(torch.optim.Optimizer):
         if self._release.stepped and not self._has_released:
             self._has_released = True
             wrappers.warn_of_clipping()
-        self._step(self.param_groups, may_probe=not self._release.stepped)
+        self._step(self._flatten(), may_probe=not self._release.stepped)
         self._release.stepped.clear()
 
     @property
@@ -139,47 +197,60 @@ class Optimizer(torch.optim.Optimizer):
         self._overflows = wrappers.unscale_for_scaler() if accumulates else None
         return self._overflows is not None
 
-    def _trace_step(self) -> None:
-        """The step as Dynamo sees it: one op on all parameters and states."""
-        weights = [p for group in self.param_groups for p in group["params"]]
-        grads = [p.grad for p in weights]
-        _allocate_now(self, tuple(grad is not None for grad in grads))
-        states: list[Any] = [self.state[p] if p in self.state else {} for p in weights]  # noqa: SIM401
-        keys = [*self.rule.defaults, *settings.DEFAULTS, *groups.OWN_KEYS, "param_names"]
-        keys.remove(RUN_STATE)
-        plain = [
-            {key: group[key] for key in keys if key in group}
-            | {"params": [None] * len(group["params"])}
-            for group in self.param_groups
-        ]
-        subject = weights, states, self.param_groups[0][RUN_STATE]
-        dynamo.call(_step_in_op, subject, (self.rule, plain, grads), in_place=True)
-
-    def _step(self, param_groups: Sequence[Group], *, may_probe: bool) -> None:
-        flat = flatten(self, param_groups)
+    def _step(self, flat: FlatState, *, may_probe: bool) -> None:
         grads = list(map(_GRAD, flat.weights))
         if self._overflows is not None:
             grads, self._overflows = wrappers.spoiled(grads, self._overflows), None
             flat.run = flat.run._replace(flags=dataclasses.replace(flat.run.flags, skips=True))
-        if all(flat.states):
-            flat.step(grads, 1.0, in_place=True)
-            return
-        new = allocate(flat, [grad is not None for grad in grads])
-        is_probe = may_probe and not self.state and wrappers.is_probe(param_groups, grads)
-        self.state.update(new)  # Before any weight moves: a state of zeros is a whole one too.
-        try:
-            if not is_probe:
-                flat.step(grads, 1.0, in_place=True)
-        except (TypeError, ValueError):  # Bad input must leave no state of the wrong kind behind.
-            for weight, state in new.items():
-                if not any(int(state[k]) for k in ("step", "grad_count") if k in state):
-                    del self.state[weight]
-            raise
+
+        def is_probe() -> bool:
+            return may_probe and wrappers.is_probe(self.param_groups, grads)
+
+        self._stepper.step(flat, grads, self.state, is_probe)
+
+    def moments(self, param: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Copies of a parameter's moments under torch's names, whatever their storage.
+
+        They are float32, or as wide as the parameter. To change one, assign it to `state[param]`.
+        """
+        return rows.moments_of(self._alone(param).flat)
+
+    def resize_rows(
+        self, param: torch.Tensor, *, keep: Any = None, append: torch.Tensor | None = None
+    ) -> torch.nn.Parameter:
+        """Replace a parameter by one with other rows, and return that, to put in the model.
+
+        Each row that is kept has its remainder and its moments. A new row has zeros.
+
+        Args:
+            param: One of the optimizer's parameters. It is left as it is.
+            keep: A mask, a slice or indices for the first axis. By default all rows are kept.
+            append: Rows to add after those.
+        """
+        mended = self._alone(param)
+        foreign = entries.foreign(one := mended.flat, 0, mended.others[0])
+        rows.resize(one, keep, append)
+        new = torch.nn.Parameter(one.weights[0], param.requires_grad)
+        if param.grad_dtype != param.dtype:
+            new.grad_dtype = param.grad_dtype
+        with interrupts.held():
+            for group in self.param_groups:
+                group["params"][:] = [new if p is param else p for p in group["params"]]
+            if self.state.pop(param, None):
+                self.state[new] = one.states[0] | foreign
+            self._follow_groups()
+        return new
+
+    def _alone(self, param: torch.Tensor) -> Mended:
+        flat = self._flatten()
+        for i in (i for i, p in enumerate(flat.weights) if p is param):
+            return Mended(flat.only([i]))
+        raise ValueError("param must be a tensor in one of this optimizer's param_groups.")
 
     def master_params(self) -> list[torch.Tensor]:
         """Copies of the parameters at full precision, in the order of the groups."""
-        flat = flatten(self)
-        allocate(flat, itertools.repeat(True))
+        flat = Mended(self._flatten()).flat
+        stepping.allocate(flat, itertools.repeat(True))
         return flat.masters()
 
     def load_master_params(
@@ -191,7 +262,8 @@ class Optimizer(torch.optim.Optimizer):
             masters: One tensor for each parameter in the order of the groups, or a mapping that
                 has each parameter's name, such as the `state_dict` of a float32 model.
         """
-        flat = flatten(self)
+        mended = Mended(self._flatten())
+        flat = mended.flat
         if isinstance(masters, Mapping):
             for name in itertools.filterfalse(masters.__contains__, flat.names):
                 raise ValueError(
@@ -205,22 +277,23 @@ class Optimizer(torch.optim.Optimizer):
                 f"Got {len(masters)} master weights for {len(flat.weights)} parameters. Pass one "
                 "for each, in the order of the groups."
             )
-        new = allocate(flat, itertools.repeat(True))
-        with interrupts.held():
+        new = stepping.allocate(flat, itertools.repeat(True))
+        with interrupts.held(), mended.kept_in(self.state):
             flat.load_masters(masters, in_place=True)
-            self.state.update(new)
+            stepping.add(self.state, new)
 
     def convert(self, *, weights: str | None = None, moments: str | None = None) -> None:
         """Move every group to other storages, in the middle of a run. `overrides` still hold."""
         changes = {k: x for k, x in (("weights", weights), ("moments", moments)) if x is not None}
-        whole = flatten(self, [group | changes for group in self.param_groups])
-        flat = whole.only([i for i, state in enumerate(whole.states) if state])
-        params = list(flat.weights)
+        self._follow_groups()
+        whole = self._flatten([group | changes for group in self.param_groups])
+        mended = Mended(whole, packs=False)
+        mended.changed = held = [i for i, state in enumerate(mended.flat.states) if state]
+        flat = mended.flat.only(held)
         flat.convert()
-        with interrupts.held(), torch.no_grad():
-            for p, weight in zip(params, flat.weights, strict=True):
-                p.copy_(weight)
-            self.state.update(zip(params, flat.states, strict=True))
+        for i, weight, state in zip(held, flat.weights, flat.states, strict=True):
+            mended.flat.weights[i], mended.flat.states[i] = weight, state
+        with mended.kept_in(self.state):
             for group in (self.defaults, *self.param_groups):
                 group.update(changes)
 
@@ -231,12 +304,14 @@ class Optimizer(torch.optim.Optimizer):
 
     def check(self) -> None:
         """As `samebits.Optimizer.check`. A step on the CPU calls it itself."""
-        flat = flatten(self)
+        flat = self._flatten()
         check_loss_scale(flat.run, flat.run_state, flat.names)
 
     def get_lr(self) -> list[float]:
         """The rate that each group's next step will take, whether or not it has a schedule."""
-        return [self._rate(groups.leaf_arguments(group)["lr"]) for group in self.param_groups]
+        self._follow_groups()
+        plain = map(groups.to_plain, self.param_groups)
+        return [self._rate(groups.leaf_arguments(group)["lr"]) for group in plain]
 
     def _rate(self, lr: Any) -> float:
         if not isinstance(lr, settings.Scaled):
@@ -268,61 +343,43 @@ class Optimizer(torch.optim.Optimizer):
         """What `scale` multiplies by."""
         return self._scalar("loss_scale")
 
+    def state_dict(self) -> StateDict:
+        """As in torch. The arguments in its groups are plain data, whatever they were given as."""
+        self._follow_groups()
+        with self.register_state_dict_post_hook(_save, prepend=True):
+            return super().state_dict()
+
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Load our own state bit for bit, or convert one of the torch.optim namesake."""
+        self._follow_groups()
         # As the last hook it sees what the user's hooks have made of the dict.
         with interrupts.held(), self.register_load_state_dict_pre_hook(_restore):
             super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._follow_groups()
+        return super().__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         for key, value in self.state.items():
             if isinstance(value, _Sealed):
                 self.state[key] = value.state
-        self._release.watch(self.param_groups)
-
-
-def flatten(optimizer: Optimizer, param_groups: Sequence[Group] | None = None) -> FlatState:
-    """The present parameters and states. Nothing is cached: wrappers swap both at will."""
-    param_groups, state = param_groups or optimizer.param_groups, optimizer.state
-    weights = list(itertools.chain.from_iterable(group["params"] for group in param_groups))
-    if len(state) == len(weights) and all(map(operator.is_, state, weights)):
-        states = list(state.values())  # A tensor's hash is a call of Python.
-    else:
-        states = list(map(state.get, weights, itertools.repeat({})))
-    run_state = param_groups[0][RUN_STATE]
-    if weights and run_state["step"].device != weights[0].device and not weights[0].is_meta:
-        run_state.update({k: x.to(weights[0].device) for k, x in run_state.items()})
-    return groups.flatten(optimizer.rule, param_groups, weights, states, run_state)
-
-
-def allocate(flat: FlatState, wanted: Iterable[bool]) -> dict[torch.Tensor, Any]:
-    """Give the wanted parameters a state in `flat` if they have none, and return those."""
-    new = {}
-    for i in itertools.compress(range(len(flat.weights)), wanted):
-        if not flat.states[i]:
-            sharding.refuse_flattened(flat.weights[i], flat.names[i])
-            new[flat.weights[i]] = flat.states[i] = flat.initial_state(i)
-    return new
-
-
-@torch.compiler.assume_constant_result
-def _allocate_now(optimizer: Optimizer, wanted: tuple[bool, ...]) -> bool:
-    """Makes states while Dynamo traces, not in the graph, so that the first graph serves always."""
-    optimizer.state.update(allocate(flatten(optimizer), wanted))
-    return True
-
-
-def _step_in_op(subject: Any, rest: Any) -> None:
-    rule, plain, grads = rest
-    groups.flatten(rule, plain, *subject).step(grads, 1.0, in_place=True)
+        if not hasattr(self, "_members"):
+            self._attach(None)
+        self._members.forget()  # The names that were loaded are the right ones.
+        self._watch()
 
 
 @dataclasses.dataclass
 class _Sealed:
     """Hides a state from torch's loader, which would cast every tensor to its weight's dtype."""
 
-    state: dict[str, torch.Tensor]
+    state: Any
+
+
+def _save(optimizer: Any, saved: StateDict) -> None:
+    saved["param_groups"] = [groups.to_saved(optimizer.rule, x) for x in saved["param_groups"]]
 
 
 def _restore(optimizer: Any, saved: StateDict) -> StateDict:

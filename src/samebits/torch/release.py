@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -41,7 +40,7 @@ class Release:
 
     def __init__(self, step: Callable[[Group, torch.Tensor, str, str], None]) -> None:
         self._step = weakref.WeakMethod(step)
-        self._groups: Sequence[Group] = ()
+        self._sizes: list[int] = []
         self._handles: list[RemovableHandle] = []
         self.stepped: set[str] = set()
         """The names of the parameters that have been stepped since the optimizer's last `step`."""
@@ -57,19 +56,24 @@ class Release:
             _remove([_hooks.pop(p) for p in group["params"] if p in _hooks])
         if not any(group["release_gradients"] for group in param_groups):
             return
-        members = itertools.chain.from_iterable(
-            zip(itertools.repeat(group), group["params"]) for group in param_groups
-        )
+        self._sizes = _sizes(param_groups)
+        places = [(g, i) for g, size in enumerate(self._sizes) for i in range(size)]
         names = zip(groups.names_of(param_groups), groups.bare_names_of(param_groups), strict=True)
-        for (group, p), both in zip(members, names, strict=True):
-            if group["release_gradients"] and p.requires_grad:
-                hook = functools.partial(_on_gradient, weakref.ref(self), *both)
+        for (g, i), both in zip(places, names, strict=True):
+            p = param_groups[g]["params"][i]
+            if param_groups[g]["release_gradients"] and p.requires_grad:
+                hook = functools.partial(_on_gradient, weakref.ref(self), g, i, *both)
                 _hooks[p] = p.register_post_accumulate_grad_hook(hook)
                 self._handles.append(_hooks[p])
-        self._groups = param_groups
 
-    def take(self, name: str, bare_name: str, weight: torch.Tensor) -> None:
-        """Step a parameter whose gradient is complete."""
+    def take(self, g: int, i: int, name: str, bare_name: str, weight: torch.Tensor) -> None:
+        """Step a parameter whose gradient is complete. If it has lost its place, `step` decides."""
+        step = self._step()
+        param_groups = step.__self__.param_groups if step else ()  # type: ignore[attr-defined]
+        if not step or _sizes(param_groups) != self._sizes:
+            return
+        if param_groups[g]["params"][i] is not weight:
+            return
         if name in self.stepped:
             raise RuntimeError(
                 f"{name!r} got a second gradient before optimizer.step(), but its first has been "
@@ -81,11 +85,13 @@ class Release:
                 f"release_gradients=True would step {name!r} before its gradient is averaged over "
                 "the processes. Use FSDP2, or do not release gradients."
             )
-        group = next(g for g in self._groups if id(weight) in map(id, g["params"]))
-        if step := self._step():
-            step(group, weight, name, bare_name)
-            self.stepped.add(name)
-            weight.grad = None
+        step(param_groups[g], weight, name, bare_name)
+        self.stepped.add(name)
+        weight.grad = None
+
+
+def _sizes(param_groups: Sequence[Group]) -> list[int]:
+    return [len(group["params"]) for group in param_groups]
 
 
 def _on_gradient(release: weakref.ref[Release], *leaf: Any) -> None:
