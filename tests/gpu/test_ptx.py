@@ -137,11 +137,16 @@ def test_an_assembler_that_fuses_would_show(dtype, monkeypatch):
     ids=str,
 )
 def test_every_kind_of_kernel(kind):
-    """The cases of `samebits check` reach every formula."""
+    """The cases of `samebits check` reach every formula. Products fuse, and have their own tests."""
     name, capability = kind
     case = cases()[name]
     inputs = Backend("torch", True).put(case.inputs)
-    assert_exact(launches_of(lambda: case.function(inputs, True)), capability)
+    if sources := [
+        x for x in launches_of(lambda: case.function(inputs, True)) if x.name != "product"
+    ]:
+        assert_exact(sources, capability)
+    else:
+        assert name.startswith(("matmul", "linear", "conv"))
 
 
 @pytest.mark.full

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import pickle
 
 import jax
 import numpy as np
@@ -229,7 +230,8 @@ def test_inject_hyperparams(rule):
     if rule in STATIC:
         with pytest.raises(TypeError, match=f"{STATIC[rule][0]} shapes .* name it in static_args"):
             jax.jit(inject()(0.1).init)(weight)
-    plain, injected = make(0.1, **options), inject(STATIC.get(rule, ()))(0.1, **options)
+    plain = pickle.loads(pickle.dumps(make(0.1, **options)))
+    injected = inject(STATIC.get(rule, ()))(0.1, **options)
     deltas = [jax.jit(tx.update)(weight, tx.init(weight), weight)[0] for tx in (plain, injected)]
     assert_same_bits(*deltas)
 

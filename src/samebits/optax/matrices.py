@@ -62,11 +62,6 @@ def muon(
     iteration stays in the compute dtype, and any other leaf gets AdamW unasked. The "spectral"
     preconditioning is refused, since it needs a singular value decomposition.
     """
-
-    def arguments_of(kind: _Kind) -> dict[str, Any]:
-        rate = {} if adam_learning_rate is None else {"lr": adam_learning_rate}
-        return {"axes": kind.axes} if kind.axes else {"weight_decay": adam_weight_decay, **rate}
-
     hyper = {
         "lr": learning_rate,
         "ns_coeffs": _coefficients(ns_coeffs, ns_steps),
@@ -80,11 +75,20 @@ def muon(
         "adam_eps_root": adam_eps_root,
         "consistent_rms": consistent_rms,
     }
-    kinds = Kinds(lambda ndim: _Kind(((0,), (1,)) if ndim == 2 else None), arguments_of)
+    rate = {} if adam_learning_rate is None else {"lr": adam_learning_rate}
+    kinds = Kinds(_usual, functools.partial(_arguments, rate | {"weight_decay": adam_weight_decay}))
     if muon_weight_dimension_numbers is not None:
         kinds = kinds._replace(chosen=functools.partial(_kinds, muon_weight_dimension_numbers))
     given = hyper | with_dtype("mu_dtype", mu_dtype, options)
     return transformation(OPTAX_MUON, given, weight_decay_mask, kinds)
+
+
+def _usual(ndim: int) -> _Kind:
+    return _Kind(((0,), (1,)) if ndim == 2 else None)
+
+
+def _arguments(of_adamw: dict[str, Any], kind: _Kind) -> dict[str, Any]:
+    return {"axes": kind.axes} if kind.axes else of_adamw
 
 
 def _kinds(numbers: Any, params: Tree) -> Tree:

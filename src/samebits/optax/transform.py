@@ -71,12 +71,16 @@ def transformation(
 class Transformation:
     """The methods that a gradient transformation is made of."""
 
+    _kinds = _ALIKE
+
     def __init__(self, rule: Rule, given: Mapping[str, Any], mask: Any, kinds: Kinds) -> None:
         given = dict(given)
         self._plateau = given.pop("plateau", None)
         if not isinstance(self._plateau, Plateau | None):
             raise TypeError(f"plateau must come from samebits.plateau, got {self._plateau!r}.")
-        self._schedules, self._kinds = _called(given), kinds
+        self._schedules = _called(given)
+        if kinds is not _ALIKE:  # Which could not be told from a copy, after pickling.
+            self._kinds = kinds
         self._values = dict(Optimizer(rule, given | dict.fromkeys(self._schedules, 0.0)).arguments)
         self._rule, self._run, self._mask = rule, settings.run_options(self._values), mask
 

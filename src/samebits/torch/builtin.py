@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
+import torch
 from torch.optim.optimizer import ParamsT
 
 from samebits.optim.rules import adafactor, adagrad, adam, lamb, lion, muon, rmsprop, sgd
@@ -19,6 +20,7 @@ class TorchOptions(Options, total=False):
     """Our options, and torch's choices of implementation."""
 
     release_gradients: bool
+    names: torch.nn.Module | None
     foreach: bool | None
     fused: bool | None
     capturable: bool
