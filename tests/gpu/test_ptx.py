@@ -137,7 +137,7 @@ def test_an_assembler_that_fuses_would_show(dtype, monkeypatch):
     ids=str,
 )
 def test_every_kind_of_kernel(kind):
-    """The cases of `samebits check` reach every formula. Products fuse, and have their own tests."""
+    """The cases of `samebits check` reach every formula. Products have their own tests."""
     name, capability = kind
     case = cases()[name]
     inputs = Backend("torch", True).put(case.inputs)
