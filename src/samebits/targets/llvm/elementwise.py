@@ -49,7 +49,7 @@ def element_stage(kernel: Kernel, machine: Machine) -> list[Routine]:
     buffers += [
         _Buffer(columns.of_output(o), o.level, o.node.dtype, True) for o in kernel.element_outputs
     ]
-    return [_driver(kernel, tiling, buffers), _tile_loop(kernel, tiling, buffers)]
+    return [_driver(kernel, tiling, buffers), _tile_loop(kernel, tiling, buffers, machine)]
 
 
 def _driver(kernel: Kernel, tiling: Tiling, buffers: list[_Buffer]) -> Routine:
@@ -102,7 +102,7 @@ def _keep(f: Stage, buffer: _Buffer, new: Local) -> None:
         f.copy(f.at(new, offset), f.at(old, offset), size)
 
 
-def _tile_loop(kernel: Kernel, tiling: Tiling, buffers: list[_Buffer]) -> Routine:
+def _tile_loop(kernel: Kernel, tiling: Tiling, buffers: list[_Buffer], machine: Machine) -> Routine:
     """Handles tiles `first` to `last`. Only the first `valid` elements of each are real."""
     types = {"table": "ptr", "scratch": "ptr", "first": "i64", "last": "i64", "valid": "i64"}
     f, lanes = Routine("tiles", types, internal=True), tiling.lanes
@@ -139,7 +139,7 @@ def _tile_loop(kernel: Kernel, tiling: Tiling, buffers: list[_Buffer]) -> Routin
                 continue
             if node.op == "input" and node.level is Level.ELEMENT:
                 pointer = place(sources[node], node.level, node.dtype)
-                tiling.prefetch(f, pointer, node.dtype, ahead=4096 if len(sources) < 3 else 2048)
+                tiling.prefetch(f, pointer, node.dtype, ahead=_ahead(machine, len(sources)))
                 vectors[node] = tiling.load(f, pointer, node.dtype)
             elif node.op == "input":
                 pointer = place(sources[node], node.level, node.dtype)
@@ -172,6 +172,11 @@ def _tile_loop(kernel: Kernel, tiling: Tiling, buffers: list[_Buffer]) -> Routin
     for output, partial in (sums | totals).items():
         _publish(f, output, partial, targets[output])
     return f
+
+
+def _ahead(machine: Machine, streams: int) -> int:
+    """How many bytes ahead to prefetch. Zen 3 loses up to a sixth of its speed by looking far."""
+    return 512 if machine.cpu == "znver3" else 4096 if streams < 3 else 2048
 
 
 @contextlib.contextmanager
