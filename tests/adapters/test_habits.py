@@ -479,6 +479,48 @@ def test_an_appended_parameter_can_have_its_name(by_model, release):
     assert_same_bits(fit(opt, model), fit(whole, other))
 
 
+def test_a_parameter_that_comes_back_has_its_name():
+    model = nn.ParameterDict({"a": torch.zeros(2), "b": torch.zeros(2)})
+    opt = feed(sbt.SGD(model.named_parameters(), overrides={"b": {"lr": 0.0}}), [0])
+    for names in ("a", "ab", "b", "a", "ba"):
+        opt.param_groups[0]["params"] = [model[name] for name in names]
+        assert feed(opt, [0]).param_groups[0]["param_names"] == list(names)
+    assert not model.b.any()
+
+
+def test_the_run_goes_on_in_new_groups():
+    options = {"lr": sb.schedules.linear(0.1, 9, 0.0), "overrides": {"*.bias": {"eps": 1.0}}}
+    kept, moved = (sbt.AdamW(network().named_parameters(), accumulate=2, **options) for _ in "ab")
+    params = parameters(feed(moved, range(3)))
+    moved.param_groups = [{"params": params[:1]}, {"params": params[1:]}]
+    assert_same_bits(everything(feed(moved, range(3, 6))), everything(feed(kept, range(6))))
+
+
+def test_a_state_of_only_a_moment_that_was_resting():
+    def script(opt):
+        for momentum in (0.9, 0):
+            opt.param_groups[0]["momentum"] = momentum
+            feed(opt, [0])
+        for p in parameters(opt):
+            opt.state[p] = {"momentum_buffer": torch.full_like(p, 100)}
+        opt.param_groups[0]["momentum"] = 0.9
+        feed(opt, [1])
+
+    assert_follows_torch(script, "SGD")
+
+
+def test_a_moment_whose_rows_cannot_be_told_is_not_resized():
+    class Gram(sbt.Optimizer):
+        @sb.rule
+        def rule(weight, grad, moments, step, lr=0.1):
+            gram = moments.shaped("gram", (weight.shape[0],) * 2) + grad @ grad.T
+            return -lr * gram @ grad, {"gram": gram}
+
+    opt = feed(Gram([weight := torch.ones(3, 2)]), [0])
+    with pytest.raises(ValueError, match="'gram' whose rows are not its own"):
+        opt.resize_rows(weight, keep=[2, 1, 0])
+
+
 def test_names_come_from_a_model():
     model = network()
     opt = sbt.AdamW([{"params": model[1].bias}, {"params": []}], names=model)

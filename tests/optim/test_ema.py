@@ -104,6 +104,17 @@ def test_under_jit_with_an_optax_chain_a_warm_up_and_sharding(rng):
     assert ema.value(run[2]).sharding.is_equivalent_to(sharding("x"), 2)
 
 
+def test_with_several_transformations_and_frozen_leaves(rng):
+    params = JAX.put({k: {"w": as_dtype(rng.normal(size=4), "bfloat16")} for k in "abc"})
+    parts = {"a": samebits.optax.sgd(1e-3), "b": samebits.optax.sgd(1e-3, weights="kahan")}
+    tx = optax.multi_transform(parts | {"c": optax.set_to_zero()}, {k: k for k in "abc"})
+    updates, state = tx.update(params, tx.init(params), params)
+    found = sb.ema(dtype="float32").init(optax.apply_updates(params, updates), state).average
+    for name, factor in zip("abc", (0.999, 0.999, 1), strict=True):
+        expected = np.asarray(params[name]["w"], np.float32) * factor
+        np.testing.assert_allclose(found[name]["w"], expected, rtol=2e-5)
+
+
 def test_a_checkpoint_holds_it_exactly(rng, tmp_path):
     params, gradients = problem(rng, {"w": ((40,), "bfloat16")}, 3)
     state = averaged(params, gradients, NATIVE)
@@ -123,7 +134,7 @@ def test_bad_input():
         (TypeError, "pass it first", lambda: ema.update(ones, state)),
         (ValueError, "lacks 'w'", lambda: ema.update(state, {"v": ones["w"]})),
         (ValueError, r"'w' is float64\[4\], but its", lambda: ema.update(state, {"w": np.ones(4)})),
-        (TypeError, "holds 0", lambda: ema.update(state, ones, optax.sgd(1).init(ones))),
+        (TypeError, "holds no state", lambda: ema.update(state, ones, optax.sgd(1).init(ones))),
         (TypeError, "'w' has dtype int64", lambda: ema.init({"w": np.ones(3, int)})),
     ]:
         with pytest.raises(error, match=message):
@@ -155,7 +166,7 @@ def with_average(dtype=torch.bfloat16, /, seed=0, **options):
 def test_against_torch_in_float64(use_buffers):
     model, opt, ema = with_average(torch.float64, use_buffers=use_buffers)
     theirs = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9), use_buffers=use_buffers)
-    theirs.update_parameters(model)
+    ema.state_dict()  # This must not start it.
     fit(model, opt, ema.update, lambda: theirs.update_parameters(model))
     with ema.swapped():
         for name, x in theirs.module.state_dict().items():
@@ -167,10 +178,11 @@ def test_the_two_forms_agree_whatever_wraps_the_model():
     model, functional = network(), sb.ema(0.9, weights="master24", seed=3)
     opts = [samebits.torch.AdamW(model.named_parameters())]
     ema = samebits.torch.EMA(torch.compile(model), 0.9, optimizer=opts, weights="master24", seed=3)
-    states = [functional.init(dict(model.named_parameters()))]
+    states = []
 
     def update():
-        states.append(functional.update(states[-1], *samebits.torch.to_functional(opts[0])))
+        now = samebits.torch.to_functional(opts[0])
+        states.append(functional.update(states[-1] if states else functional.init(*now), *now))
 
     fit(model, opts[0], ema.update, update)
     assert_same_bits(ema.master_params(), functional.master_params(states[-1]))
@@ -215,11 +227,12 @@ def test_it_resumes_exactly_and_brings_its_options():
 
 
 def test_a_state_of_another_model_changes_nothing():
-    _, _, ema = with_average()
+    model, opt, ema = with_average()
+    fit(model, opt, ema.update)
     before, layer = sb.digest(ema.master_params()), torch.nn.Linear(4, 5).bfloat16()
     for model, message in [
         (torch.nn.Sequential(layer), r"'0.weight' as bfloat16\[5, 4\], but it should be"),
-        (layer, "an average of 'weight', but not the model"),
+        (layer, "An average of 'weight' was saved, but this one has none"),
     ]:
         with pytest.raises(ValueError, match=message):
             ema.load_state_dict(samebits.torch.EMA(model).state_dict())
@@ -232,10 +245,44 @@ def test_a_frozen_parameter_gets_an_average_once_it_trains():
     model = network()
     model[0].requires_grad_(False)
     ema = samebits.torch.EMA(model)
+    ema.update()
     assert list(ema.master_params()) == ["1.weight", "1.bias"]
     model[0].requires_grad_(True)
     ema.update()
     assert_same_bits(ema.master_params()["0.bias"], model[0].bias.detach().float())
+
+
+def test_its_decay_may_be_set_and_the_model_cast():
+    model, opt, ema = with_average()
+    fit(model, opt, ema.update)
+    ema.decay = 0
+    fit(model, opt, ema.update)
+    assert_same_bits(list(ema.master_params().values()), opt.master_params())
+    model.half()
+    ema.update()
+    assert_same_bits(ema.master_params()["0.bias"], model[0].bias.detach().float())
+
+
+def test_a_mask_stays_a_mask():
+    mask, ema = np.array([0, -np.inf], np.float32), sb.ema()
+    assert_same_bits(ema.value(ema.update(ema.init(mask), mask)), mask)
+
+
+def test_a_backward_pass_that_would_step_the_average_is_refused():
+    model = network()
+    opt = samebits.torch.AdamW(model.parameters(), release_gradients=True)
+    with samebits.torch.EMA(model).swapped(), pytest.raises(RuntimeError, match="Cannot step"):
+        fit(model, opt)
+    assert not opt.state
+
+
+def test_a_copy_of_the_model_is_refused():
+    model, opt, ema = with_average()
+    for other in network(), network().requires_grad_(False):
+        with pytest.raises(ValueError, match="the model that is trained, not a copy"):
+            samebits.torch.EMA(other, optimizer=opt).update()
+    with pytest.raises(TypeError, match=r"update\(\) with no model"):
+        ema.update(model)
 
 
 def test_a_stock_optimizer_is_refused_with_a_remedy():

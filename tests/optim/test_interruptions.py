@@ -127,7 +127,12 @@ def test_an_exception_at_any_line(name):
         if Path(place[0]).stem in ("binding", "eager", "target", "flat", "nested", "optimizer"):
             for moment in numbers:
                 run = RUNS[name]()
-                with contextlib.suppress(ValueError), torch.enable_grad():
+                # Unlike a signal, this can come between a block and the exit of its `with`.
+                with (
+                    contextlib.suppress(ValueError),
+                    torch.enable_grad(),
+                    torch._C._EnableTorchFunction(),
+                ):
                     interrupt_at(moment, run.step, fail)
                 assert run.is_whole(), place
 

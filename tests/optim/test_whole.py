@@ -54,7 +54,7 @@ class Kept(np.ndarray):
 
 FORMULAS = {
     "norm": lambda w, g: g * w.norm() / g.norm(),
-    "rows and columns": lambda w, g: g / g.norm(-1) - w.mean(-2) * g.sum((0, 2)),
+    "rows and columns": lambda w, g: g / g.norm(axis=-1) - w.mean(-2) * g.sum((0, 2)),
     "extremes": lambda w, g: (g - g.min(1)) / abs(w).max(),
     "sums of sums": lambda w, g: (g - g.mean(-1)) * ((w - w.mean(0)) * g.mean(1)).sum(),
     "products": lambda w, g: (g @ w.mT) @ g + w @ (g.mT @ g),
@@ -214,10 +214,10 @@ def test_torch_compile_and_released_gradients(rng, way):
 
 
 def test_a_moment_of_a_row_stays_wide_in_every_storage(rng):
-    params, gradients = problem(rng, [(6, 64), (64,)])
+    params, gradients = problem(rng, [(1, 64), (64,)])
     weights, state = final(sb.adafactor(), params, gradients)
     _, small = sb.adafactor(**SEVEN_BYTES).convert(weights, state)
-    assert_same_bits(small.buffers["row_var"], state.buffers["row_var"])
+    assert_same_bits(small.buffers["col_var"], state.buffers["col_var"])
     assert host(small.buffers["col_var"]["0"]).shape == (1, 64)
     assert small.buffers["variance_int8"]["1"].dtype == np.int8
 
@@ -241,11 +241,18 @@ def test_overrides_give_embeddings_to_adamw(rng):
     assert kept == {"momentum_buffer": ["0"], "exp_avg": ["1"], "exp_avg_sq": ["1"]}
 
 
+@pytest.mark.parametrize("key", ["betas", "use_muon"])
+def test_muon_refuses_the_keys_of_other_implementations(key):
+    with pytest.raises(ValueError, match=f"ignore a group's '{key}'. Set (adamw_betas|algorithm)"):
+        samebits.torch.Muon([{"params": [torch.ones(2, 2)], key: False}])
+
+
 MISTAKES = {
     "cannot multiply": lambda w, g: g @ g,
     "axis 2 is out of bounds": lambda w, g: g.sum(2),
     r"returns \(4, 3\) as the change": lambda w, g: g.T,
     "broadcast": lambda w, g: g + g.T,
+    "keeps its axes": lambda w, g: g.mean(0).sum(keepdims=False),
     "reshape": lambda w, g: g.reshape((5, -1)),
 }
 
@@ -254,6 +261,11 @@ MISTAKES = {
 def test_shapes_that_do_not_fit_name_the_parameter(message):
     with pytest.raises(ValueError, match=rf"(?si)'w' has shape \(3, 4\).*{message}"):
         rule_of(MISTAKES[message])().init({"w": np.ones((3, 4))})
+
+
+def test_a_rule_may_reshape_a_mere_number():
+    rule = sb.rule(lambda w, g, moments, step, lr=2.0: (lr.reshape(1, 1) * g, {}))
+    assert final(rule(), np.ones((1, 2)), [np.ones((1, 2))])[0].tolist() == [[3, 3]]
 
 
 def test_a_complex_weight_is_refused():

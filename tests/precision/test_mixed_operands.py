@@ -24,6 +24,7 @@ PRODUCTS = {
     "@": (lambda a, b: a @ b, B, M),
     "a method": (lambda a, b: a.mv(vec=b), M, V),
     "a list": (lambda *x: torch.linalg.multi_dot(x), M, M, V),
+    "inner": (torch.inner, M, M),
     "addmm": (torch.addmm, V, M, M),
     "tensordot": (torch.tensordot, M, M),
     "einsum": (lambda *x: torch.einsum("...ij, jk", x), B, M),
@@ -49,7 +50,8 @@ OTHERS = {
     "cross_entropy": (lambda x, w: functional.cross_entropy(x, LABELS, w), M, V),
     "soft labels": (functional.cross_entropy, M, M, V),
     "nll_loss": (lambda x, w: functional.nll_loss(x, LABELS, w), M, V),
-    "binary_cross_entropy": (functional.binary_cross_entropy, M, M),
+    "binary_cross_entropy": (functional.binary_cross_entropy, M, M, V),
+    "inner with a scalar": (torch.inner, M, ()),
     "grid_sample": (
         lambda *x: functional.grid_sample(*x, align_corners=True),
         *[(1, 1, 4, 4), (1, 2, 2, 2)],

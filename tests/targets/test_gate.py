@@ -165,6 +165,11 @@ def masters(weight, master, compiled):
     return loaded, opt.master_params(weight, state), opt.convert(weight, state)[0]
 
 
+def averaged(first, x, decay, compiled):
+    ema = sb.ema(compiled=compiled)
+    return ema.value(ema.update(ema.init(first), x, decay=decay))
+
+
 def saved(x, compiled):
     with tempfile.TemporaryDirectory() as folder:
         sb.save(f"{folder}/x", [x])
@@ -229,6 +234,7 @@ FUNCTIONS = {
     **{name: (stepped(name, False), "x x number") for name in RULES},
     "in place": (stepped("adamw", True), "x x number"),
     "a bias": (stepped("sgd", False), "number number number"),
+    "ema": (averaged, "x x number"),
     "Optimizer": (masters, "x x"),
     "schedules": (lambda step, compiled: SCHEDULE(step, compiled=compiled), "labels"),
     "plateau": (plateau, "number"),
@@ -241,6 +247,7 @@ USUAL = {
     "adamw",
     "in place",
     "a bias",
+    "ema",
     "Optimizer",
     "schedules",
     "plateau",
@@ -259,7 +266,7 @@ USUAL = {
 
 def test_every_public_function_is_tried():
     without_arrays = {"LossScale", "Numerics", "OptimizerState", "PlateauState", "ops", "rule"}
-    by_others = {"Plateau", "autocast", "digest", "function", "load"}
+    by_others = {"EMA", "EMAState", "Plateau", "autocast", "digest", "function", "load"}
     assert set(sb.__all__) - FUNCTIONS.keys() == without_arrays | by_others
 
 

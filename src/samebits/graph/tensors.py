@@ -40,7 +40,7 @@ class Leaf:
     def __init__(self, shape: Shape | None) -> None:
         self._shape, self.has_shape = shape, shape is not None
         self.slots: dict[str, Shape] = {}
-        """The moments that have another shape than the weight."""
+        """The moments that have a shape of their own."""
         self._known: dict[Node, Shape] = {}
 
     @property

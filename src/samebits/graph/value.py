@@ -107,27 +107,32 @@ class Value:
         """How many elements there are."""
         return math.prod(self.shape)
 
-    def sum(self, axis: _Axes = None) -> Value:
-        """The sum along some axes, or all, in the order of `samebits.sum`."""
-        return Value(tensors.current().reduce("sum", self.node, axis))
+    def _reduced(self, kind: str, axis: _Axes, keepdims: bool) -> Value:
+        if not keepdims:
+            raise ValueError("a reduction always keeps its axes; reshape the result instead")
+        return Value(tensors.current().reduce(kind, self.node, axis))
 
-    def mean(self, axis: _Axes = None) -> Value:
+    def sum(self, axis: _Axes = None, *, keepdims: bool = True) -> Value:
+        """The sum along some axes, or all, in the order of `samebits.sum`."""
+        return self._reduced("sum", axis, keepdims)
+
+    def mean(self, axis: _Axes = None, *, keepdims: bool = True) -> Value:
         """The sum, divided by the number of its terms."""
-        if (total := self.sum(axis)).node is self.node:
+        if (total := self.sum(axis, keepdims=keepdims)).node is self.node:
             return self
         return total / Value(tensors.current().count(self.node, total.node))
 
-    def norm(self, axis: _Axes = None) -> Value:
-        """The root of the sum of squares."""
-        return sqrt((self * self).sum(axis))
+    def norm(self, *, axis: _Axes = None, keepdims: bool = True) -> Value:
+        """The root of the sum of squares. In torch a first argument would be the power."""
+        return sqrt((self * self).sum(axis, keepdims=keepdims))
 
-    def max(self, axis: _Axes = None) -> Value:
+    def max(self, axis: _Axes = None, *, keepdims: bool = True) -> Value:
         """The largest value, or NaN if any is."""
-        return Value(tensors.current().reduce("max", self.node, axis))
+        return self._reduced("max", axis, keepdims)
 
-    def min(self, axis: _Axes = None) -> Value:
+    def min(self, axis: _Axes = None, *, keepdims: bool = True) -> Value:
         """The smallest value, or NaN if any is."""
-        return Value(tensors.current().reduce("min", self.node, axis))
+        return self._reduced("min", axis, keepdims)
 
     def __matmul__(self, other: Value) -> Value:
         return Value(tensors.current().matmul(*(x.node for x in lift(self, other))))

@@ -13,6 +13,7 @@ from samebits.arrays.library import Array
 from samebits.graph.kernel import Kernel, Tracer
 from samebits.graph.node import Level
 from samebits.graph.rounding import cast
+from samebits.graph.value import where
 from samebits.optim import control, settings
 from samebits.optim.flat import FlatState
 from samebits.optim.leaves import LeafTask
@@ -26,7 +27,8 @@ from samebits.targets.program import Program, Spec
 
 _DECAYS = arguments.Interval(0, 1, "[]")
 _FOLLOWED = "followed."
-_REMAINDERS = {x.slot: _FOLLOWED + x.slot for x in WEIGHT_STORAGES.values() if x.slot}
+REMAINDERS = {x.slot: _FOLLOWED + x.slot for x in WEIGHT_STORAGES.values() if x.slot}
+"""The slots in which an optimizer keeps remainders, and those in which an average sees them."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +93,7 @@ def follow(
     Of the optimizer's `states` for those weights, only the remainders are read.
     """
     borrowed = [
-        {lent: state[slot] for slot, lent in _REMAINDERS.items() if slot in state}
+        {lent: state[slot] for slot, lent in REMAINDERS.items() if slot in state}
         for state in states
     ]
     try:
@@ -133,7 +135,7 @@ class AverageTask(LeafTask):
             source = storage_among([slot.removeprefix(_FOLLOWED) for slot in lent], theirs)
             storage = self.recipe(rank, own).weights
             kernel = _kernel(storage, dtype, source, theirs, self.starts, "offset" in slots)
-            for node in (x for x in kernel.inputs if x.attr in _REMAINDERS.values()):
+            for node in (x for x in kernel.inputs if x.attr in REMAINDERS.values()):
                 self.expect(specs, slots[node.attr], buffer_spec(given, node.dtype))
             if not self.starts:
                 slots["decay"] = number(0, dtypes.compute_dtype(dtype))
@@ -160,7 +162,8 @@ def _kernel(
     new = cast(WEIGHT_STORAGES[source].read(t, followed_dtype, _FOLLOWED), wide)
     count = t.read("step", "int32", Level.LEAF)
     if not starts:
-        new = average(weights.read(t, dtype), new, t.read("decay", wide, Level.SHARED))
+        old, decay = weights.read(t, dtype), t.read("decay", wide, Level.SHARED)
+        new = where(old == new, new, average(old, new, decay))  # An infinite mask stays one.
         t.write("step", count := control.increment(count), Level.LEAF)
     # Its own noise: with the optimizer's, it would round up just when the weight has.
     visible, remainder = weights.split(new, dtype, noise_of(t, count, is_shard, "average."))

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import optree
 
+from samebits.arrays import trees
 from samebits.arrays.finding import library_of
 from samebits.arrays.library import Array, under_dynamo, untraced
 from samebits.arrays.trees import Tree
-from samebits.optim.averaging import AverageOptions, follow
+from samebits.optim.averaging import REMAINDERS, AverageOptions, follow
 from samebits.optim.nested import NestedState
 from samebits.optim.rules.sgd import SGD
 from samebits.optim.state import LeafState, OptimizerState
@@ -44,7 +46,7 @@ class EMA:
         flat = NestedState.without_state(SGD, self._options.values, self._options.run, params)
         flat.make_concrete()
         followed = flat.weights
-        flat.weights = list(map(self._zeros_for, followed, flat.names))
+        flat.weights = [self._zeros_for(flat, i) for i in range(len(followed))]
         flat.start()
         follow(flat, followed, _states(flat, optimizer_state), None, in_place=False)
         return EMAState(flat.params(), flat.state())
@@ -85,10 +87,13 @@ class EMA:
         flat = self._flatten(state)
         return flat.structure.unflatten(flat.masters())
 
-    def _zeros_for(self, weight: Array, name: str) -> Array:
-        library = library_of(weight, f"The parameter {name!r}")
-        dtype = self._options.dtype_for(weight)
-        return library.zeros(tuple(weight.shape), dtype, library.plain(weight))
+    def _zeros_for(self, flat: NestedState, i: int) -> Array:
+        weight, label = flat.weights[i], f"The parameter {flat.names[i]!r}"
+        (library := library_of(weight, label)).require(weight, label)
+        flat.recipe(i)  # It refuses what cannot be trained.
+        weight, dtype = library.plain(weight), self._options.dtype_for(weight)
+        with library.unwatched():
+            return library.zeros(tuple(weight.shape), dtype, weight)
 
     def _flatten(self, state: EMAState) -> NestedState:
         return NestedState.of(SGD, self._options.values, self._options.run, *_checked(state))
@@ -102,7 +107,7 @@ def ema(
     seed: int = 0,
     compiled: bool = True,
 ) -> EMA:
-    """An exponential moving average of the weights. It starts from them, as torch's does.
+    """An exponential moving average of the weights. It starts from those that `init` gets.
 
     Args:
         decay: The share of the old average in the new one, from 0 to 1.
@@ -124,13 +129,20 @@ def _checked(state: EMAState) -> EMAState:
 
 
 def _states(flat: NestedState, given: Any) -> list[LeafState]:
-    """What an optimizer's state, or one of optax's that holds it, has for each leaf."""
-    if given is None:
-        return [{}] * len(flat.names)
+    """Each leaf's remainder in the states of ours that a tree, such as one of optax, holds."""
+    states: dict[str, LeafState] = {name: {} for name in flat.names}
     leaves = optree.tree_leaves(given, is_leaf=lambda x: isinstance(x, OptimizerState))
-    if len(found := [x for x in leaves if isinstance(x, OptimizerState)]) != 1:
+    if not (found := [x for x in leaves if isinstance(x, OptimizerState)]) and given is not None:
         raise TypeError(
-            f"optimizer_state must hold one state of our optimizers, but holds {len(found)}. "
-            "Leave it out, and pass the weights as the average should see them."
+            f"optimizer_state is a {type(given).__name__} that holds no state of our optimizers. "
+            "Pass that state, such as the opt_state of a TrainState, or for others leave it out."
         )
-    return flat.states_in(found[0])
+    for state, slot in itertools.product(found, REMAINDERS):
+        for name, remainder in trees.by_name(state.buffers.get(slot)).items():
+            if name not in states:
+                raise ValueError(
+                    f"optimizer_state has {name!r}, but params has not. Pass the state of the "
+                    "optimizer that steps just this tree."
+                )
+            states[name][slot] = remainder
+    return list(states.values())

@@ -8,6 +8,8 @@ import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from samebits.arrays import arguments
 from samebits.arrays.arguments import Interval
 from samebits.arrays.library import Shape
@@ -22,7 +24,8 @@ RuleForm: TypeAlias = tuple[tuple[str, str, Any], ...]
 function as it is, (name, "number", None), or (name, "tuple", length)."""
 
 _ALLOWED = (
-    " A rule may use + - * / ** @, comparisons, & | ~, abs, samebits.ops and Value's methods."
+    " A rule may use + - * / ** @, comparisons, & | ~, abs, samebits.ops, and the methods sum, "
+    "mean, norm, max, min, transpose and reshape."
 )
 
 
@@ -134,7 +137,7 @@ class Rule:
             place = f"{own[-1].filename}, line {own[-1].lineno}"
             raise (ValueError if is_value else TypeError)(
                 f"The rule {self.name} cannot be traced at {place}:\n    {own[-1].line}\n"
-                f"{error}.{'' if is_value else _ALLOWED}"
+                f"{str(error).rstrip('.')}.{'' if is_value else _ALLOWED}"
             ) from error
 
     def _check_shape(self, moment: str | None, shape: Shape, wanted: Shape) -> None:
@@ -180,13 +183,14 @@ class Moments(dict[str, Value]):
     def __missing__(self, name: str) -> Value:
         return self.setdefault(name, self._read(name))
 
-    def shaped(self, name: str, shape: Sequence[int]) -> Value:
-        """A moment that need not have the weight's shape, such as one for each row."""
-        leaf, shape = tensors.current(), tuple(shape)
-        if name in self and self[name].shape != shape:
-            raise ValueError(f"the moment {name!r} has already been read as {self[name].shape}")
-        if shape != leaf.shape:
-            leaf.slots[name] = shape
+    def shaped(self, name: str, shape: int | Sequence[int]) -> Value:
+        """A moment of any shape, such as one for each row. It is kept in the compute dtype."""
+        leaf, shape = tensors.current(), np.broadcast_shapes(shape)
+        if name in self and leaf.slots.get(name) != shape:
+            raise ValueError(f"the moment {name!r} has already been read in another way")
+        if not leaf.has_shape:
+            raise tensors.NeedsShape
+        leaf.slots[name] = shape
         return self[name]
 
 

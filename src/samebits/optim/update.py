@@ -83,10 +83,9 @@ def fitted(recipe: Recipe, flags: StepFlags, weight: Spec, label: str) -> Recipe
 def needs_shape(recipe: Recipe, flags: StepFlags, dtype: str) -> bool:
     """Whether one graph cannot serve weights of all shapes."""
     try:
-        update_of(recipe, flags, dtype, dtype)
+        return update_of(recipe, flags, dtype, dtype).is_whole
     except tensors.NeedsShape:
         return True
-    return False
 
 
 @functools.lru_cache(maxsize=1024)

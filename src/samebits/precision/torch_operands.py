@@ -118,6 +118,20 @@ def _of_labels(function: Any, args: Sequence[Any], kwargs: dict[str, Any], compu
     return _wide(function, args, kwargs, compute)
 
 
+def _inner(function: Any, args: Sequence[Any], kwargs: dict[str, Any], compute: str) -> Any:
+    """With a scalar it is a plain multiplication, which takes any dtypes."""
+    if all(x.ndim for x in _given(args, kwargs, ["input", "other"])):
+        return _product(function, args, kwargs, compute)
+    return function(*args, **kwargs)
+
+
+def _binary(function: Any, args: Sequence[Any], kwargs: dict[str, Any], compute: str) -> Any:
+    """Torch takes a weight of any dtype."""
+    if len(_dtypes(_given(args, kwargs, ["input", "target"]))) > 1:
+        return _wide(function, args, kwargs, compute)
+    return function(*args, **kwargs)
+
+
 def _for(rule: Rule, names: str) -> dict[Any, Rule]:
     """A rule for the functions and methods that have these names."""
     homes = torch, Tensor, functional, torch.linalg
@@ -127,7 +141,7 @@ def _for(rule: Rule, names: str) -> dict[Any, Rule]:
 
 
 _RULES = {
-    **_for(_product, "matmul __matmul__ __rmatmul__ mm bmm mv dot vdot inner vecdot tensordot"),
+    **_for(_product, "matmul __matmul__ __rmatmul__ mm bmm mv dot vdot vecdot tensordot"),
     **_for(_product, "addmm addmv addbmm baddbmm multi_dot conv1d conv2d conv3d conv_tbc prelu"),
     **_for(_product_of("input", "weight"), "conv_transpose1d conv_transpose2d conv_transpose3d"),
     **_for(_product_of("query", "key", "value"), "scaled_dot_product_attention"),
@@ -136,7 +150,9 @@ _RULES = {
     **_for(_norm(2), "layer_norm group_norm"),
     functional.batch_norm: _norm(3),
     **_for(_of_labels, "cross_entropy nll_loss"),
-    **_for(_wide, "bilinear binary_cross_entropy grid_sample cdist"),
+    **_for(_wide, "bilinear grid_sample cdist"),
+    **_for(_inner, "inner"),
+    **_for(_binary, "binary_cross_entropy"),
 }
 
 

@@ -17,21 +17,23 @@ from samebits.optim import names
 from samebits.optim.averaging import AverageOptions, follow
 from samebits.optim.flat import FlatState
 from samebits.optim.state import LeafState, initial_run_state, spec_of
-from samebits.torch import sharded, sharding
+from samebits.torch import entries, release, sharded, sharding
 from samebits.torch.optimizer import Optimizer
 
 FORMAT = 1
 _SAVED_OPTIONS = ("decay", "weights", "dtype", "seed")
+_KEYS = ("samebits_format", "names", *_SAVED_OPTIONS, "run_state", "average", "state")
 Tensors = dict[str, torch.Tensor]
 
 
 class EMA:
-    """An exponential moving average of a model's parameters. It starts from their values.
+    """An exponential moving average of a model's parameters.
 
-    A frozen parameter has no average. It gets one at the first `update` that finds it trainable.
+    As in torch, it starts from the weights that the first `update` finds. Until then it is whatever
+    the model holds. A frozen parameter has no average, and gets one once it is found trainable.
 
     Args:
-        model: A plain, compiled, DDP or FSDP2 model. Make the average after wrapping or moving it.
+        model: A plain, compiled, DDP or FSDP2 model.
         decay: The share of the old average in the new one, from 0 to 1.
         optimizer: The optimizer of ours that steps the model, or several. With it the average
             follows the master weights, not their halves.
@@ -61,12 +63,20 @@ class EMA:
             )
         self._model, self._optimizers = model, _ours(optimizer)
         self._use_buffers = arguments.flag("use_buffers", use_buffers)
-        self._options = AverageOptions.checked(decay, weights, dtype, seed, compiled)
+        self._options = AverageOptions.checked(_number(decay), weights, dtype, seed, compiled)
         self._run_state = initial_run_state(self._options.run, TORCH)
         self._averages: Tensors = {}
         self._states: dict[str, LeafState] = {}
-        self._is_swapped = False
-        self._start(self._tensors())
+        self._has_begun = self._is_swapped = False
+
+    @property
+    def decay(self) -> Any:
+        """That of the updates to come. It may be set."""
+        return self._options.decay
+
+    @decay.setter
+    def decay(self, decay: Any) -> None:
+        self._options = dataclasses.replace(self._options, decay=self._options.decay_or(decay))
 
     @property
     def updates(self) -> torch.Tensor:
@@ -77,12 +87,15 @@ class EMA:
     def update(self, decay: Any = None) -> None:
         """Move the average toward the weights. A `decay` holds for this update alone."""
         self._require_own_weights("update")
-        decay, tensors = self._options.decay_or(decay), self._tensors()
-        self._start(tensors)
+        decay, tensors = self._options.decay_or(_number(decay)), self._started()
+        if not self._has_begun:
+            self._require_training(tensors)
+        self._has_begun = True
         self._follow(self._flat(self._averages, self._states), tensors, decay)
 
     def master_params(self) -> Tensors:
         """Copies of the averages at full precision, by name."""
+        self._started()
         flat = self._flat(self._averages, self._states)
         return dict(zip(flat.names, flat.masters(), strict=True))
 
@@ -90,7 +103,7 @@ class EMA:
     def swapped(self) -> Iterator[None]:
         """Within this block the model holds the averages. Its own weights wait in a copy."""
         self._require_own_weights("swap again")
-        tensors = self._tensors()
+        tensors = self._started()
         own = {name: tensors[name].detach().clone() for name in self._averages}
         is_same = all(own[name].dtype == x.dtype for name, x in self._averages.items())
         averages = self._averages if is_same else self.master_params()
@@ -100,7 +113,10 @@ class EMA:
             if any(id(p) in held for group in optimizer.param_groups for p in group["params"]):
                 self._require_own_weights("step")
 
-        with register_optimizer_step_pre_hook(refuse):
+        with contextlib.ExitStack() as hooks:
+            hooks.enter_context(register_optimizer_step_pre_hook(refuse))
+            for p in filter(release.is_released, map(tensors.__getitem__, own)):
+                hooks.enter_context(p.register_hook(lambda _: self._require_own_weights("step")))
             try:
                 self._put(averages, is_swapped=True)
                 yield
@@ -109,9 +125,11 @@ class EMA:
 
     def state_dict(self) -> dict[str, Any]:
         """The options as plain data, and the average's own tensors, by name."""
+        self._started()
         options = dataclasses.replace(self._options, decay=float(self._options.decay))
         return {
             "samebits_format": FORMAT,
+            "names": list(self._averages),  # A loader that fills a fresh dict would skip some.
             **{name: getattr(options, name) for name in _SAVED_OPTIONS},
             "run_state": dict(self._run_state),
             "average": dict(self._averages),
@@ -120,7 +138,7 @@ class EMA:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take on saved options and averages, bit for bit, whatever dtype the model has now."""
-        for key in sorted(self.state_dict().keys() - state_dict.keys()):
+        for key in (key for key in _KEYS if key not in state_dict):
             raise ValueError(f"The state has no {key!r}. Pass what EMA.state_dict returned.")
         if (version := state_dict["samebits_format"]) > FORMAT:
             raise ValueError(
@@ -129,10 +147,12 @@ class EMA:
         saved = {name: state_dict[name] for name in _SAVED_OPTIONS}
         options = AverageOptions.checked(**saved, compiled=self._options.compiled)
         tensors, averages = self._tensors(), Tensors()
-        for name, x in state_dict["average"].items():
-            if name not in tensors:
-                hint = arguments.suggestion(name, tensors)
-                raise ValueError(f"The state has an average of {name!r}, but not the model. {hint}")
+        for name in state_dict["names"]:
+            if name not in tensors or (x := state_dict["average"].get(name)) is None:
+                raise ValueError(
+                    f"An average of {name!r} was saved, but this one has none. Give it the model, "
+                    "with the parameters unfrozen, and the use_buffers of the one that was saved."
+                )
             averages[name] = torch.zeros_like(tensors[name], dtype=x.dtype)
         flat = self._flat(averages, None, options)
         run_state = {slot: x.clone() for slot, x in self._run_state.items()}
@@ -144,6 +164,7 @@ class EMA:
         with interrupts.held():
             self._options, self._run_state = options, run_state
             self._averages, self._states = averages, states
+            self._has_begun = bool(run_state["step"])
 
     def _tensors(self) -> Tensors:
         """The model's, by their bare names. FSDP2 may be showing copies in their place."""
@@ -156,9 +177,16 @@ class EMA:
             found |= {k: x for k, x in self._model.named_buffers() if x.is_floating_point()}
         return dict(zip(names.bare(tuple(found)), found.values(), strict=True))
 
-    def _start(self, tensors: Tensors) -> None:
-        """Give an average to each tensor that needs one and has none."""
-        averages = {}
+    def _started(self) -> Tensors:
+        """The model's tensors, once each that needs an average has one that fits it."""
+        tensors, averages = self._tensors(), {}
+        if not (self._has_begun or self._is_swapped):
+            self._averages, self._states = {}, {}
+        for name, x in self._averages.items():
+            if name not in tensors or tensors[name].shape != x.shape:
+                raise ValueError(
+                    f"The model no longer has a {name!r} of shape {tuple(x.shape)}. Make a new EMA."
+                )
         for name in filter(lambda name: name not in self._averages, tensors):
             if (x := tensors[name]).requires_grad or not isinstance(x, torch.nn.Parameter):
                 sharding.refuse_flattened(x, name)
@@ -168,6 +196,17 @@ class EMA:
             with interrupts.held():
                 self._averages |= averages
                 self._states |= zip(flat.names, flat.states, strict=True)
+        return tensors
+
+    def _require_training(self, tensors: Tensors) -> None:
+        """An average of a copy of the model would never move."""
+        own = {id(tensors[name]) for name in self._averages}
+        stepped = {id(p) for x in self._optimizers for g in x.param_groups for p in g["params"]}
+        if not own or (stepped and own.isdisjoint(stepped)):
+            raise ValueError(
+                f"No parameter of the model {'is stepped by the optimizer' if own else 'trains'}. "
+                "Give EMA the model that is trained, not a copy: `swapped()` shows the average."
+            )
 
     def _flat(
         self,
@@ -187,11 +226,15 @@ class EMA:
         return flat
 
     def _follow(self, flat: FlatState, tensors: Tensors, decay: Any) -> None:
-        for name in sorted(set(flat.names) - tensors.keys()):
-            raise ValueError(f"The model no longer has {name!r}. Make a new EMA for it.")
         weights = [tensors[name] for name in flat.names]
         kept = {id(p): state for x in self._optimizers for p, state in x.state.items()}
-        follow(flat, weights, [kept.get(id(p), {}) for p in weights], decay, in_place=True)
+        follow(
+            flat,
+            weights,
+            [_remainder(p, kept.get(id(p), {})) for p in weights],
+            decay,
+            in_place=True,
+        )
 
     def _put(self, values: Tensors, *, is_swapped: bool) -> None:
         tensors = self._tensors()
@@ -205,6 +248,21 @@ class EMA:
             raise RuntimeError(
                 f"Cannot {action} while the model holds its average. Leave `swapped()` first."
             )
+
+
+def _remainder(p: torch.Tensor, state: Mapping[str, Any]) -> Tensors:
+    """That in an optimizer's state, unless the weight has been cast since its last step."""
+    keys = state.keys() & entries.REMAINDERS.keys()
+    return {key: state[key] for key in keys if p.dtype in entries.halves_with(key, state[key])}
+
+
+def _number(decay: Any) -> Any:
+    if isinstance(decay, torch.nn.Module | torch.optim.Optimizer):
+        raise TypeError(
+            f"decay must be a number, got a {type(decay).__name__}. Write "
+            "EMA(model, decay, optimizer=optimizer), and then update() with no model."
+        )
+    return decay
 
 
 def _ours(given: Any) -> list[Optimizer]:

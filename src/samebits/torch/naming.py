@@ -35,6 +35,8 @@ class Members:
         self._marks: list[object] = []
         self._sizes: list[int] = []
         self._names: list[list[str]] = []
+        self.holders: dict[str, object] = {}
+        """For each name, the `__dict__` of the last parameter that had it, which may come back."""
 
     def _in_model(self) -> dict[int, str]:
         """The name of each of the model's parameters, by its `id`."""
@@ -63,18 +65,21 @@ class Members:
         marks: list[object] = list(members if has_state else map(vars, members))
         names = [group.get("param_names") for group in groups]
         is_same = sizes == self._sizes and all(map(operator.is_, marks, self._marks))
-        if is_same and (names == self._names or not any(names)):
+        is_named = bool(self.holders) or any(x is not None for x in names)
+        if is_same and (names == self._names or not is_named):
             return False
-        if any(x is not None for x in names):
+        if is_named:
             for group, new in zip(groups, self._renamed(groups), strict=True):
                 group["param_names"] = new
+                self.holders.update(zip(new, map(vars, group["params"]), strict=True))
         self._marks, self._sizes = marks, sizes
         self._names = [list(group.get("param_names", ())) for group in groups]
         return True
 
     def _renamed(self, groups: Sequence[Group]) -> list[list[str]]:
         """A newcomer is named by the model, after one that has left its place, or by position."""
-        known = dict(zip(map(id, self._marks), itertools.chain(*self._names), strict=False))
+        known = {id(mark): name for name, mark in self.holders.items()}
+        known |= zip(map(id, self._marks), itertools.chain(*self._names), strict=False)
         own = self._in_model()
         found = [
             [known.get(id(p)) or known.get(id(vars(p))) or own.get(id(p)) for p in group["params"]]
@@ -84,7 +89,7 @@ class Members:
         given = [list(group.get("param_names", ())) for group in groups]
         taken, start, result = {*itertools.chain(*given), *known.values()}, 0, []
         # Names that all have a wrapper's prefix must go on to have it, or it would count as theirs.
-        prefix = _PREFIX.match(next(itertools.chain(*given), ""))[0]  # type: ignore[index]
+        prefix = _PREFIX.match(next(itertools.chain(*given, self.holders), ""))[0]  # type: ignore[index]
         for g, old in enumerate(given):
             new: list[Any] = found[g]
             if len(old) == len(new) and old not in self._names:  # The script has named them.

@@ -60,6 +60,8 @@ class Optimizer(torch.optim.Optimizer):
     _is_built = True
     _first_alone: frozenset[str] = frozenset()
     """The options of the run that group 0 has set for itself, and so hands on to no other."""
+    _last_seen: Sequence[Group] = ()
+    """Group 0, so that the run goes on if a script replaces all the groups."""
     _has_released = False
     _overflows: torch.Tensor | None = None
     """What GradScaler has found in the gradients of the step that it is about to ask for."""
@@ -91,7 +93,9 @@ class Optimizer(torch.optim.Optimizer):
         self._stepper = stepping.Stepper()
 
     def add_param_group(self, param_group: Group) -> None:
-        if self._is_built:
+        if not self.param_groups:  # A new run begins.
+            self._members.forget()
+        elif self._is_built:
             self._follow_groups()
         param_group = configs.resolved_group(param_group)
         if isinstance(param_group, dict):
@@ -128,12 +132,14 @@ class Optimizer(torch.optim.Optimizer):
 
     def _follow_groups(self) -> None:
         """Catch up with a script that has edited the lists of groups or of parameters itself."""
-        is_named = releases = False
+        is_named, releases = bool(self._members.holders), False
         for group in self.param_groups:
             if RUN_STATE not in group:
-                self._complete(group, [x for x in self.param_groups if RUN_STATE in x])
+                others = [x for x in self.param_groups if RUN_STATE in x]
+                self._complete(group, others or self._last_seen)
             is_named = is_named or "param_names" in group
             releases = releases or group["release_gradients"]
+        self._last_seen = self.param_groups[:1] or self._last_seen
         if not (is_named or releases):
             return
         if self._members.follow(self.param_groups, bool(self.state)) and releases:

@@ -19,6 +19,11 @@ from samebits.torch.groups import Group
 _hooks = WeakIdKeyDictionary()
 
 
+def is_released(p: torch.Tensor) -> bool:
+    """Whether `backward` steps a parameter."""
+    return p in _hooks
+
+
 def check(group: Group, run: RunOptions) -> None:
     """Raise if the group releases gradients that an option needs all at once."""
     if not arguments.flag("release_gradients", group["release_gradients"]):

@@ -47,6 +47,11 @@ def resize(one: FlatState, keep: Any, append: torch.Tensor | None) -> None:
         for key, x in state.items():
             if specs[key].shape == (len(weight) + 1, *x.shape[1:]) != x.shape:
                 state[key] = torch.cat([x[rows], x.new_zeros(len(append), *x.shape[1:])])
+            elif specs[key].shape != x.shape:
+                raise ValueError(
+                    f"{label} has a moment {key!r} whose rows are not its own. Make the new "
+                    "parameter yourself, and put it in the place of this one in param_groups."
+                )
     one.weights, one.states = [torch.cat([weight[rows], append.detach()])], [state]
     if state:
         entries.tidy(one, 0)

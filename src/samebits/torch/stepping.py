@@ -60,7 +60,7 @@ class Stepper:
         if not self._unread:
             return flat
         states = [
-            {key: x for key, x in state.items() if key not in keys} if keys else state
+            {key: x for key, x in state.items() if key not in keys} or state if keys else state
             for state, keys in zip(flat.states, map(self._unread.get, flat.names), strict=True)
         ]
         return dataclasses.replace(flat, states=states)

@@ -27,12 +27,11 @@ def _scales(
 
     With `axes`, that mean is the product of one along each, over its own mean or `least`.
     """
-    means = {"variance": squares}
-    if axes:
-        means = {"row_var": squares.mean(axes[1]), "col_var": squares.mean(axes[0])}
-    new = {k: average(x, moments.shaped(k, x.shape), share) for k, x in means.items()}
     if not axes:
-        return 1 / ops.sqrt(new["variance"]), new
+        variance = average(squares, moments["variance"], share)
+        return 1 / ops.sqrt(variance), {"variance": variance}
+    means = {"row_var": squares.mean(axes[1]), "col_var": squares.mean(axes[0])}
+    new = {k: average(x, moments.shaped(k, x.shape), share) for k, x in means.items()}
     rows, columns = new.values()
     return ops.sqrt(ops.maximum(rows.mean(axes[0]), least) / rows) * (1 / ops.sqrt(columns)), new
 

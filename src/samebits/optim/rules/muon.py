@@ -23,9 +23,11 @@ _FACTORS: dict[str, Callable[[int, int], float]] = {
     "original": lambda outputs, inputs: math.sqrt(max(1, outputs / max(inputs, 1))),
     "match_rms_adamw": lambda outputs, inputs: 0.2 * math.sqrt(max(outputs, inputs)),
 }
+_OTHERS_KEYS = {"betas": "adamw_betas (and adamw_eps)", "use_muon": "algorithm='muon' or 'adamw'"}
+"""What the parameter groups of other implementations hold."""
 PRECONDITIONINGS: dict[str, Callable[[Value, Value], Value]] = {
-    "frobenius": lambda x, eps: x.norm((-2, -1)) + eps,
-    "schatten": lambda x, eps: ops.sqrt(ops.maximum((x @ x.mT).norm((-2, -1)), eps)),
+    "frobenius": lambda x, eps: x.norm(axis=(-2, -1)) + eps,
+    "schatten": lambda x, eps: ops.sqrt(ops.maximum((x @ x.mT).norm(axis=(-2, -1)), eps)),
     "aol": lambda x, eps: ops.sqrt(ops.maximum(abs(x @ x.mT).sum(-1), eps)),
 }
 """What optax divides a wide matrix by, so that no singular value is above 1."""
@@ -95,6 +97,8 @@ def _muon(
 def _check(hyperparameters: Mapping[str, Any], moments: str) -> None:
     arguments.integer("ns_steps", hyperparameters["ns_steps"], 0, MOST_STEPS)
     arguments.choice("algorithm", hyperparameters["algorithm"], ("muon", "adamw", "auto"))
+    for key in hyperparameters.keys() & _OTHERS_KEYS.keys():
+        raise ValueError(f"Muon would ignore a group's {key!r}. Set {_OTHERS_KEYS[key]} instead.")
     if hyperparameters["adjust_lr_fn"] is not None:
         arguments.choice("adjust_lr_fn", hyperparameters["adjust_lr_fn"], _FACTORS)
 
