@@ -346,7 +346,7 @@ X = np.ones((2, 3), np.float32)
         (
             lambda: sb.rule(lambda w, g, m, s, lr=1.0: (ops.sum(g), {}))().init(X),
             TypeError,
-            "cannot take ops.sum",
+            r"In a rule, write x\.sum\(\)",
         ),
     ],
 )
