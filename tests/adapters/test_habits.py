@@ -556,6 +556,8 @@ def test_the_state_of_a_dtensor_may_be_edited():
     def run(spread, gather):
         p = nn.Parameter(spread(torch.ones(4, 32, dtype=BF16)))
         opt = sbt.AdamW([p], max_grad_norm=1.0, accumulate=2, moments="int8")
+        frozen = spread(torch.ones(4, dtype=torch.uint8))  # As a quantized base model has.
+        sbt.AdamW([p, frozen]).step()
         for step in range(8):
             if step == 4:
                 reset(opt.state[p], p)

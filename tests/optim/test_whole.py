@@ -172,6 +172,15 @@ def test_sharded_arrays_give_the_bits_of_one_device(rng, case):
         assert weights[name].sharding.is_equivalent_to(place, 2)
 
 
+@pytest.mark.parametrize(("backend", "count"), [(JAX, 40), (JAXES[2], 1)], ids=str)
+def test_a_step_that_jax_cuts_into_several_calls_keeps_sums_of_rows_and_columns_apart(
+    rng, backend, count
+):
+    """With so many rows, a function's two launches would become one."""
+    params, gradients = problem(rng, [(512, 32)] * count, "float32", steps=1)
+    assert_backends_agree(sb.adafactor, params, gradients, [NATIVE, backend])
+
+
 def test_shard_map_is_warned_of():
     opt, place = sb.lamb(), sharding("x")
 

@@ -111,7 +111,7 @@ class Program:
         self.viewed: dict[int, bool] = {}
         """The registers that only views reach, each with whether its last axis should be packed."""
         self.has_parts = False
-        """Whether it includes other programs, as a step does for each leaf that is seen whole."""
+        """Whether it holds launches of other programs, one for each leaf that is seen whole."""
 
     def number(self, position: int, dtype: str) -> int:
         """The register for one of the call's numbers, rounded to `dtype`."""

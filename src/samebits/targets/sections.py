@@ -44,8 +44,7 @@ def section(whole: Program, work: Sequence[Work]) -> Section:
     new = [r for r in used if r in written and r in whole.tags]
     arguments = [r for r in used if r not in numbers and r not in new]
 
-    program = Program([whole.specs[register] for register in arguments])
-    local = {register: i for i, register in enumerate(arguments)}
+    program, local = _on(whole, arguments)
     local |= {r: program.result(whole.specs[r], like=0, tag=r) for r in new}
     local |= {register: program.number(*key) for key, register in whole.numbers.items()}
     local |= {register: program.constant(*key) for key, register in whole.constants.items()}
@@ -59,10 +58,17 @@ def section(whole: Program, work: Sequence[Work]) -> Section:
 def apart(whole: Program, launches: Sequence[Launch | Product]) -> Section:
     """The section for some launches of one leaf each, which takes even its numbers as arrays."""
     used = list(dict.fromkeys(r for launch in launches for r in _registers(launch, 0)))
-    program, local = Program([whole.specs[r] for r in used]), {r: i for i, r in enumerate(used)}
+    program, local = _on(whole, used)
     for launch in launches:
         program.add(launch.renumbered(local, [0]))
     return Section(program, used)
+
+
+def _on(whole: Program, registers: Sequence[int]) -> tuple[Program, dict[int, int]]:
+    """An empty program that takes some of another's registers, and their new numbers."""
+    program = Program([whole.specs[register] for register in registers])
+    program.has_parts = whole.has_parts
+    return program, {register: i for i, register in enumerate(registers)}
 
 
 class Includer:

@@ -178,7 +178,8 @@ class ShardedState(FlatState):
             layout, given = self._layout(i), inputs[i] if inputs else None
             weights.append(layout.local(weight, f"The parameter {name!r}"))
             parts.append(layout.local(given, f"The gradient or master weight of {name!r}"))
-            small, state = self.update(i).leaf.slots, dict(self.states[i])
+            state = dict(self.states[i])
+            small = self.update(i).leaf.slots if state else ()  # A frozen one may hold integers.
             state |= {
                 k: layout.local(state[k], f"The {k} of {name!r}") for k in state if k not in small
             }

@@ -52,7 +52,7 @@ def with_stacks(whole: Program) -> Program:
 
 def _candidates(program: Program) -> Iterator[tuple[Launch, Launch]]:
     launches = [(x, x.rows) for x in program.kernels if x.rows and x.tensors[0]]
-    if program.aliases or program.scratches:  # Then two values may share their memory.
+    if program.aliases or program.has_parts:  # Then values may share memory, or slots a name.
         return
     for i, (first, rows) in enumerate(launches):
         if rows.axes != (len(rows.shape) - 1,) or rows.count < SPAN or rows.length < TILE:
