@@ -21,14 +21,14 @@ from samebits.optim.rules.sgd import SGD
 from samebits.optim.rules.terms import average
 from samebits.optim.state import buffer_spec
 from samebits.optim.update import noise_of
-from samebits.optim.weights import WEIGHT_STORAGES, storage_among, weight_storage
+from samebits.optim.weights import REMAINDERS, WEIGHT_STORAGES, storage_among, weight_storage
 from samebits.precision.names import dtype_name
 from samebits.targets.program import Program, Spec
 
 _DECAYS = arguments.Interval(0, 1, "[]")
 _FOLLOWED = "followed."
-REMAINDERS = {x.slot: _FOLLOWED + x.slot for x in WEIGHT_STORAGES.values() if x.slot}
-"""The slots in which an optimizer keeps remainders, and those in which an average sees them."""
+_LENT = {slot: _FOLLOWED + slot for slot in REMAINDERS}
+"""The slots in which an average sees an optimizer's remainders."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,8 +93,7 @@ def follow(
     Of the optimizer's `states` for those weights, only the remainders are read.
     """
     borrowed = [
-        {lent: state[slot] for slot, lent in REMAINDERS.items() if slot in state}
-        for state in states
+        {lent: state[slot] for slot, lent in _LENT.items() if slot in state} for state in states
     ]
     try:
         for own, more in zip(flat.states, borrowed, strict=True):
@@ -125,7 +124,6 @@ class AverageTask(LeafTask):
     def build(self, specs: Sequence[Spec]) -> Program:
         program, launches = Program(specs), []
         run, registers = self.registers(specs)
-        number = functools.cache(program.number)
         for rank, slots in registers.items():
             own, given = specs[slots["weight"]], specs[slots[self.input_slot]]
             lent = [slot for slot in slots if slot.startswith(_FOLLOWED)]
@@ -135,10 +133,10 @@ class AverageTask(LeafTask):
             source = storage_among([slot.removeprefix(_FOLLOWED) for slot in lent], theirs)
             storage = self.recipe(rank, own).weights
             kernel = _kernel(storage, dtype, source, theirs, self.starts, "offset" in slots)
-            for node in (x for x in kernel.inputs if x.attr in REMAINDERS.values()):
+            for node in (x for x in kernel.inputs if x.attr in _LENT.values()):
                 self.expect(specs, slots[node.attr], buffer_spec(given, node.dtype))
             if not self.starts:
-                slots["decay"] = number(0, dtypes.compute_dtype(dtype))
+                slots["decay"] = program.number(0, dtypes.compute_dtype(dtype))
             launches.append((kernel, run | slots, rank))
         program.launch_each(launches)
         if not self.starts:

@@ -12,10 +12,11 @@ from samebits.arrays import trees
 from samebits.arrays.finding import library_of
 from samebits.arrays.library import Array, under_dynamo, untraced
 from samebits.arrays.trees import Tree
-from samebits.optim.averaging import REMAINDERS, AverageOptions, follow
+from samebits.optim.averaging import AverageOptions, follow
 from samebits.optim.nested import NestedState
 from samebits.optim.rules.sgd import SGD
 from samebits.optim.state import LeafState, OptimizerState
+from samebits.optim.weights import REMAINDERS
 
 
 class EMAState(NamedTuple):

@@ -16,7 +16,7 @@ from samebits.optim.flat import FlatState
 from samebits.optim.names import bare_in_tree
 from samebits.optim.rule import Rule
 from samebits.optim.settings import BoundRecipe, RunOptions
-from samebits.optim.state import RUN_SPECS, LeafState, OptimizerState, initial_run_state
+from samebits.optim.state import RUN_SPECS, OptimizerState, initial_run_state
 
 _FROM_INIT = "Pass the state that init made for these parameters."
 
@@ -54,20 +54,15 @@ class NestedState(FlatState):
     ) -> Self:
         """The same with their state."""
         flat = cls.without_state(rule, values, run, params, known)
-        flat.run_state, flat.states = run_state_of(state), flat.states_in(state)
-        return flat
-
-    def states_in(self, state: OptimizerState) -> list[LeafState]:
-        """What a state holds for each of these weights."""
-        states: list[LeafState] = [{} for _ in self.weights]
-        params = self.params() if partitioning.are_possible(self.structure) else None
+        flat.run_state = run_state_of(state)
+        is_annotated = partitioning.are_possible(flat.structure)
         for slot, tree in slot_trees(state).items():
-            tree = tree if params is None else partitioning.copied(params, tree)
-            arrays = self.structure.leaves_of(tree, "The state", _FROM_INIT)
-            for leaf, array in zip(states, arrays, strict=True):
+            tree = partitioning.copied(params, tree) if is_annotated else tree
+            arrays = flat.structure.leaves_of(tree, "The state", _FROM_INIT)
+            for leaf, array in zip(flat.states, arrays, strict=True):
                 if array is not None:
                     leaf[slot] = array
-        return states
+        return flat
 
     def make_concrete(self) -> None:
         """Put zeros in the place of each mere shape, sharded as it says."""

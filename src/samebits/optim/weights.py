@@ -165,6 +165,10 @@ WEIGHT_STORAGES = {
 }
 
 
+REMAINDERS = {storage.slot: name for name, storage in WEIGHT_STORAGES.items() if storage.slot}
+"""The slot of each kind of remainder, and the name of its storage."""
+
+
 def weight_storage(name: str, dtype: str) -> WeightStorage:
     """The storage for a weight of this dtype. A wide weight needs none."""
     return WEIGHT_STORAGES[name if dtype in dtypes.HALVES else "nearest"]
@@ -172,5 +176,5 @@ def weight_storage(name: str, dtype: str) -> WeightStorage:
 
 def storage_among(slots: Collection[str], dtype: str) -> str:
     """The name of a storage that reads a weight whose state has these slots."""
-    found = (name for name, storage in WEIGHT_STORAGES.items() if storage.slot in slots)
+    found = (name for slot, name in REMAINDERS.items() if slot in slots)
     return next(found, "nearest") if dtype in dtypes.HALVES else "nearest"

@@ -31,8 +31,8 @@ def _dtypes(operands: Sequence[Any]) -> set[str]:
     return {dtypes.name_of(x.dtype) for x in flat if isinstance(x, Tensor)} & set(dtypes.FLOATS)
 
 
-def _widest(found: set[str]) -> str:
-    return "float64" if "float64" in found else "float32"
+def _widest(args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+    return dtypes.compute_dtype(*_dtypes([*args, *kwargs.values()]))
 
 
 def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any], dtype: str) -> Any:
@@ -47,7 +47,7 @@ def _product(function: Any, args: Sequence[Any], kwargs: dict[str, Any], compute
 
 def _wide(function: Any, args: Sequence[Any], kwargs: dict[str, Any], compute: str) -> Any:
     """All operands are widened."""
-    return _call(function, args, kwargs, _widest(_dtypes([*args, *kwargs.values()])))
+    return _call(function, args, kwargs, _widest(args, kwargs))
 
 
 def _given(args: Sequence[Any], kwargs: dict[str, Any], names: Sequence[str]) -> list[Any]:
@@ -62,7 +62,7 @@ def _product_of(*factors: str) -> Rule:
         found = _dtypes(_given(args, kwargs, factors))
         if len(found) > 1:
             return _product(function, args, kwargs, compute)
-        if _widest(_dtypes([*args, *kwargs.values()])) in found:
+        if _widest(args, kwargs) in found:
             return _wide(function, args, kwargs, compute)
         return function(*args, **kwargs)
 
@@ -102,7 +102,7 @@ def _norm(place: int) -> Rule:
 
     def rule(function: Any, args: Sequence[Any], kwargs: dict[str, Any], compute: str) -> Any:
         affine = args[place : place + 2], {k: kwargs[k] for k in ("weight", "bias") if k in kwargs}
-        wide = _widest(_dtypes([*args, *kwargs.values()]))
+        wide = _widest(args, kwargs)
         unnamed, named = cast_tree(affine, wide, variables=False)
         return function(*args[:place], *unnamed, *args[place + 2 :], **kwargs | named)
 

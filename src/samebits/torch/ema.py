@@ -17,6 +17,7 @@ from samebits.optim import names
 from samebits.optim.averaging import AverageOptions, follow
 from samebits.optim.flat import FlatState
 from samebits.optim.state import LeafState, initial_run_state, spec_of
+from samebits.optim.weights import REMAINDERS
 from samebits.torch import entries, release, sharded, sharding
 from samebits.torch.optimizer import Optimizer
 
@@ -252,7 +253,7 @@ class EMA:
 
 def _remainder(p: torch.Tensor, state: Mapping[str, Any]) -> Tensors:
     """That in an optimizer's state, unless the weight has been cast since its last step."""
-    keys = state.keys() & entries.REMAINDERS.keys()
+    keys = state.keys() & REMAINDERS.keys()
     return {key: state[key] for key in keys if p.dtype in entries.halves_with(key, state[key])}
 
 

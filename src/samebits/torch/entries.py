@@ -23,12 +23,9 @@ from samebits.optim.moments import MOMENT_STORAGES
 from samebits.optim.settings import BoundRecipe, Recipe, StepFlags
 from samebits.optim.state import LeafState, initial_run_state, leaf_specs, moment_names, spec_of
 from samebits.optim.update import fitted
-from samebits.optim.weights import WEIGHT_STORAGES
+from samebits.optim.weights import REMAINDERS, WEIGHT_STORAGES
 from samebits.targets.program import Spec
 from samebits.torch import sharding
-
-REMAINDERS = {storage.slot: name for name, storage in WEIGHT_STORAGES.items() if storage.slot}
-"""The key of each kind of remainder, and the name of its storage."""
 
 NO_MOMENTS = frozenset(["step", "identity", "grad_sum", "grad_count", *REMAINDERS])
 _AFRESH = "To start afresh, set optimizer.state[p] = {}."

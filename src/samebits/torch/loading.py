@@ -15,6 +15,7 @@ from samebits.optim.flat import FlatState
 from samebits.optim.rule import Rule
 from samebits.optim.settings import DEFAULTS
 from samebits.optim.state import RUN_SPECS, initial_run_state, spec_of
+from samebits.optim.weights import REMAINDERS
 from samebits.torch import configs, entries, mending, release
 from samebits.torch import groups as grouping
 from samebits.torch.groups import FORMAT, FORMAT_KEY, RUN_STATE, Group
@@ -143,6 +144,6 @@ def _copied(flat: FlatState, saved_groups: Sequence[Group]) -> list[dict[Any, An
         rests.append(rest | mending.take_stray_remainder(flat, i))
     mending.pack(flat, [i for i, state in enumerate(flat.states) if state])
     return [
-        (entries.without_remainder(state) if rest.keys() & entries.REMAINDERS else state) | rest
+        (entries.without_remainder(state) if rest.keys() & REMAINDERS else state) | rest
         for state, rest in zip(flat.states, rests, strict=True)
     ]

@@ -11,8 +11,8 @@ import torch
 from samebits.arrays import interrupts
 from samebits.optim.flat import FlatState
 from samebits.optim.state import LeafState
+from samebits.optim.weights import REMAINDERS
 from samebits.torch import entries, sharding
-from samebits.torch.entries import REMAINDERS
 
 
 class Mended:

@@ -17,8 +17,6 @@ from samebits.optim.rule import Moments, is_sequence
 from samebits.optim.rules.terms import average, not_negative, objective
 from samebits.optim.settings import Options
 
-_SQUARES = ("row_var", "col_var", "variance")
-
 
 def _scales(
     squares: Value, moments: Moments, share: Value, axes: tuple[int, int] | None, least: float = 0
@@ -42,7 +40,7 @@ def _rms(x: Value) -> Value:
 
 
 @rule(
-    squares=_SQUARES,
+    squares="variance",
     limits={
         "beta2_decay": (-math.inf, 0, "(]"),
         "d": (1, math.inf),
@@ -79,7 +77,7 @@ def _check(hyperparameters: Mapping[str, Any], moments: str) -> None:
 
 
 @rule(
-    squares=_SQUARES,
+    squares="variance",
     limits={"momentum": (0, 1), **not_negative("clipping_threshold", "weight_decay", "eps")},
     static="min_dim_size_to_factor",
 )

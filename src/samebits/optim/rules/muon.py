@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
+from numpy.lib.array_utils import normalize_axis_tuple
+
 from samebits import ops
 from samebits.arrays import arguments
 from samebits.ops import Value
@@ -154,17 +156,16 @@ def _optax_muon(
 
 def _as_matrices(x: Value, *sides: Sequence[int]) -> tuple[Value, Callable[[Value], Value]]:
     """A batch of matrices with some axes for rows and some for columns, and the way back."""
-    named = [axis for side in sides for axis in side]
-    if not all(-x.ndim <= i < x.ndim for i in named) or len({i % x.ndim for i in named}) < len(
-        named
-    ):
+    try:
+        named = normalize_axis_tuple([axis for side in sides for axis in side], x.ndim)
+    except ValueError:
         raise ValueError(
             f"It cannot have the input axes {sides[0]} and the output axes {sides[1]}. Correct "
             "its muon_weight_dimension_numbers, or make them None to step it with AdamW."
-        )
-    order = [i for i in range(x.ndim) if i not in named and i - x.ndim not in named]
+        ) from None
+    order = [i for i in range(x.ndim) if i not in named]
     lengths = [x.shape[i] for i in order] + [math.prod(x.shape[i] for i in side) for side in sides]
-    order += [axis % x.ndim for axis in named]
+    order += named
     turned, back = x.transpose(order), [order.index(i) for i in range(x.ndim)]
     return turned.reshape(lengths), lambda y: y.reshape(turned.shape).transpose(back)
 
