@@ -1,5 +1,5 @@
 site_name: samebits
-site_description: Mixed-precision training that gives the same bits on NumPy, PyTorch and JAX.
+site_description: Training that gives the same bits on any CPU, on NumPy, PyTorch and JAX.
 strict: true
 exclude_docs: "*.py"
 theme: readthedocs
@@ -17,38 +17,40 @@ plugins:
             show_source: false
 nav:
   - A tour: index.md
-  - Any PyTorch script: reproducible.md
-  - Any JAX function: reproducible_jax.md
-  - Any number of processes: micro_batches.md
-  - Choosing a recipe: recipes.md
-  - Parts:
-      - Optimizers: optimizers.md
-      - Scaling, clipping, accumulation: step.md
+  - A guide by symptom: symptoms.md
+  - Reproducible runs:
+      - Any PyTorch script: reproducible.md
+      - Any JAX function: reproducible_jax.md
+      - Any number of processes: micro_batches.md
+      - Checkpoints: checkpoints.md
+      - Commands: commands.md
+      - GPUs: gpu.md
+  - Functions:
+      - Functions and their gradients: functions.md
+      - Products, convolution, attention: products.md
+      - Policies and autocast: policies.md
+  - Optimizers:
+      - Options, scaling, clipping: optimizers.md
+      - Choosing a recipe: recipes.md
+      - Schedules and plateau: schedules.md
       - Muon, Adafactor, LAMB: muon.md
       - An average of the weights: ema.md
       - Your own rule: rules.md
-      - Schedules and plateau: schedules.md
-      - Functions and gradients: functions.md
-      - Products, convolution, attention: products.md
-      - Softmax and cross-entropy: softmax.md
-      - Policies and autocast: policies.md
-      - Arrays, modes, interruptions: arrays.md
-      - Checkpoints: checkpoints.md
-      - Commands: commands.md
   - In your stack:
-      - PyTorch: torch.md
-      - Editing groups and state: editing.md
+      - PyTorch optimizers: torch.md
       - JAX and optax: jax.md
-      - Several processes: distributed.md
+      - Sharded optimizers: distributed.md
       - Trainer, Lightning, Flax: stacks.md
-      - GPUs: gpu.md
       - Moving from other libraries: migrating.md
   - Measurements:
       - Benchmarks: benchmarks.md
       - A fine-tune: finetune.md
   - Reference:
-      - The arithmetic: arithmetic.md
-      - Operations under reproducible: operations.md
       - Glossary: glossary.md
       - API: api.md
+      - Operations under reproducible: operations.md
+      - The arithmetic: arithmetic.md
+      - Arrays, threads, signals: arrays.md
       - Architecture: architecture.md
+validation:
+  anchors: warn
