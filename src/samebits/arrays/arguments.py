@@ -28,7 +28,7 @@ class Interval:
         return above and (x <= self.high if self.ends[1] == "]" else x < self.high)
 
     def in_float32(self) -> Interval:
-        """The range as a kernel sees it. An end such as 1e30 is rounded as the numbers are."""
+        """The range with both ends rounded to float32, as a value at an end would be."""
         low, high = (dtypes.rounded(x, "float32") for x in (self.low, self.high))
         return Interval(low, high, self.ends)
 
@@ -43,7 +43,7 @@ _FLOAT32_TINY = 2.0**-126
 
 
 def number(name: str, value: Any, interval: Interval = FINITE) -> float:
-    """A real number, or an array that holds one, that is in `interval` even as a float32."""
+    """`value` as a float, checked to lie in `interval` before and after rounding to float32."""
     result = scalar(name, value)
     if not isinstance(result, float):
         raise TypeError(f"{name} cannot be traced or on an accelerator. Pass a Python number.")
@@ -58,7 +58,7 @@ def number(name: str, value: Any, interval: Interval = FINITE) -> float:
 
 
 def scalar(name: str, value: Any) -> Any:
-    """Any one real number as a float. An array that is traced or on an accelerator stays unread."""
+    """One real number as a float, or as a 0-d array if it is traced or on an accelerator."""
     if type(value) is float or (isinstance(value, numbers.Real) and not isinstance(value, bool)):
         return float(value)
     _require_scalar_array(name, value)
@@ -71,7 +71,7 @@ def scalar(name: str, value: Any) -> Any:
 
 
 def hyperparameter(name: str, value: Any, interval: Interval = FINITE) -> Any:
-    """As `scalar`, and in `interval` if it can be read."""
+    """As `scalar`, and checked against `interval` if the value can be read."""
     value = scalar(name, value)
     return number(name, value, interval) if isinstance(value, float) else value
 
@@ -116,7 +116,7 @@ def _if_traced(value: Any) -> str:
 
 
 def choice(name: str, value: Any, choices: Collection[str]) -> str:
-    """One of some strings."""
+    """`value`, checked to be one of `choices`."""
     if not isinstance(value, str) or value not in choices:
         error = ValueError if isinstance(value, str) else TypeError
         raise error(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}.")

@@ -11,12 +11,12 @@ _ENTRIES, _ARRAYS = 4096, 1 << 17
 
 
 class ByArrays(dict[Hashable, T]):
-    """A cache whose entries grow with the number of arrays in a call. When full it starts anew."""
+    """A cache bounded by its entries and by the arrays that they describe. Emptied when full."""
 
     _total = _largest = 0
 
     def keep(self, key: Hashable, value: T, arrays: int) -> T:
-        """Store a value, and return it. There is always room for a few calls, however large."""
+        """Store and return the value for a call of `arrays` arrays. A few always fit."""
         self._largest = max(self._largest, arrays)
         if len(self) >= _ENTRIES or self._total + arrays > max(_ARRAYS, 8 * self._largest):
             self.clear()
@@ -27,7 +27,7 @@ class ByArrays(dict[Hashable, T]):
 
 
 class cached_property(Generic[T]):
-    """As that of functools, which in Python 3.11 has a lock that a fork can leave taken."""
+    """`functools.cached_property` without Python 3.11's lock, which a fork can leave held."""
 
     def __init__(self, compute: Callable[[Any], T]) -> None:
         self._compute, self.__doc__ = compute, compute.__doc__

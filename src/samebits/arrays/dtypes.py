@@ -60,7 +60,7 @@ def name_of(dtype: Any) -> str:
     return str(dtype).rpartition(".")[2]
 
 
-# A foreign byte order prints as ">f4": rightly no name of ours.
+# A byte-swapped dtype prints as ">f4", so it matches none of `NAMES`.
 _numpy_name = functools.lru_cache(maxsize=64)(str)
 
 

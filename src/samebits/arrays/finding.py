@@ -34,7 +34,7 @@ def find_library(value: object) -> Library | None:
         library = _standard(array_api_compat.array_namespace(value))
     else:
         return None
-    if len(_by_type) < 256:  # Classes can be made without end.
+    if len(_by_type) < 256:  # Bounded, since a program may keep creating subclasses.
         _by_type[type(value)] = library
     return library
 

@@ -1,6 +1,6 @@
-"""Keeps signals from coming between writes that belong together.
+"""Keeps signal handlers from running between writes that belong together.
 
-A handler may raise, as that of Ctrl-C does, or save a checkpoint. Either must find a whole run.
+A handler may raise, as Ctrl-C's does, or save a checkpoint. It must never see half of a step.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ _sigaction: Any = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda
 
 
 def together(calls: Sequence[Callable[[], Any]]) -> list[Any]:
-    """The results of functions written in C. No Python runs between them, and so no handler."""
+    """Call functions written in C, in order. No Python runs between them, so no handler can."""
     return list(map(operator.call, calls))
 
 
@@ -29,7 +29,7 @@ def held() -> Iterator[Sequence[object]]:
     This serves writes that are made in Python, which `together` cannot join.
     """
     waiting: list[tuple[int, Any]] = []
-    is_main = threading.current_thread() is threading.main_thread()  # No other runs a handler.
+    is_main = threading.current_thread() is threading.main_thread()  # Only it runs handlers.
     numbers = range(1, _signal.NSIG) if is_main else ()
     handlers = {n: handler for n in numbers if callable(handler := _signal.getsignal(n))}
     is_over = False
@@ -54,7 +54,7 @@ def held() -> Iterator[Sequence[object]]:
 
 
 def _install(number: int, handler: Callable[..., object]) -> None:
-    """Change only Python's handler. `signal` would also drop one that C code has put before it."""
+    """Set the Python-level handler only, and keep any `sigaction` that C code has installed."""
     action = ctypes.create_string_buffer(256)
     _sigaction(number, None, action)
     _signal.signal(number, handler)

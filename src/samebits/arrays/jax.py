@@ -52,7 +52,7 @@ class Jax(Library):
         return jax.typeof(array).manual_axis_type.varying if is_tracked else None
 
     def varying_alike(self, arrays: Sequence[Array]) -> list[Array]:
-        """In `shard_map`, the arrays, typed to vary along every axis that any of them does."""
+        """The arrays, each cast to vary along every `shard_map` axis that any of them does."""
         each = [self.varying_axes(x) or frozenset() for x in arrays]
         missing = [tuple(sorted(frozenset().union(*each) - own, key=str)) for own in each]
         pairs = zip(arrays, missing, strict=True)
@@ -105,7 +105,7 @@ class Jax(Library):
         return jax.device_put(jnp.full(like.shape, zero.item() if is_weak else zero), sharding)
 
     def writer(self, target: Array, source: Array) -> Callable[[], object]:
-        """`target` comes to stand for the buffer of `source`. Only a donated array may."""
+        """A function that rebinds `target`, which must be donated, to the buffer of `source`."""
         return functools.partial(target._replace_with, source)
 
 

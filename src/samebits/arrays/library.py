@@ -21,9 +21,9 @@ Array: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
 
 FIRST_PROCESS = os.getpid()
-"""The process that imported us. Any other is a fork of it."""
+"""The id of the process that imported samebits. A different id means a forked child."""
 WRITE_FLAGS = 0x400 | 1 << 31
-"""Among NumPy's flags: that an array can be written, and that doing so would warn."""
+"""The bits of `ndarray.flags.num` for WRITEABLE (0x400) and for warning on a write."""
 
 
 class Library:
@@ -56,19 +56,19 @@ class Library:
             raise TypeError(f"{label} {flaw}.")
 
     def is_lazy(self, array: Array) -> bool:
-        """Whether the values are not simply those in the array's memory."""
+        """Whether the values cannot be read in place: a NumPy scalar, a conjugate view, etc."""
         return False
 
     def plain(self, array: Array) -> Array:
-        """An array without a flaw as one of the library's own type: a view, or if lazy a copy."""
+        """`array`, which has no flaw, as an ordinary array: a view, or a copy if it is lazy."""
         return array
 
     def is_watched(self) -> bool:
-        """Whether a tracer, a mode or a transform must hear of a call, which so needs an op."""
+        """Whether a tracer, a mode or a transform is active, so that a call must be an op."""
         return False
 
     def unwatched(self) -> contextlib.AbstractContextManager[Any]:
-        """A context in which none of them does."""
+        """A context in which no tracer, mode or transform sees operations."""
         return contextlib.nullcontext()
 
     def is_traced(self, array: Array) -> bool:
@@ -80,7 +80,7 @@ class Library:
         return False
 
     def shape(self, array: Array) -> Shape:
-        """The shape, in lengths that no tracer records."""
+        """The shape, read so that `torch.jit.trace` does not turn its lengths into tensors."""
         return tuple(array.shape)
 
     def is_mapped(self) -> bool:
@@ -88,7 +88,7 @@ class Library:
         return False
 
     def varying_axes(self, array: Array) -> frozenset[Hashable] | None:
-        """If so, the axes of their mesh along which `array` varies. None if that cannot be told."""
+        """The mesh axes along which `array` differs between devices. None if unknown."""
         return frozenset()
 
     def is_readable(self, array: Array) -> bool:
@@ -155,7 +155,7 @@ class Library:
         return self.from_numpy(host[..., 0], self.device(parts))
 
     def finish(self, array: Array) -> Array:
-        """A result of the library's operators, as we hand it to the user."""
+        """A result of the eager target as the user gets it: a copy, unless it is immutable."""
         return self.xp.asarray(array, copy=True)
 
     def writer(self, target: Array, source: Array) -> Callable[[], object]:
@@ -170,11 +170,11 @@ class Library:
         """Tell the library's autodiff that `arrays` are about to change behind its back."""
 
     def layout(self, array: Array) -> Hashable:
-        """What `blank` must know of an array."""
+        """The dtype and memory layout of `array`, in the form that `blank` takes."""
         return (array.dtype,)
 
     def blank(self, layout: Any, like: Array) -> Array:
-        """An array in a layout, with any values, and the shape and place of `like`."""
+        """An array of arbitrary values in `layout`, with the shape and device of `like`."""
         return self.xp.zeros_like(like, dtype=layout[0])
 
     def region(self, array: Array) -> Region:
@@ -202,8 +202,8 @@ class HostLibrary(Library):
     def openmp(self) -> int | None:
         """The address of `GOMP_parallel`, if the library's own threads are an OpenMP team.
 
-        They spin for a while after each of its operations, so threads of ours would find the
-        cores taken.
+        Our kernels then run on that team. It spins for a while after each operation of the
+        library, so separate threads would find the cores taken.
         """
         return None
 
@@ -263,7 +263,7 @@ NUMPY = NumPy("NumPy", np)
 
 
 def surely(condition: Any) -> bool:
-    """A comparison of lengths, or False if it depends on data that a tracer has not seen."""
+    """Whether a comparison of lengths is known to hold. False if it depends on traced data."""
     if type(condition) is bool:
         return condition
     from torch.fx.experimental.symbolic_shapes import guard_or_false
@@ -292,5 +292,5 @@ def within_compile() -> bool:
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Under `torch.compile`, `function` as a break in the graph, with all that it calls."""
+    """`function`, wrapped so that `torch.compile` breaks the graph and traces none of it."""
     return imported("torch").compiler.disable(function)  # type: ignore[no-any-return]

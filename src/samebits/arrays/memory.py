@@ -22,12 +22,12 @@ class Region(NamedTuple):
 
 
 def is_row_major(region: Region) -> bool:
-    """Whether the elements lie side by side, last axis first."""
+    """Whether the array is C-contiguous."""
     return _is_packed(region, range(len(region.shape) - 1, -1, -1))
 
 
 def is_dense(region: Region) -> bool:
-    """Whether the elements lie side by side in some order of the axes."""
+    """Whether the array is contiguous under some permutation of its axes."""
     return _is_packed(region, sorted(range(len(region.shape)), key=region.strides.__getitem__))
 
 
@@ -105,7 +105,7 @@ def extent(region: Region) -> tuple[int, int]:
 
 
 def _overlaps_itself(region: Region) -> bool:
-    """True unless each axis steps over all that the shorter-stepping axes cover."""
+    """Whether elements may overlap: a stride is below the span of the axes with smaller ones."""
     covered = region.itemsize
     for step, n in sorted(zip(map(abs, region.strides), region.shape, strict=True)):
         if n > 1 and step < covered:

@@ -1,4 +1,4 @@
-"""How a mode says that it cannot vouch for an operation."""
+"""The error that `reproducible` raises for an operation that it cannot make reproducible."""
 
 from __future__ import annotations
 

@@ -26,14 +26,14 @@ _HUGE = 1 << 22  # Bytes.
 
 
 def named_keys(*names: str) -> int:
-    """The bits of some dispatch keys, as far as this torch has them."""
+    """The bit mask of the named dispatch keys, less any that this version of torch lacks."""
     keys = [key for key in map(torch._C._parse_dispatch_key, names) if key is not None]
     return sum(torch._C.DispatchKeySet(key).raw_repr() for key in keys)
 
 
 _ZERO = named_keys("ZeroTensor")
 _LAZY = _ZERO | named_keys("Conjugate", "Negative")
-"""The dispatch keys that a copy does away with."""
+"""The dispatch keys of a tensor whose values differ from its memory until it is copied."""
 
 
 class Torch(HostLibrary):
@@ -120,7 +120,7 @@ class Torch(HostLibrary):
         return array.detach().clone()
 
     def writer(self, target: Array, source: Array) -> Callable[[], object]:
-        with torch._C.DisableTorchFunction():  # `data` leaves the version to `mark_written`.
+        with torch._C.DisableTorchFunction():  # `.data` bumps no version; `mark_written` does.
             return functools.partial(target.data.copy_, source.detach())
 
     writing = staticmethod(torch_modes.writing)
@@ -170,7 +170,7 @@ def keys_of(array: torch.Tensor) -> int:
 
 @functools.lru_cache(maxsize=64)
 def plain_keys(device: torch.device) -> int:
-    """The dispatch keys of a tensor that is nothing but memory. Any other changes its meaning."""
+    """The dispatch keys of an ordinary dense tensor. Any further key changes its meaning."""
     with torch.inference_mode(False), torch_modes.unwatched():
         return keys_of(torch.empty(0, device=device)) | named_keys("Named")
 
@@ -216,7 +216,7 @@ def _copied(array: torch.Tensor) -> np.ndarray[Any, Any]:
 
 
 def _in_huge_pages(array: torch.Tensor) -> torch.Tensor:
-    """Advise Linux as NumPy does: faulting in small pages takes longer than filling them."""
+    """Ask for huge pages, as NumPy does: faulting in small ones takes longer than filling them."""
     skipped = -array.data_ptr() % mmap.PAGESIZE
     start, size = array.data_ptr() + skipped, array.nbytes - skipped
     _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)

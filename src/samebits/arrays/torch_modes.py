@@ -28,7 +28,7 @@ is_transformed = torch._C._are_functorch_transforms_active
 
 
 class OwnMode(TorchDispatchMode):
-    """A mode of ours. It has nothing to do with a call of ours, and so need not hear of it."""
+    """A dispatch mode of samebits. Our functions bypass it, so `is_watched` ignores it."""
 
     def allows(self, op: Any) -> bool:
         """Whether the user lets an operation through unchecked."""
@@ -36,7 +36,7 @@ class OwnMode(TorchDispatchMode):
 
 
 class OwnFunctionMode(TorchFunctionMode):
-    """The same, among the modes that see torch's Python functions."""
+    """A `TorchFunctionMode` of samebits, which `is_watched` ignores."""
 
 
 def is_watched() -> bool:
@@ -44,7 +44,7 @@ def is_watched() -> bool:
     keys = torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL
     if keys and not (keys == _OF_MODES and _is_ours_alone()):
         return True
-    # A default device is a mode too, but we name the device of all that we make.
+    # A default device is a mode too, but every allocation here names its device.
     return torch._C._is_torch_function_mode_enabled() and any(
         type(mode) is not DeviceContext and not isinstance(mode, OwnFunctionMode)
         for mode in _get_current_function_mode_stack()
@@ -57,23 +57,23 @@ def _is_ours_alone() -> bool:
 
 
 def has_subclass(types: Sequence[Any]) -> bool:
-    """Whether a mode must let a tensor's own class go first, so as to see what that calls."""
+    """Whether any type overrides `__torch_dispatch__`. A mode must let that run first."""
     return any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types)
 
 
 def is_faked() -> bool:
-    """Whether operations only find shapes, as when a DTensor plans one."""
+    """Whether fake tensor mode is on, as when a DTensor works out a result's shape."""
     return torch._C._get_dispatch_mode(_FAKE) is not None
 
 
 def count_writes(op: Any, args: Sequence[Any]) -> None:
-    """Below a mode, an in-place `_foreach_` operation would hide its writes from autograd."""
+    """Bump the versions of what a `_foreach_` operation writes. Below a mode, torch does not."""
     if op._schema.is_mutable and op._opname.startswith("_foreach_"):
         torch.autograd.graph.increment_version(args[0])
 
 
 def is_below_autograd() -> bool:
-    """Whether this is the kernel of an operation, for which autograd keeps its own record."""
+    """Whether the caller runs inside an operation's kernel, where autograd must record nothing."""
     return torch._C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.AutogradFunctionality)
 
 

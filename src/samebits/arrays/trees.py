@@ -18,12 +18,12 @@ Tree: TypeAlias = Any
 
 
 class Box:
-    """A node that holds one array and adds nothing to its name."""
+    """A tree node that wraps one array and adds no component to that leaf's name."""
 
     array: Any
 
     def like(self, array: Any) -> Self:
-        """Such a box around anything else."""
+        """A copy of this box that holds `array` instead."""
         other = object.__new__(type(self))
         other.__dict__.update(self.__dict__, array=array)
         return other
@@ -90,7 +90,7 @@ def flatten(tree: Tree) -> tuple[list[Any], Structure]:
 
 
 def _without_variables(jax: Any, tree: Tree, paths: list[Any]) -> list[Any]:
-    """The paths without the step into a variable of Flax, which shows it to `init` alone."""
+    """The paths without the key inside each `nnx.Variable`, which Flax shows to `init` only."""
     nnx = imported("flax.nnx")
     if nnx is None:
         return paths

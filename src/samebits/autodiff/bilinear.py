@@ -1,9 +1,9 @@
 """Operations that are linear in each of two factors, and may add a bias.
 
-Take the sum over all elements of the result times its gradient. The two factors and that gradient
-play alike in it: each one's gradient is a product of the other two. So every derivative, in either
-mode and of any order, is a sum of such products, and an operation only has to tell how to launch
-the one that yields each role.
+sum(result * grad) is linear in each of three arrays: the two factors and the result's gradient.
+These are the three roles, and the derivative by any one is a product of the other two. So every
+derivative, in either mode and of any order, is a sum of such products, and an operation only has
+to say how to launch the product that yields each role.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ def _total(terms: Sequence[Sequence[Node]], wide: str) -> Node:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Terms(Trace):
-    """A result is a sum of terms, and a term is the product of some operands."""
+    """The trace of a `Bilinear`: each result is a sum of terms, each a product of operands."""
 
     @cached_property
     def hints(self) -> tuple[Port, ...]:
@@ -56,7 +56,7 @@ class _Terms(Trace):
 
 
 class Bilinear(Operation):
-    """Its first two arrays are the factors, and any third is the bias."""
+    """An operation whose first two arrays are the factors. A third, if any, is the bias."""
 
     kind = _Terms
 

@@ -24,7 +24,7 @@ class Call(Task):
     rows: Rows
     """The shape that all operands broadcast to, and the axes that the trace reduces."""
     operands: tuple[Shape | None, ...]
-    """The shape of each, or None for a number."""
+    """The shape of each operand, or None for a number."""
     results: tuple[Shape, ...]
     compiled: bool
     hinted: bool = False
@@ -36,7 +36,7 @@ class Call(Task):
     def of(
         trace: Trace, axes: tuple[int, ...], operands: tuple[Shape | None, ...], compiled: bool
     ) -> Call:
-        """The call whose results are not summed. `axes` are counted from the end."""
+        """The call whose results are not summed to a smaller shape. `axes` are negative."""
         shape: list[int] = []
         for port, own in zip(trace.operands, operands, strict=True):
             lengths = list(reversed(own or ()))[len(port.axes) :]
@@ -61,12 +61,12 @@ class Call(Task):
 
     @cached_property
     def with_hints(self) -> Call:
-        """The same call, for when a gradient will follow."""
+        """The same call, also returning the hints that a gradient will need."""
         return dataclasses.replace(self, hinted=True)
 
     @cached_property
     def in_place(self) -> Call:
-        """The same call, if it `overwrites`."""
+        """The same call, writing its result into its first operand."""
         return dataclasses.replace(self, overwrites=True)
 
     @cached_property
@@ -79,7 +79,7 @@ class Call(Task):
         return found
 
     def pullback(self, wanted: tuple[int, ...]) -> Call:
-        """The call for some operands' gradients. Its trace tells what it needs `saved`."""
+        """The call for the `wanted` operands' gradients. Its `trace.saved` lists what it reads."""
         if wanted not in self._pullbacks:
             trace = self.trace.following(("pullback", wanted, self.hinted))
             known = [*self.operands, *(shape for _, shape in self.returned)]
@@ -94,7 +94,7 @@ class Call(Task):
 
     @cached_property
     def transposed(self) -> Call:
-        """From a pullback to the call that takes tangents in place of gradients, and back."""
+        """The transpose: the forward-mode call of a pullback, or the pullback of such a call."""
         count = self.trace.linear
         operands = (*self.results, *self.operands[count:])
         results = tuple(shape or () for shape in self.operands[:count])

@@ -17,7 +17,10 @@ from samebits.targets.program import Spec
 
 
 def adopt(arrays: dict[str, Any], indices: Collection[str]) -> Library:
-    """The library of a call. What it takes of NumPy's or Python's is replaced by its own arrays."""
+    """The library of a call. Raises TypeError for an array of another library.
+
+    Converts in `arrays` the `indices` that are Python's or NumPy's, and for JAX any NumPy array.
+    """
     name, first = next(iter(arrays.items()))
     library = find_library(first) or _refuse(name, first)
     for name, x in arrays.items():
@@ -50,7 +53,7 @@ def _refuse(name: str, value: Any) -> Library:
 
 
 def beside(first: Any, name: str, indices: Any) -> Array:
-    """What `adopt` makes of some indices, in a way that Dynamo can trace."""
+    """`indices` in the library of `first`, as `adopt` converts them, but traceable by Dynamo."""
     if under_dynamo():
         return imported("torch").as_tensor(indices, device=first.device)
     arrays = {"The first array": untracked(first), name: indices}
@@ -82,7 +85,7 @@ def number(library: Library, name: str, value: Any, limits: arguments.Interval |
 
 
 def result_dtype(specs: Mapping[str, Spec], indices: Collection[str], dtype: Any) -> Any:
-    """The dtype of the results, once the arrays are seen to have dtypes that a formula can take."""
+    """The dtype of the results. Raises if an array has a dtype that no formula can take."""
     for i, (name, spec) in enumerate(specs.items()):
         if i == 0 and spec.dtype == "bool" and len(specs) > 1 and name not in indices:
             raise TypeError(f"{name} has dtype bool, but the first array must hold floats.")
@@ -106,14 +109,14 @@ def require_integer(name: str, spec: Spec, remedy: str = "Pass integers.") -> No
 
 
 def unless(name: str, number: Any, default: float) -> Any:
-    """None for a number with which a formula gives the same bits as without, only later."""
+    """`number`, or None if it is `default`, so that the formula skips work that changes no bit."""
     if type(number) is float and number == default:  # Dynamo must branch here.
         return None
     return arguments.scalar(name, None) if number is None else number
 
 
 def either(name: str, value: Any, unset: Any, alias: str, other: Any) -> Any:
-    """An argument that may go by torch's name for it, whose default is None."""
+    """`value`, or `other` if the caller used torch's name `alias`. Raises if both were given."""
     if other is not None and value is not unset:
         raise TypeError(f"{alias} is another name for {name}. Pass only one of them.")
     return value if other is None else other

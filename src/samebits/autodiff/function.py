@@ -32,7 +32,7 @@ class Function:
 
     __name__: str
     indices: Collection[str] = ()
-    """The arrays of integers or bools that may be Python's or NumPy's, whatever the others are."""
+    """The arguments, such as labels and masks, that may be lists or NumPy arrays in any library."""
     is_placed = False
     """Whether each CPU device of a JAX mesh runs its part natively. If not, XLA gets a graph."""
 
@@ -66,7 +66,7 @@ class Function:
         dtype: Any = None,
         compiled: bool = True,
     ) -> Any:
-        """A call with the rows along some axes, and with None along the last if there is one."""
+        """Call the function with its rows along `axes`. None means the last axis, if any."""
         if type(dtype) is tuple:
             dtype = tuple(map(dtypes.name_of, dtype))
         elif dtype is not None:
@@ -107,9 +107,10 @@ class Function:
     def gradients(
         self, grad: Array, arrays: Sequence[Array], wanted: Sequence[int], **options: Any
     ) -> Sequence[Array]:
-        """Those of some arrays, with no forward pass. They must need neither its result nor sums.
+        """The gradients of the `wanted` arrays, without a forward pass.
 
-        An array that they do not read may be any of its shape and dtype.
+        They must need neither the result nor hints. An array that they do not read may hold any
+        values, but must have the right shape and dtype.
         """
         bound = self.parameters.bind(arrays, options)
         library, call, operands = self._call(None, *bound, dtypes.name_of(grad.dtype))
@@ -121,7 +122,7 @@ class Function:
     def overwrite(self, arrays: Sequence[Array], options: Mapping[str, Any]) -> None:
         """Put the result in the first array, unseen by any autodiff.
 
-        The formula must be one of single elements, and each array have that one's shape or no axes.
+        The formula must be elementwise, and each array must have the first one's shape or be 0-d.
         """
         _, call, operands = self._call(None, *self.parameters.bind(arrays, options))
         call.in_place.run(operands)
@@ -175,7 +176,7 @@ class Function:
         """Raise for arrays that a built-in function does not take, although they broadcast."""
 
     def check_positions(self, positions: Any, call: Call) -> None:
-        """Raise if one of the `indices` with a value for each row points past what it indexes."""
+        """Raise if `positions`, the NumPy values of a per-row index array, are out of range."""
 
     def prepare(
         self,
@@ -192,7 +193,7 @@ class Function:
         axes = (-1,) * bool(shape) if axes is None else axes
         axes = tuple(checks.axis_of(widest, shape, axis) - len(shape) for axis in axes)
         self.check_specs(specs, axes)
-        # Beside arrays with axes, one without is a number, and so the same all along a row.
+        # A 0-d array among larger ones is constant along a row, so it counts as per-row.
         arrays = tuple(
             (name, spec.dtype, name in self.per_row or (bool(shape) and not spec.shape))
             for name, spec in specs.items()
@@ -210,7 +211,7 @@ class Function:
         return call
 
     def separable(self, trace: Trace) -> str:
-        """The letters along which a part of a result needs only the same part of each operand."""
+        """The letters of the axes along which a call can be sharded without cutting a sum."""
         return ""
 
     def last_axes(self, trace: Trace, operands: Sequence[Shape | None]) -> Shape:
@@ -227,7 +228,7 @@ class Function:
         return trace_formula(self, signature)
 
     def __reduce__(self) -> Any:
-        """By name if it has taken its formula's, as with a decorator. Else by its parts."""
+        """Pickle by name if the module holds this object, as after a decorator. Else by parts."""
         if getattr(sys.modules.get(self.__module__), self.__name__, None) is self:
             return self.__name__
         static = self.parameters.static
@@ -279,8 +280,8 @@ def function(
     `samebits.ops`, whose reductions run along the last axis. It returns a value or a tuple of
     them. A result that is the same all along a row, such as a sum, loses that axis.
 
-    Its keyword-only arguments are numbers, which can change without a new compilation and get no
-    gradient, or flags. A flag has a bool or a string as its default, and Python may branch on it.
+    Its keyword-only arguments are numbers or flags. A number can change without a new compilation,
+    and gets no gradient. A flag has a bool or a string as its default, and Python may branch on it.
     The function also takes `dtype`, which is by default that of the first array, and `compiled`.
 
     Args:
@@ -288,7 +289,7 @@ def function(
         gradient: Replaces the derived gradient. It takes the result's gradient, the result, and
             then what the formula takes. It returns a gradient, or None, for each array.
         limits: For a number, `(low, high)` such that `low <= value < high`.
-        static: Keywords whose numbers reach the formula as they are, as flags do.
+        static: Keywords that reach the formula as Python numbers. Each new value is traced anew.
 
     Example:
         >>> import numpy as np, samebits as sb

@@ -1,4 +1,4 @@
-"""Calls of graphs that have no formula, since a mode puts them together from a host's program."""
+"""Calls of graphs that have no formula: those that `reproducible` fuses from a jaxpr."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def call_for(
     shape: Shape,
     reduced: tuple[int, ...] | None,
 ) -> Call:
-    """The call for values with their dtypes. The last result is a row's if axes are `reduced`."""
+    """The call that computes `results`. With `reduced` axes, the last result is one per row."""
     levels = [Level.ELEMENT] * len(results)
     shapes = [shape] * len(results)
     rows = Rows(shape, tuple(range(len(shape)))[-1:] if reduced is None else reduced)
@@ -51,7 +51,7 @@ def call_for(
 
 @functools.lru_cache(maxsize=1024)
 def _trace(operands: tuple[Port, ...], results: tuple[Port, ...]) -> Trace:
-    """Equal graphs share one, and so their compiled code."""
+    """Cached, so that equal graphs share one trace and its compiled code."""
     arrays = tuple((port.name, port.dtype, False) for port in operands)
     signature = Signature(arrays, (), tuple(port.dtype for port in results))
     return Trace(_FUSED, signature, (), operands, results, is_tuple=True)

@@ -38,17 +38,20 @@ def run(call: Call, operands: Sequence[Any]) -> Sequence[Array]:
     if not mesh.explicit_axes:
         return _bind(call, operands)
     specs = [_spec(call, operands, port, shape) for port, shape in call.returned]
-    with jax.sharding.use_abstract_mesh(mesh):  # XLA gathers a row that is split.
+    with jax.sharding.use_abstract_mesh(mesh):  # XLA gathers a row that is sharded.
         return jax.sharding.auto_axes(functools.partial(_bind, call), out_sharding=specs)(operands)  # type: ignore[no-any-return]
 
 
 def _bind(call: Call, operands: Sequence[Array]) -> list[Array]:
-    """In `shard_map`, all operands come to vary alike. JAX then sums a shared one's gradient."""
+    """Bind the primitive.
+
+    In `shard_map` all operands are cast to vary alike, so JAX sums a replicated one's gradient.
+    """
     return list(_function_p.bind(*JAX.varying_alike(operands), call=call))
 
 
 def _spec(call: Call, operands: Sequence[Array], result: Port, shape: Sequence[int]) -> Any:
-    """Each axis of a result is split as it is in the first operand that splits it."""
+    """A result's `PartitionSpec`: each axis is sharded as in the first operand that shards it."""
     split: dict[Name, Any] = {}
     taken: set[Any] = set()
     for port, x in zip(call.trace.operands, operands, strict=True):

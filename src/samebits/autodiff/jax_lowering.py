@@ -1,4 +1,4 @@
-"""How XLA gets the call of an operation: natively on each CPU device, and else as operations."""
+"""Lowers the primitive: to a native call on each CPU device, and otherwise to XLA operations."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ from samebits.targets.xla import devices, ffi, partitioning
 
 
 def is_placed(call: Call) -> bool:
-    """Whether a call is so slow as operations that it must always wait to see its devices."""
+    """Whether a call is always lowered, even outside `jit`, to run natively on each CPU device."""
     return call.compiled and bool(call.trace.function.is_placed)
 
 
 def run_whole(*operands: Any, call: Call) -> Sequence[Array]:
-    """The call's one program. JAX's rules may pass on an array of NumPy, or a Python number."""
+    """Run the call unsharded. JAX's rules may pass NumPy arrays or Python numbers as operands."""
     pairs = zip(operands, call.operands, strict=True)
     given = [x if shape is None else jnp.asarray(x) for x, shape in pairs]
     if isinstance(call.trace.function, Operation) and any(map(_symbols, given)):
@@ -87,12 +87,12 @@ def _over_devices(piece: Piece, operands: Sequence[partitioning.Packed]) -> Sequ
 
 
 def _symbols(x: Any) -> list[int]:
-    """The axes whose lengths `jax.export` leaves open."""
+    """The axes whose lengths are symbolic, under `jax.export`."""
     return [i for i, length in enumerate(jnp.shape(x)) if jax.export.is_symbolic_dim(length)]
 
 
 def _over_symbols(piece: Piece, operands: Sequence[Array]) -> Sequence[Array]:
-    """A program needs fixed lengths, so this maps one for a single place over each open axis."""
+    """A program needs fixed lengths, so build it for length 1 and `vmap` each symbolic axis."""
     call, count, lengths = piece.call, len(operands), dict[Name, Any]()
     for port, x, axes in zip(call.trace.operands, operands, piece.axes, strict=False):
         for i in _symbols(x):
@@ -110,7 +110,7 @@ def _over_symbols(piece: Piece, operands: Sequence[Array]) -> Sequence[Array]:
 
 
 def _mapped(run: Any, ins: list[Any], outs: list[Any]) -> Any:
-    """`run`, whose arrays have one place along some axis of each, for any number of places."""
+    """Map `run`, which takes length 1 along the axes `ins` and `outs`, over any length."""
 
     def one(*arrays: Array) -> list[Array]:
         pairs = zip(arrays, ins, strict=True)

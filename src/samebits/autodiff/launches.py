@@ -46,7 +46,7 @@ def program_for(
 
 
 def widened(x: Value, wide: str) -> Value:
-    """A stored value as a formula gets it. An unsigned integer stops at the largest signed one."""
+    """A stored value as a formula gets it. A uint32 or uint64 saturates at the signed maximum."""
     if x.dtype in dtypes.FLOATS:
         return cast(x, wide)
     if x.dtype in ("uint32", "uint64"):
@@ -60,7 +60,7 @@ class _Builder:
     def __init__(self, program: Program, rows: Rows) -> None:
         self.program, self.rows = program, rows
         self._launches: dict[tuple[int, Rows], list[Output]] = collections.defaultdict(list)
-        """By their turn, in which that of the formula is 0, and their rows."""
+        """The outputs by (turn, rows). Launches run by turn, and the formula's turn is 0."""
         self._kept: dict[Node, Node] = {}
 
     def read(self, register: int, level: Level) -> Value:
@@ -106,7 +106,7 @@ class _Builder:
         self._write(2, last, register, row_sum(x), Level.GROUP)
 
     def _without_reductions(self, x: Value) -> Value:
-        """`x` for a launch along other axes, which reads the values of the formula's rows."""
+        """`x` for a launch along other axes: it reads per-row values that turn 0 has stored."""
         for node in ordered([x.node], stop=lambda node: node.level < Level.ELEMENT):
             if node.level is Level.GROUP and node not in self._kept:
                 register = self.program.temporary(node.dtype, self.rows.with_ones)

@@ -1,8 +1,8 @@
-"""Operations: the functions that are no formula for one element, such as products.
+"""Operations: the functions, such as products, that cannot be a formula for one element.
 
-Each array of an operation ends in axes of its own, which have letters. Those before them broadcast,
-and are named by their numbers. The graph of an operation's trace only tells what each result is
-made from, so that it goes through the same op and primitive, with the same rules, as a formula's.
+The trailing axes of each array are its own, and are named by letters, as in einsum. The axes before
+them broadcast, and are named by number. An operation's trace records only which operands each
+result depends on. That lets it use the same torch op, JAX primitive and rules as a formula's trace.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ class Work(NamedTuple):
     batch: Lengths
     """The axes that broadcast."""
     registers: Mapping[Node, int]
-    """That of each operand."""
+    """The register of each operand."""
     results: Sequence[tuple[Port, int]]
     """The results and hints, with their registers."""
 
@@ -58,7 +58,10 @@ class Work(NamedTuple):
 
 
 class Operation(Function):
-    """Its formula takes the `Spec` of each array, and returns their letters, and the result's."""
+    """A function that builds its own program.
+
+    Its formula takes the `Spec` of each array, and returns the axis letters of each and the result.
+    """
 
     kind: ClassVar[type[Trace]]
     is_placed = True
@@ -66,7 +69,7 @@ class Operation(Function):
     """The arrays of floats that need not have the first one's dtype."""
 
     def result_lengths(self, shapes: Mapping[str, Shape], options: Mapping[str, Any]) -> Shape:
-        """Those of the result's own axes. Raises ValueError unless the arrays' own axes agree."""
+        """The lengths of the result's own axes. Raises ValueError if the arrays' axes disagree."""
         raise NotImplementedError
 
     def graph(self, operands: Sequence[Port], wide: str) -> Node:
@@ -138,7 +141,7 @@ class Operation(Function):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Once(Trace):
-    """Each gradient is made from all operands and hints, and has no derivative in turn."""
+    """The trace of a `Fused`. A gradient reads all operands and hints, and has no derivative."""
 
     @cached_property
     def hints(self) -> tuple[Port, ...]:
@@ -174,7 +177,7 @@ class Fused(Operation):
     """What a user can do to get the other derivatives."""
 
     def hints(self, trace: Trace) -> tuple[Port, ...]:
-        """What the forward pass leaves for the gradients. Their axes begin the result's."""
+        """What the forward pass leaves for the gradients. Their axes prefix the result's."""
         raise NotImplementedError
 
     def graph(self, operands: Sequence[Port], wide: str) -> Node:

@@ -12,8 +12,8 @@ import numpy as np
 from samebits.arrays import arguments
 
 Flags: TypeAlias = tuple[tuple[str, Any], ...]
-"""Each keyword with its value, or with NUMBER. A static number is its text, in a tuple, since to
-Python 1, 1.0 and True are one key."""
+"""Each keyword with its value, or with NUMBER. A static number is held as JSON text in a tuple,
+since 1, 1.0 and True would be equal as cache keys."""
 NUMBER = ()
 """Stands for a number that is an operand."""
 _REQUIRED = inspect.Parameter.empty
@@ -24,7 +24,7 @@ class Signature(NamedTuple):
     """All that a trace depends on, as constants that a compiled graph can hold."""
 
     arrays: tuple[tuple[str, str, bool], ...]
-    """The name and dtype of each that is not None, and whether it has one value for each row."""
+    """For each array that is given: its name, its dtype, and whether it has one value per row."""
     flags: Flags
     dtype: str | tuple[str, ...]
 
@@ -57,7 +57,7 @@ class Parameters:
         for p in own:
             if p.name in _COMMON:
                 raise TypeError(
-                    f"{self._name} takes {p.name!r}, as every function does. Rename it."
+                    f"{self._name} takes {p.name!r}, which every function reserves. Rename it."
                 )
             if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
                 raise TypeError(f"{self._name} takes {p}. Name each of its arguments.")

@@ -1,4 +1,4 @@
-"""The call of an operation in parts, which have the bits of the whole since no sum is cut."""
+"""Cuts a call into shards. No sum is cut, so the shards give the bits of the whole call."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ def axes_of(call: Call, port: Port, rank: int) -> list[Name]:
 
 
 class Piece(NamedTuple):
-    """A call for those results of another that can be cut along the same axes."""
+    """The part of a call that computes those results that can be sharded along the same axes."""
 
     call: Call
     free: frozenset[Name]
-    """Those axes."""
+    """The axes that can be sharded."""
     operands: Sequence[int]
-    """The positions of its operands among those of the other."""
+    """The positions of its operands among those of the whole call."""
     results: Sequence[int]
 
     @property
@@ -44,7 +44,7 @@ class Piece(NamedTuple):
         return [axis if axis in self.free and length != 1 else None for axis, length in pairs]
 
     def cut(self, shorten: Callable[[Name, Any], int]) -> Call:
-        """The call for one part. `shorten` takes a free axis and its length in some array."""
+        """The call for one shard. `shorten(axis, length)` gives a free axis's length in it."""
 
         def part(axes: Sequence[Name | None], shape: Any) -> Any:
             pairs = zip(axes, shape or (), strict=True)

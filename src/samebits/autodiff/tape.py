@@ -1,4 +1,4 @@
-"""What `samebits.vjp` passes for an array, so that it hears of every use."""
+"""The tape of `samebits.vjp`: wrappers that stand in for arrays and record each use."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ class Use:
     sources: list[Tracked]
     results: Sequence[Array]
     pull_back: Callable[[list[Array | None]], Sequence[Array]]
-    """From a gradient for each result that is used, one for each source."""
+    """Maps the results' gradients, with None for an unused result, to the sources' gradients."""
     time: int = dataclasses.field(default_factory=_clock.__next__)
 
     def __post_init__(self) -> None:
         self.start: Use = self.sources[0].use.start if self.sources else self
-        """The arrays of the `vjp` that it belongs to."""
+        """The first use on this tape, whose results are the arguments of its `vjp`."""
         if any(x.use.start is not self.start for x in self.sources):
             refuse_nesting()
 
@@ -49,7 +49,7 @@ def _comparison(compare: Callable[[Any, Any], Array]) -> Callable[[Tracked, Any]
 
 
 class Tracked:
-    """An array whose gradient is wanted. Our functions take it. It can be compared, and moved."""
+    """An array whose gradient is wanted. Our functions take it, as do comparisons and reshapes."""
 
     __array_ufunc__ = None
 
@@ -108,7 +108,7 @@ def _moved(x: Tracked, move: Callable[[Array], Array], undo: Callable[[Array], A
 
 
 def record(call: Call, given: Sequence[Any], operands: Sequence[Any]) -> list[Tracked]:
-    """Run a call on the `operands` that lie in what was `given`."""
+    """Run a call and put it on the tape. `given` are its arrays, and `operands` are untracked."""
     wanted = tuple(i for i, x in enumerate(given) if type(x) is Tracked)
     run = runner(library_of(operands[0], call.label(0)))
     results = run(call.with_hints, operands)

@@ -44,7 +44,7 @@ def run(call: Call, operands: Sequence[Any]) -> Sequence[Tensor]:
 
 
 def _directly(call: Call, operands: Sequence[Any]) -> Sequence[Tensor]:
-    """The scope's mode would only be told of the allocations."""
+    """Run with dispatch modes off: the scope's mode would see nothing but allocations."""
     with torch._C._DisableTorchDispatch():
         return call.run(operands)
 
@@ -103,7 +103,7 @@ class _Rules(torch.autograd.Function):
 
 
 class _PlainRules(_Rules):
-    """Only transforms need `setup_context`, for which torch inspects a signature at each call."""
+    """`_Rules` without `setup_context`, which only transforms need and which slows each call."""
 
     setup_context = staticmethod(torch.autograd.Function.setup_context)
 
@@ -117,7 +117,7 @@ class _PlainRules(_Rules):
 def _save(
     ctx: Any, call: Call, operands: Sequence[Any], results: Sequence[Tensor], needs: Sequence[bool]
 ) -> None:
-    """Note what the derivatives will need. Hooks on saved tensors see no number."""
+    """Save what the derivatives will need. Numbers go on `ctx`, unseen by saved-tensor hooks."""
     ctx.call, ctx.wanted = call, call.trace.moving(needs)
     numbers = {i: operands[i] for i, shape in enumerate(call.operands) if shape is None}
     ctx.numbers = {i: x.clone() if isinstance(x, Tensor) else x for i, x in numbers.items()}
@@ -142,7 +142,7 @@ def _gradients(ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
 
 
 def _as_op(call: Call, operands: Sequence[Any]) -> list[Tensor]:
-    """The call as a tracer or a mode sees it. Only a derivative's shapes do not follow from it."""
+    """Run the call as the custom op. A derivative also passes its shapes, as `lengths`."""
     trace, rank = call.trace, len(call.rows.shape)
     trace.require_sound()
     for port, x in zip(trace.operands, operands, strict=True):

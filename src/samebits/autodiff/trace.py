@@ -23,18 +23,18 @@ class Port(NamedTuple):
     node: Node
     """Its value in the compute dtype. An operand whose node is a row's reduction is a hint."""
     dtype: str
-    """That in which it is stored."""
+    """The dtype in which it is stored."""
     level: Level
     """ELEMENT, or GROUP if it has one value for each row, and so lacks the rows' axes."""
     is_number: bool = False
     """Whether it is a keyword's value, which gets no gradient."""
     role: str = ""
-    """In an `Operation`, the array that it is, or is the gradient or the tangent of."""
+    """In an `Operation`, the name of the array that this is, or is a gradient or tangent of."""
     axes: str = ""
-    """There, a letter for each of its last axes. Only the axes before those broadcast."""
+    """In an `Operation`, a letter for each trailing axis. Only the axes before those broadcast."""
 
     def twin(self, name: str) -> Port:
-        """An operand that is stored as this is."""
+        """A new operand with this port's dtypes, level and axes."""
         return self._replace(name=name, node=make("input", self.node.dtype, (), name, self.level))
 
 
@@ -42,28 +42,28 @@ class Port(NamedTuple):
 class Trace:
     """A function of arrays that broadcast, for one choice of dtypes and flags.
 
-    A result that is stored in a smaller shape than the operands have together is summed to it.
+    A result whose shape is smaller than the operands' broadcast shape is summed down to its own.
     """
 
     function: Any
     """The `Function` that it comes from."""
     signature: Signature
     steps: tuple[Any, ...]
-    """The way from the formula's trace: the name and arguments of each method."""
+    """The steps that derive this trace from the formula's: each a method's name and arguments."""
     operands: tuple[Port, ...]
     results: tuple[Port, ...]
     gradient: Callable[[list[Value], list[Value]], Sequence[Value | None]] | None = None
     """From the results' gradients and the stored results, a gradient for each operand."""
     is_tuple: bool = False
-    """Whether the formula returns its results as one."""
+    """Whether the formula returns a tuple."""
     parent: Trace | None = None
-    """What the last step was taken from."""
+    """The trace to which the last step was applied."""
     linear: int = 0
     """In a derivative, how many of the first operands are gradients or tangents."""
     saved: tuple[int, ...] = ()
-    """In a pullback, where the others lie among the parent's operands, results and hints."""
+    """In a pullback, the other operands' positions in the parent's operands, results and hints."""
     flaw: str | None = None
-    """Why it can be transposed back, but neither run nor differentiated."""
+    """If set, why this trace cannot be run or differentiated. It can still be transposed back."""
 
     @cached_property
     def constants(self) -> dict[str, Any]:
@@ -88,7 +88,7 @@ class Trace:
         return hashlib.sha256(text.encode()).hexdigest()[:12]
 
     def moving(self, flags: Iterable[bool]) -> tuple[int, ...]:
-        """The flagged operands that a derivative can be taken by: floats, and no hints."""
+        """The positions of the flagged operands that are differentiable: floats, but not hints."""
         pairs = enumerate(zip(self.operands, flags, strict=True))
         return tuple(
             i
@@ -124,7 +124,7 @@ class Trace:
         return kind(self.function, self.signature, steps, operands, results, parent=self, **rest)
 
     def _pullback(self, wanted: tuple[int, ...], hinted: bool) -> Trace:
-        """From the results' gradients to those `wanted`. If `hinted`, it takes the hints."""
+        """The trace of the `wanted` operands' gradients. If `hinted`, it reads the hints."""
         results, grads = self._gradients(wanted), self._twins("grad")
         used = set(ordered(port.node for port in results))
         known = [*self.operands, *self._twins("result"), *(self.hints if hinted else ())]
@@ -142,7 +142,7 @@ class Trace:
         return self._child(("only", present), operands, results, linear=len(present))
 
     def _transposed(self) -> Trace:
-        """From a pullback to the map of tangents, which is all of forward mode, and back."""
+        """The transpose: the forward-mode trace of a pullback, or the pullback of such a trace."""
         if self.parent and self.steps[-1] == ("transposed",):
             return self.parent
         tangents, results = self._twins("grad"), self._gradients(range(self.linear))
@@ -150,7 +150,7 @@ class Trace:
         return self._child(("transposed",), operands, results, linear=len(tangents), flaw=flaw)
 
     def _flaw_of(self, tangents: Sequence[Port]) -> str | None:
-        """Why these, the results of this pullback's transpose, are not those of forward mode."""
+        """Why `tangents`, the results of this pullback's transpose, are invalid, or None."""
         grads = {port.node for port in self.operands[: self.linear]}
         if may_be_linear([x.node for x in self.results], grads) and grads.isdisjoint(
             ordered(x.node for x in tangents)

@@ -30,7 +30,7 @@ _ADVICE = {
     r"(row_\w+|largest|smallest)\(\)": "A reduction takes one value, and reduces its last axis.",
     "positional argument": "A gradient takes (grad, result), and then what the formula takes.",
 }
-"""What to add to an error whose message has a pattern."""
+"""The advice to append to an error, by a regular expression that its message matches."""
 
 
 def trace_formula(function: Any, signature: Signature) -> Trace:
@@ -87,7 +87,7 @@ def _level(x: Value) -> Level:
 
 
 def _within(x: Value, limits: Interval | None) -> Value:
-    """A number, or NaN if it was traced, and so not checked, and is out of range."""
+    """`x`, or NaN if it is outside `limits`. Only a number that Python could not check can be."""
     if limits is None:
         return x
     above = x >= limits.low if limits.ends[0] == "[" else x > limits.low
@@ -120,7 +120,7 @@ def _by_array(function: Any, found: Any, wide: str) -> Mapping[str, Value]:
 
 
 def _summed_for(port: Port, gradient: Value | None, results: list[Value]) -> Value | None:
-    """The terms that elements give to an array of no axes are summed, as for any broadcast."""
+    """A per-row or 0-d array's gradient: per-element terms are summed along the row."""
     if gradient is None or port.level is Level.ELEMENT:
         return gradient
     if gradient.node.level is Level.ELEMENT:

@@ -1,4 +1,4 @@
-"""`samebits.vjp`: gradients on any library, with no autodiff of its own."""
+"""`samebits.vjp`: gradients on any array library, even one that has no autodiff."""
 
 from __future__ import annotations
 
@@ -27,10 +27,10 @@ def vjp(
 ) -> tuple[Any, Callable[[Any], tuple[Array | None, ...]]]:
     """`f(*arrays, **options)`, and a function from its gradient to those of the arrays.
 
-    They have the bits that `torch.autograd` and `jax.grad` give, on NumPy too. An array that is
-    not floating-point gets None. `f` is a function of samebits, or calls nothing but those and
-    the arrays' `reshape`, `swapaxes`, `T` and `mT`. The gradients of an array that is used several
-    times are added from the last use to the first.
+    The gradients have the bits that `torch.autograd` and `jax.grad` give, on NumPy too. An array
+    that is not floating-point gets None. `f` is a function of samebits, or calls nothing but those
+    and the arrays' `reshape`, `swapaxes`, `T` and `mT`. The gradients of an array that is used
+    several times are added from the last use to the first.
     Do not change the arrays or the result before you call the pullback, which may hold them.
 
     Example:

@@ -23,12 +23,12 @@ class Difference:
 
     Attributes:
         name: The name.
-        a: Its form in the first file, or None if it is not there.
+        a: Its dtype and shape in the first file, or None if it is not there.
         b: The same for the second.
-        dtype: That in which their elements were compared, if they were.
+        dtype: The dtype in which their elements were compared, or None if they were not.
         differing: The elements whose bits differ, except where both are NaN.
         nan_mismatches: Those of them that are NaN on one side only.
-        max_ulps: The most steps from one value of the dtype to the next that part two numbers.
+        max_ulps: The largest distance between two elements that are not NaN, in ulps of `dtype`.
     """
 
     name: str
@@ -84,7 +84,7 @@ def _parts(data: Host, stored: str, dtype: str) -> Host:
         return x.astype(dtypes.NUMPY[real], copy=False)
     with np.errstate(all="ignore"):
         single = x.astype(np.float32)
-        if stored == "float64" and real != "float32":  # Rounding to odd first keeps ties apart.
+        if stored == "float64" and real != "float32":  # Round to odd, against double rounding.
             single = (single.view(np.uint32) - (abs(single) > abs(x)) | (single != x)).view("f4")
         return single.astype(dtypes.NUMPY[real])
 

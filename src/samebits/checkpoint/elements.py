@@ -49,7 +49,7 @@ class Form(NamedTuple):
 
     @property
     def bits(self) -> int:
-        """The length of its data."""
+        """The length of its data in bits."""
         return self.size * width(self.dtype)
 
     def __str__(self) -> str:

@@ -2,7 +2,7 @@
 
 
 class FileFlaw(Exception):
-    """What is wrong with a file, in words that follow its name."""
+    """What is wrong with a file. The message, such as "is truncated", is put after its path."""
 
 
 def corrupted(detail: str) -> FileFlaw:

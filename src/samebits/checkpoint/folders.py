@@ -10,7 +10,7 @@ from pathlib import PurePath
 from samebits.checkpoint import container, records
 from samebits.checkpoint.files import PathLike
 
-# A variant has its name in them, as in model.safetensors.index.fp16.json.
+# A file's name may include a variant, as in model.safetensors.index.fp16.json.
 _WEIGHTS = re.compile(r"[^.].*\.safetensors(\.index(\.\w+)?\.json)?")
 _SHARD = re.compile(r".*-\d+-of-\d+(\.\w+)?\.safetensors")
 

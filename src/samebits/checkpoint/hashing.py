@@ -34,6 +34,6 @@ def canonical_bits(host: Host) -> Host:
     parts = np.ascontiguousarray(host).reshape(-1).view(dtypes.NUMPY[dtype])
     bits = parts.view(f"i{parts.itemsize}")
     if elements.is_float(dtype):
-        # Where there is no -0, its pattern is the only NaN, and all ones is a number.
+        # An "fnuz" dtype has a single NaN already, and there all ones is a number.
         bits = bits if dtype.endswith("fnuz") else np.where(elements.is_nan(parts), -1, bits)
     return bits.astype(f"<i{parts.itemsize}", copy=False)

@@ -47,7 +47,7 @@ class JaxLeaf(Leaf):
     def like(self, host: Host) -> Any:
         if self.form.dtype in dtypes.NAMES:
             JAX.dtype(self.form.dtype)  # Raises where JAX would narrow 64 bits quietly.
-        # An array that was free to follow the others into a jitted call must stay so.
+        # An uncommitted array must stay so, or jit could no longer move it to the others' device.
         sharding = self._array.sharding if getattr(self._array, "committed", True) else None
         if self._is_key:
             keys = jax.random.wrap_key_data(jax.device_put(host), dtype=self._array.dtype)

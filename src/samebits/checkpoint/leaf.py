@@ -8,7 +8,7 @@ from samebits.checkpoint.elements import Form, Host
 
 
 class Leaf:
-    """A leaf of a tree, as a source of data or as the model for a loaded one."""
+    """A leaf of a tree, as a source of data or as the template for a loaded leaf."""
 
     form: Form
     is_immutable = False
@@ -22,9 +22,9 @@ class Leaf:
         raise NotImplementedError
 
     def accepts(self, form: Form) -> bool:
-        """Whether a tensor of this form can take its place."""
+        """Whether a tensor of this dtype and shape can be loaded in its place."""
         return form == self.form
 
     def like(self, host: Host) -> Any:
-        """Such a leaf, in the same place, with the bits of `host`. It may keep `host`."""
+        """A leaf of this kind and device with the bits of `host`, whose memory it may share."""
         raise NotImplementedError

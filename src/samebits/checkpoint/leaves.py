@@ -63,7 +63,7 @@ class _ArrayLeaf(Leaf):
 
 
 def named_leaves(tree: Tree) -> tuple[dict[str, Leaf], Structure]:
-    """The leaves of a tree by name, in its order. Raises if one is of no kind that a file holds."""
+    """The leaves of a tree by name, in its order. Raises for a leaf that a file cannot hold."""
     values, structure = trees.flatten(tree)
     trees.require_distinct(structure.names)
     pairs = zip(structure.names, values, strict=True)

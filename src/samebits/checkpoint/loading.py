@@ -26,8 +26,8 @@ def load(path: PathLike, like: Tree = None, *, ignore: str | Sequence[str] = ())
             and each leaf the library, device and sharding of its counterpart, whose values are
             neither read nor changed. A `jax.ShapeDtypeStruct` will do for a leaf. Without `like`,
             the result is a flat dict of NumPy arrays by name.
-        ignore: One or more patterns, such as "state.*", for the file's tensors that `like` may
-            lack. Those are not read. "*" reads just the names in `like`.
+        ignore: One or more patterns, such as "state.*". A tensor that matches is skipped, unless
+            `like` has it. So "*" reads just the names in `like`.
 
     Raises:
         ValueError: The file is truncated or corrupted, has a newer format, or does not fit `like`.

@@ -18,7 +18,7 @@ _FORMAT, _CHECKSUMS, _COMPLEX = _KEYS = "samebits.format", "samebits.crc32", "sa
 
 
 def initial_checksum(name: str, form: Form) -> int:
-    """The CRC-32 of a tensor's description, which that of its data continues."""
+    """The CRC-32 of a tensor's name, dtype and shape. Its checksum goes on over the data."""
     return zlib.crc32(f"{name}\0{form.dtype}\0{','.join(map(str, form.shape))}\0".encode())
 
 

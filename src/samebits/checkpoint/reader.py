@@ -67,7 +67,7 @@ class Reader:
         return elements.from_bytes(data, form.dtype).reshape(form.shape)
 
     def pieces(self, name: str, limit: int) -> Iterator[Host]:
-        """A tensor's bytes, `limit` at a time. The last piece comes only if all were sound."""
+        """A tensor's bytes, `limit` at a time. A bad checksum raises before the last piece."""
         return self._files[name].pieces(name, limit)
 
 

@@ -1,4 +1,4 @@
-"""Records: a line of JSON for each operation of a run, and the place where two runs part."""
+"""Records: a line of JSON for each operation of a run, and where two runs first differ."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _LONGEST_LINE = 1 << 26
 
 
 class Tensor(NamedTuple):
-    """What a record keeps of one."""
+    """What a record keeps of a tensor."""
 
     dtype: str
     shape: list[int]
@@ -32,7 +32,7 @@ class Operation:
     backward: bool
     module: str | None
     line: str | None
-    """With `module`, where it was called. In a backward pass, where its forward operation was."""
+    """The caller's file and line. In a backward pass, this and `module` are the forward op's."""
     stock: bool
     """Whether it ran outside the scope, or was let through by `allow`."""
     name: str
@@ -101,10 +101,11 @@ class Parting(NamedTuple):
 
 
 def compare(a: PathLike, b: PathLike) -> tuple[list[Parting], int, int]:
-    """Where two records differ, and how many operations were compared, and how many backward.
+    """Where two records differ, the count of operations compared, and of backward ones among them.
 
     The search stops at the first operation whose inputs agree and whose results do not, or where
-    the runs cannot be followed further. Of the differing inputs before that, it keeps the first.
+    the records have different operations or one ends. Of the earlier operations whose inputs
+    differ, only the first is reported.
     """
     found: list[Parting] = []
     count = backward = 0

@@ -76,7 +76,7 @@ def _read(name: str, leaf: Leaf) -> Host:
 
 
 def _write(file: BinaryIO, data: Host, checksum: int) -> int:
-    """Continue the file and the checksum with the same bytes, whoever writes to `data`."""
+    """Write `data` and extend its checksum. Both read one copy, since `data` may be changing."""
     for start in range(0, data.size, PIECE):
         piece = data[start : start + PIECE].tobytes()
         checksum = zlib.crc32(piece, checksum)

@@ -1,6 +1,7 @@
 """Reads JSON from a file a member at a time, so that the caller can check each before the next.
 
-`json.loads` builds everything first, and a text such as "[[],[],...]" takes 25 times its length.
+`json.loads` builds everything first, and a text such as "[[],[],...]" takes 25 times its length
+in memory.
 """
 
 from __future__ import annotations

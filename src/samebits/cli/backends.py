@@ -32,7 +32,7 @@ class Backend:
     transform: Callable[[Callable[[Tree], Tree]], Callable[[Tree], Tree]] = lambda function: (
         function
     )
-    """What makes a function reach the target."""
+    """Wraps a function so that it runs on the target, as `jax.jit` does."""
     with_float64: Callable[[], contextlib.AbstractContextManager[Any]] | None = (
         contextlib.nullcontext
     )
@@ -40,7 +40,7 @@ class Backend:
 
     @property
     def compiled(self) -> bool:
-        """The argument of that name."""
+        """The value of `compiled=` that selects this target."""
         return self.target != "eager"
 
     def put(self, tree: Tree) -> Tree:
@@ -101,7 +101,7 @@ def _jax(accelerators: bool) -> Iterator[Backend]:
     from samebits.targets.xla import ffi
 
     def without_native_call(function: Callable[[Tree], Tree]) -> Callable[[Tree], Tree]:
-        """A program for export holds, on the CPU too, the operations that an accelerator runs."""
+        """Run through `jax.export`, which makes even a CPU take the xla target."""
         programs: dict[Any, Callable[[Tree], Tree]] = {}
 
         def run(x: Tree) -> Tree:

@@ -44,7 +44,7 @@ def digests() -> dict[str, str]:
 
 
 def _numbers(key: str, dtype: str, lowest: int = -12, top: int = 3, shape: Any = _SHAPE) -> Any:
-    """Numbers below 2^top, some of them zero. No generator or maths library has a hand in them."""
+    """Numbers below 2^top, some zero, hashed from `key` so that no library's version matters."""
     words = np.frombuffer(hashlib.shake_128(key.encode()).digest(4 * int(np.prod(shape))), "<i4")
     exponents = lowest + (words & 0xFF) % (top - lowest + 1)
     x = np.ldexp(np.where(words % 11 == 0, 0, words >> 8).astype(np.float64), exponents - 23)
@@ -129,7 +129,7 @@ class Inputs(NamedTuple):
 
 
 def formulas() -> dict[str, Inputs]:
-    """The built-in functions that need no more than floats. They get their cases by themselves."""
+    """The built-in functions that need no more than floats. Each gets a case automatically."""
     found = {"sum": Inputs(1, [{}]), "mean": Inputs(1, [{}])}
     for name in sb.__all__:
         if isinstance(function := getattr(sb, name), Function):

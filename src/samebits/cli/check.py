@@ -60,7 +60,7 @@ def check(
 
 
 def run(case: Case, backend: Backend) -> Result:
-    """The last results of a case."""
+    """Run a case on a backend, and return the results of its last round."""
     context = backend.with_float64 if case.needs_float64 else contextlib.nullcontext
     assert context is not None
     try:
@@ -77,7 +77,7 @@ def run(case: Case, backend: Backend) -> Result:
 
 
 def _applies(case: Case, backend: Backend, full: bool) -> bool:
-    """On a CPU, JAX mostly runs our native kernels, so the long cases can spare its other ways."""
+    """Whether to run a case. On JAX's CPU a long one runs only on llvm, unless `full` is set."""
     if case.needs_float64 and backend.with_float64 is None:
         return False
     is_spared = (backend.library, backend.device) == ("JAX", "cpu") and backend.target != "llvm"

@@ -21,7 +21,7 @@ def diff(
             metavar="A", help="A safetensors file, a model's folder or index, or a record."
         ),
     ],
-    b: Annotated[Path, typer.Argument(metavar="B", help="Another.")],
+    b: Annotated[Path, typer.Argument(metavar="B", help="What to compare A with.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     across_dtypes: Annotated[
         bool,
@@ -146,7 +146,7 @@ def _many(count: int, noun: str) -> str:
 
 
 def _plain(name: str) -> str:
-    """A name that cannot steer the terminal or pass for several lines, and that it can show."""
+    """A name that is safe to print: control characters, and what stdout cannot encode, escaped."""
     encoding = sys.stdout.encoding or "ascii"
     shown = name if name and name.isprintable() else repr(name)
     return shown.encode(encoding, "backslashreplace").decode(encoding)

@@ -1,4 +1,4 @@
-"""Random integers that no generator, and no version of a library, has a hand in."""
+"""Random integers from a hash, which unlike a generator is the same in every version."""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ from samebits.cli.model import Params
 
 
 def gradients(loss: Callable[[Params], Array], params: Params, scale: Array) -> Params:
-    """Those of `scale` times a loss. NumPy has no autodiff, and takes ours."""
+    """The gradients of `scale * loss(params)`. NumPy has no autodiff, so it uses `sb.vjp`."""
 
     def of_arrays(*arrays: Array) -> Array:
         return loss(dict(zip(params, arrays, strict=True)))

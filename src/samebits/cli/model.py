@@ -22,7 +22,7 @@ HEADS = 4
 
 
 class Sizes(NamedTuple):
-    """The lengths of a model's weights."""
+    """The dimensions of a model."""
 
     width: int
     hidden: int
@@ -75,5 +75,5 @@ def logits(params: Params, tokens: Array, compiled: bool = True) -> Array:
 
 
 def loss(params: Params, tokens: Array, labels: Array, compiled: bool = True) -> Array:
-    """The mean loss in nats a token."""
+    """The mean loss, in nats per token."""
     return sb.cross_entropy(logits(params, tokens, compiled), labels, compiled=compiled)

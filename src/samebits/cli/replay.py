@@ -16,7 +16,7 @@ _THREADS = "OMP_NUM_THREADS"
 
 
 class Replay(NamedTuple):
-    """A way to take the steps."""
+    """A backend and a number of threads on which to repeat the steps."""
 
     backend: Backend
     threads: int | None
@@ -32,7 +32,7 @@ class Replay(NamedTuple):
     def digest(
         self, run: training.Run, text: Text, steps: int, advance: Callable[[], object]
     ) -> str:
-        """That of the weights and the optimizer's state after so many steps."""
+        """The digest of the weights and the optimizer's state after `steps` steps."""
         backend = self.backend
         with _using(self.threads, backend.library) if self.threads else contextlib.nullcontext():
             take_step = backend.transform(run.stepper(backend.compiled))
@@ -46,7 +46,7 @@ class Replay(NamedTuple):
 def replays(found: Iterable[Backend]) -> Iterator[Replay]:
     """Each library, eager and compiled, on one thread and on as many as there are cores.
 
-    One thread comes first, since our calls from JAX never give up a thread that they have had.
+    One thread comes first, since the thread count of our calls from JAX can rise but never fall.
     """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     for backend in found:

@@ -1,4 +1,4 @@
-"""`samebits run`. It becomes a Python that runs `startup/sitecustomize.py` first."""
+"""`samebits run`. It execs a Python that runs `startup/sitecustomize.py` first."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def run(
     os.environ["SAMEBITS_RUN"] = json.dumps(settings)
     os.environ.pop("SAMEBITS_RECORDING", None)
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    flags = [flag for flag in flags if flag not in ("-E", "-I", "-S")]  # They skip the start-up.
+    flags = [flag for flag in flags if flag not in ("-E", "-I", "-S")]  # They skip sitecustomize.
     flags += ["-u"] * getattr(sys.stdout, "write_through", False)
     python = [sys.executable, *flags, "-m" if is_module else "--", *command]
     if os.name == "nt":  # There exec does not wait.

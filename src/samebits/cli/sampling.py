@@ -28,7 +28,7 @@ def sample(params: model.Params, text: Text) -> bytes:
 
 
 def printable(data: bytes, encoding: str) -> str:
-    """Bytes of UTF-8 as one line for a terminal, with "?" for all that it might not just show."""
+    """Bytes of UTF-8 as one line for a terminal, with "?" for what is not printable there."""
     line = " ".join(data.decode(errors="replace").split())
     line = "".join(x if x.isprintable() else "?" for x in line)
     return line.encode(encoding, "replace").decode(encoding)

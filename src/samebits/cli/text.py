@@ -17,7 +17,7 @@ MIN_BYTES = 180
 MAX_STREAM = 1 << 30
 """The most bytes taken from a pipe or a device, which must be kept in memory."""
 SMALL = 1 << 24
-"""A file that claims no more bytes is read whole: pipes, /proc and /sys do not tell their size."""
+"""A file of at most this size is read into memory, since pipes, /proc and /sys misreport theirs."""
 
 
 class Text:
@@ -29,7 +29,7 @@ class Text:
             raise ValueError(f"it has {self.size} bytes. Give a file of at least {MIN_BYTES}.")
 
     def windows(self, starts: Array, length: int) -> tuple[Array, Array]:
-        """So many bytes from each of `starts` on, and the byte that follows each of those."""
+        """The tokens, `length` bytes from each of `starts`, and their labels, one byte later."""
         data = b"".join(self._read(start, length + 1) for start in starts.tolist())
         if len(data) < (length + 1) * len(starts):
             raise OSError("The text file has shrunk. Train on a copy that nothing writes to.")

@@ -102,7 +102,7 @@ def _results(outcomes: dict[str, list[Outcome]], title: str) -> Table:
 
 
 def _replay(console: Console, run: Run, text: Text, outcome: Outcome) -> bool:
-    """Print the digests of the run's first steps, taken again everywhere. Are all the run's own?"""
+    """Repeat the run's first steps everywhere and print the digests. Returns whether all match."""
     steps, expected = min(outcome.digests.items())
     title = f"Forward, backward and update again, up to step {steps}"
     table, same = Table("Library", "Mode", "Threads", "Digest", title=title, box=box.SIMPLE), True

@@ -59,7 +59,7 @@ class Run(NamedTuple):
         return text.windows(starts, SIZES.context)
 
     def stepper(self, compiled: bool) -> Callable[[dict[str, Tree]], dict[str, Tree]]:
-        """Forward, backward and update: from "params", "state" and "batch" to the next two."""
+        """Forward, backward and update: maps "params", "state", "batch" to new params and state."""
         opt = self._optimizer(compiled)
 
         def step(x: dict[str, Tree]) -> dict[str, Tree]:

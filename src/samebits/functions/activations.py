@@ -30,7 +30,7 @@ def silu(x: Value) -> Value:
 
 @function
 def sigmoid(x: Value) -> Value:
-    """1 / (1 + exp(-x)). Its gradient comes from `x`, and so keeps its digits where this is 1."""
+    """1 / (1 + exp(-x)). The gradient comes from `x`, and stays accurate where this rounds to 1."""
     return ops.sigmoid(x)
 
 

@@ -1,4 +1,4 @@
-"""Attention: what it requires of its arrays, and how they are laid before its maths."""
+"""Attention: what it requires of its arrays, and the views that `attention_blocks` gets."""
 
 from __future__ import annotations
 
@@ -49,8 +49,8 @@ class _Attention(Fused):
             )
         if surely(q[-3] != k[-3]) and (surely(k[-3] == 0) or surely(q[-3] % k[-3] != 0)):
             raise ValueError(
-                f"q has {q[-3]} heads, which the {k[-3]} of k and v do not divide. Each of those "
-                "must serve as many. The shapes are [..., heads, length, width]."
+                f"q has {q[-3]} heads, which the {k[-3]} of k and v do not divide. Give q a "
+                "multiple of their heads. The shapes are [..., heads, length, width]."
             )
         mask = shapes.get("mask", ())
         if not broadcasts(
@@ -94,7 +94,7 @@ class _Attention(Fused):
             if any(view.length(k) != n for k, n in whole.items()):
                 x[name] = program.scratch(work.wide, whole)
                 sums.append((x[name], whole, view))
-        if "dmask" in x:  # No block reaches what lies after the queries.
+        if "dmask" in x:  # Zeroed, since blocks that the causal mask hides are never written.
             copy(program, None, x["dmask"])
         for name in x.keys() - {"k", "v", "dk", "dv"}:
             x[name] = x[name].split("h", {"h": (heads, group), "g": (group, 1)})
@@ -108,12 +108,12 @@ class _Attention(Fused):
                 copy(program, None, work.view(port, register))
             return
         program.launches.append(Each(items, x, maths.backward if is_backward else maths.forward))
-        for terms, whole, out in sums:  # A part on one device may have only one of the heads.
+        for terms, whole, out in sums:  # A shard may hold just one head.
             add_up(program, terms, whole, out, work.wide, [k for k, n in whole.items() if n == 1])
 
 
 def _earlier(program: Program, queries: int, keys: int) -> View:
-    """Whether a key is no later than a query. Each row is the one before it, moved by one place."""
+    """The causal mask, as a view of one line of bools: each row is the previous, shifted by one."""
     line = program.scratch("bool", {"j": queries + keys + 1})
     for span, is_seen in (range(keys), True), (range(keys, queries + keys + 1), False):
         with Sweep(program, {"j": len(span)}, "j") as sweep:
@@ -151,13 +151,14 @@ def attention(
 
     Args:
         q: [..., heads, queries, width].
-        k: [..., heads, keys, width]. It may have fewer heads, each for as many neighbours of `q`.
+        k: [..., heads, keys, width]. With fewer heads than `q`, each serves an equal group of
+            consecutive query heads.
         v: As `k`, but of any width.
         mask: Broadcasts to [..., heads, queries, keys]. Bools are True for what is seen. Floats
             are added to the scores, and -inf hides a key.
-        causal: Whether a query sees no later key. The last query stands at the last key.
+        causal: Whether a query sees no later key. The last query is aligned with the last key.
         scale: By default `1 / sqrt(width)`.
-        dtype: That of the result, if not that of `q`.
+        dtype: The result's dtype. By default, that of `q`.
         compiled: False computes one operation at a time, to the same bits.
 
     Example:

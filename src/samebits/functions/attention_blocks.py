@@ -23,11 +23,11 @@ from samebits.targets.program import Program
 from samebits.targets.views import Lengths, View
 
 _LINE = 16
-"""Rows of scores lie an odd number of cache lines apart, so that they fall in different sets."""
+"""Float32s in a cache line. Rows of scores lie an odd number of lines apart, in different sets."""
 
 
 class _Sizes(NamedTuple):
-    """Of blocks: the queries forward, where a block has all keys, and then both backward."""
+    """Block sizes: queries in the forward pass, which takes all keys; queries and keys backward."""
 
     forward: int
     queries: int
@@ -36,15 +36,15 @@ class _Sizes(NamedTuple):
 
 _IN_CACHE, _AT_ONCE = _Sizes(128, 256, 256), _Sizes(1024, 1024, 1024)
 _MOST_BLOCKS = 16
-"""Backward, blocks grow so that no more lie along the queries. Launches then grow as keys do."""
+"""The most query blocks in the backward pass, so that launches grow only with the keys."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Attention:
-    """Its methods are bodies for an `Each`.
+    """Attention's forward and backward passes, each the body of an `Each`.
 
     Their views are q, k, v, the result, and a `shift` and a `total` for each query. There may be a
-    mask, a scale, and `earlier`, the causal mask. Backward there are gradients too, as `dq`.
+    mask, a scale, and `earlier`, the causal mask. `backward` also gets `grad`, `dq` and so on.
     """
 
     lengths: Mapping[str, int]
@@ -71,7 +71,7 @@ class Attention:
             sweep.write(x["result"], sweep.read(sums) / nonzero(sweep.read(x["total"])))
 
     def backward(self, program: Program, x: Mapping[str, View], items: Lengths | None) -> None:
-        """Computes the weights again. A key's sums go by query, and for each by head."""
+        """Computes the weights again. `dk` and `dv` sum by query, and within a query by head."""
         sizes, (group, queries, keys) = self._sizes(items), self._of("gij")
         size = max(sizes.queries, -(-queries // _MOST_BLOCKS))
         rooms = [
@@ -111,14 +111,14 @@ class Attention:
             total.finish()
 
     def _sizes(self, items: Lengths | None) -> _Sizes:
-        """In a cache, the heads of a group share the room."""
+        """The block sizes. On a CPU they fit the cache, which a group's query heads share."""
         if items is not None:
             return _AT_ONCE
         forward, backward = (max(1, n // self.lengths["g"]) for n in _IN_CACHE[:2])
         return _Sizes(forward, backward, _IN_CACHE.keys)
 
     def _slopes(self, sweep: Sweep, x: Mapping[str, View], weights: View, changes: View) -> None:
-        """Turns scores into probabilities, and the gradients of those into the scores'."""
+        """In place, turns `weights` into probabilities and `changes` into the gradient of q.k."""
         e = exp_nonpositive(self._masked(sweep, x, sweep.read(weights)) - sweep.read(x["shift"]))
         p = where(e == 0, 0, e * sweep.read(x["unit"]))
         slope = where(p == 0, 0, p * (sweep.read(changes) - sweep.read(x["mean"])))
@@ -151,7 +151,7 @@ class Attention:
         return program.scratch(self.wide, self._over(items, "gij", i=queries, j=pitch))
 
     def _seen(self, x: Mapping[str, View], i: range) -> int:
-        """How many keys some queries may see."""
+        """How many leading keys the queries `i` may see."""
         queries, keys = self._of("ij")
         return max(0, i.stop + keys - queries) if "earlier" in x else keys
 

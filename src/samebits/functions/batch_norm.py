@@ -1,7 +1,7 @@
-"""Batch norm, for the modes, on arrays of [samples, channels, positions].
+"""Batch norm, for `reproducible`, on arrays of [samples, channels, positions].
 
 Each sum goes along the positions first and then over the samples, as `samebits.sum` would. The
-host calls `gradients` itself, so a half's gradient is rounded once.
+backward handler calls `gradients` directly, so a gradient in a half dtype is rounded only once.
 """
 
 from __future__ import annotations
@@ -73,7 +73,7 @@ normalise, _SUMS, _GRADIENT = (
 def gradients(
     grad: Array, x: Array, mean: Array, scale: Array, weight: Array | None, *, of_batch: bool
 ) -> tuple[Array, Array, Array]:
-    """Those of `x`, the weight and the bias. If `of_batch`, the statistics are those of `x`."""
+    """The gradients of `x`, weight and bias. `of_batch` means the statistics came from `x`."""
     dtype = dtypes.compute_dtype(dtypes.name_of(x.dtype))
     sums = [reductions.sum(part, 0) for part in _SUMS(grad, x, mean, scale, dtype=dtype)]
     through = sums if of_batch else []

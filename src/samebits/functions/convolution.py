@@ -45,7 +45,7 @@ class _Axis(NamedTuple):
         return (self.before + self.length + self.after - self.span) // self.stride + 1
 
     def phases(self) -> Iterator[_Phase]:
-        """The inputs, in sets that the same taps reach."""
+        """The input positions, grouped by remainder modulo the stride. A group shares its taps."""
         every = self.stride // math.gcd(self.stride, self.dilation)
         for first in range(min(self.stride, self.length)):
             reach = [first + self.before - tap * self.dilation for tap in range(self.taps)]
@@ -56,7 +56,7 @@ class _Axis(NamedTuple):
 
 
 class _Phase(NamedTuple):
-    """Its input i meets its tap j at the output `first + i + j * step`, if there is that."""
+    """`inputs[i]` times `taps[j]` goes to the output `first + i + j * step`, if that exists."""
 
     inputs: range
     taps: range
@@ -187,7 +187,7 @@ def _spread(
 
 
 def _padded(program: Program, x: View, margins: Mapping[str, tuple[int, int, int]]) -> View:
-    """`x` among zeros. For some axes, `margins` has the places before it, in it and after it."""
+    """`x` padded with zeros. `margins` gives (before, length, after) for each padded axis."""
     if not any(before or after for before, _, after in margins.values()):
         return x
     lengths = {name: axis.length for name, axis in x.axes.items() if name not in margins}
@@ -245,9 +245,9 @@ def conv(
 ) -> Array:
     """Convolution along 1 to 3 axes, as torch's `conv1d` to `conv3d` define it.
 
-    Each element is a chain, as in `matmul`: over the input channels, and for each over the places
-    of the window. The weight's gradient goes by sample and then by output, and the input's by
-    output channel and then by place in the window.
+    Each element is a chain, as in `matmul`: over the input channels, and within each over the
+    window. The weight's gradient sums by sample and then by output position. The input's gradient
+    sums by output channel and then by position in the window.
 
     Args:
         x: [samples, channels, *spatial], or without the first axis.
@@ -257,8 +257,8 @@ def conv(
         padding: Zeros at both ends, for all axes or for each. An axis may have (before, after).
             "same" keeps the lengths, and "valid" is 0.
         dilation: From one place of a window to the next.
-        groups: In how many groups the channels and the outputs are connected.
-        dtype: That of the result, if not that of `x`.
+        groups: Splits the channels and the outputs into this many independent convolutions.
+        dtype: The result's dtype. By default, that of `x`.
         compiled: False computes one operation at a time, to the same bits.
 
     Example:

@@ -16,7 +16,7 @@ from samebits.graph.value import Value
 
 
 def counters(xp: Any, shape: Shape, key: Array) -> list[Array]:
-    """The position of each row and within a row, and the two words of an int32 key."""
+    """Each row's first position, each column's offset, and the two int32 words of the key."""
     if math.prod(shape) >= 2**31:
         raise ValueError(f"{shape} are too many draws for one call. Draw fewer than 2^31 at once.")
     count, length = math.prod(shape[:-1]), math.prod(shape[-1:])
@@ -63,7 +63,7 @@ def exponential(rate: Value, i: Value, j: Value, k: Value, m: Value) -> Value:
 
 @function
 def waiting_time(chance: Value, i: Value, j: Value, k: Value, m: Value) -> Value:
-    """Its ceiling is the number of trials up to the first success."""
+    """A draw whose ceiling is geometric: the number of trials up to the first success."""
     return ops.maximum(exponential(-ops.log1p(-chance), i, j, k, m), 1)
 
 
@@ -75,7 +75,7 @@ def bernoulli(chance: Value, i: Value, j: Value, k: Value, m: Value) -> Value:
 
 @function
 def dropout(x: Value, i: Value, j: Value, k: Value, m: Value, *, kept: Any) -> Value:
-    """Its gradient draws the mask again, so none is stored."""
+    """Keeps each element with the chance `kept`. The gradient redraws the mask from the key."""
     return x * ops.where(_source(x, i, j, k, m).uniform() < kept, 1 / kept, 0)
 
 

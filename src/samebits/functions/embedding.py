@@ -33,7 +33,7 @@ def _embedding(table: Spec, indices: Spec) -> dict[str, str]:
 
 
 class _Embedding(Bilinear):
-    """The indices stand for a factor of zeros and ones, which gets no gradient."""
+    """A product of the table with a one-hot factor, given by the indices, that has no gradient."""
 
     indices = ("indices",)
 
@@ -61,7 +61,7 @@ class _Embedding(Bilinear):
         if max(math.prod(shape[:-1]), program.specs[flat.register].size) > _MOST_ROWS:
             raise ValueError("embedding takes fewer than 2^31 rows and indices. Split them.")
         tables = [name for name in work.batch if name in table.axes]
-        with Sweep(program, work.batch, tables) as sweep:  # Numbers the rows of all tables in one.
+        with Sweep(program, work.batch, tables) as sweep:  # One row index across all tables.
             index = sweep.read(indices)
             index = widened(index, "int64" if "int64" in index.dtype else "int32")
             row = convert(index, "int32") + (position() * shape[-2] if tables else 0)
@@ -84,7 +84,7 @@ _EMBEDDING = _Embedding(_embedding, per_row=["indices"])
 
 
 def summed_rows(rows: Array, indices: Array, count: int, dtype: Any) -> Array:
-    """A table of `count` rows, each the sum of those that name it. It is `embedding`'s gradient."""
+    """`embedding`'s gradient: a table whose row i sums the `rows` that have the index i."""
     library = library_of(rows, "rows")
     zero = library.xp.zeros((), dtype=dtype, device=library.device(rows))
     table = library.xp.broadcast_to(zero, (count, rows.shape[-1]))
@@ -92,11 +92,11 @@ def summed_rows(rows: Array, indices: Array, count: int, dtype: Any) -> Array:
 
 
 def embedding(table: Array, indices: Any, *, dtype: Any = None, compiled: bool = True) -> Array:
-    """The rows of a table, with an axis for each of those of `indices` before the table's last.
+    """`table[indices]`: the rows of a table, in the shape [*indices.shape, width].
 
-    The table's gradient adds up the rows that name each of its own in the order of the indices, in
-    float32 (float64 for a float64 table), and is rounded once. An index out of range is an error.
-    Where it cannot be read, as under `jit` or on a GPU, its row is NaN and gives no gradient.
+    The gradients of a repeated index are added in the order of `indices`, in float32 (float64 for a
+    float64 table), and rounded once. An index out of range is an error. If the indices cannot be
+    read, as under `jit` or on a GPU, it gives a row of NaN instead, and no gradient.
 
     Example:
         >>> import numpy as np, samebits as sb

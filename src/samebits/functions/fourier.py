@@ -1,4 +1,4 @@
-"""The discrete Fourier transform, for the modes: Cooley and Tukey's, in products of matrices."""
+"""The discrete Fourier transform, for `reproducible`: Cooley-Tukey, as matrix products."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class LengthError(ValueError):
 
 @function
 def _root(turns: Value, *, of: Any) -> Any:
-    """The parts of exp(-2 pi i turns / of). Those of a quarter turn are exact."""
+    """The real and imaginary parts of exp(-2 pi i turns / of), exact at each quarter turn."""
     quarters = 4 * turns / of
     real, imaginary = ops.cos(math.pi / 2 * quarters), -ops.sin(math.pi / 2 * quarters)
     is_real, is_imaginary = (quarters == 0) | (quarters == 2), (quarters == 1) | (quarters == 3)
@@ -41,7 +41,7 @@ def _roots(like: Array, rows: int, columns: int, n: int) -> Any:
 
 
 def _factor(n: int) -> int:
-    """The largest that is at most the radix, or else the smallest."""
+    """The largest factor of `n` from 2 to `_RADIX`, or else its smallest prime factor."""
     for k in itertools.chain(range(_RADIX, 1, -1), range(_RADIX + 1, LARGEST_PRIME)):
         if n % k == 0:
             return k
@@ -51,7 +51,7 @@ def _factor(n: int) -> int:
 
 
 def transform(real: Array, imaginary: Array) -> tuple[Array, Array]:
-    """Forward and unscaled, along the last axis. With the parts swapped, it goes backward."""
+    """The unscaled DFT along the last axis. Swap the parts, in and out, for the inverse."""
     xp, (*batch, n) = library_of(real, "real").xp, real.shape
     if n == 1:
         return real, imaginary

@@ -1,8 +1,8 @@
 """The losses of a linear layer's logits, which exist only a block at a time.
 
-The formulas are those of cross-entropy. Forward a block has all classes of some tokens. Backward,
-with the reductions of each row known, it has some classes of all tokens. So the weight's gradient,
-which is by far the larger, is finished block by block, and needs no wide copy.
+The formulas are those of cross-entropy. In the forward pass a block has all classes of some tokens.
+The backward pass knows each row's reductions, so its block has some classes of all tokens. The
+weight's gradient, by far the larger one, is thus finished block by block, with no float32 copy.
 """
 
 from __future__ import annotations
@@ -29,9 +29,9 @@ from samebits.targets.program import Spec
 from samebits.targets.views import Lengths, View
 
 _LOGITS = 1 << 23
-"""About so many exist at a time."""
+"""About how many logits exist at a time."""
 _FEWEST = 256
-"""Tokens or classes in a block, for each product to be worth the reading of its other factor."""
+"""The fewest tokens or classes in a block, to repay reading the product's whole other factor."""
 
 
 def _linear_cross_entropy(

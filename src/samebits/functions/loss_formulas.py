@@ -43,7 +43,7 @@ class _Row(NamedTuple):
     counts: Value
     """False for an ignored row, whose logits may be anything."""
     is_valid: Value
-    """False if the label was traced, and so not checked, and is out of range."""
+    """False for a label out of range, which gets here only if Python could not read it."""
     smoothing: Value | None
     z_loss: Value | None
 
@@ -52,11 +52,11 @@ class _Row(NamedTuple):
         return where(self.counts, self.logits - shift, 0)
 
     def loss(self) -> Value:
-        """As that of a `Target`, with less work."""
+        """The row's loss: `Target.loss` for an unweighted integer label, with less work."""
         return _loss(self)
 
     def gradients(self, grad: Value) -> tuple[Value, None, None]:
-        """As those of a `Target`."""
+        """As `Target.gradients`, but only the logits have one."""
         return _backward(self, grad), None, None
 
 
@@ -203,7 +203,7 @@ def _share(labels: Value, *, grad: Any = 1.0, ignore_index: int, denominator: An
 
 @Function
 def weighted_share(weights: Value) -> Value:
-    """The same, if the rows have weights."""
+    """As `_share`, for a mean that divides by the sum of the rows' weights."""
     return _divided(const(1, weights.dtype), None, weights, 0, None)
 
 

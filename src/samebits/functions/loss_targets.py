@@ -35,7 +35,7 @@ class Target(NamedTuple):
         return where(self.counts, where(_total(d) == 0, stop_gradient(loss), loss), 0)
 
     def gradients(self, grad: Value) -> tuple[Value, Value, Value]:
-        """Those of `grad` times the loss, for the logits, the weight and the shares."""
+        """The gradients of `grad` times the loss, for the logits, the weight and the shares."""
         (d, log_z), mass = self._shifted(), self._weighted(self._smoothed())
         (ones, rest), total = ones_and_rest(d), _total(d)
         grad = where(total == 0, 0, where(self.counts, grad, 0))
@@ -72,11 +72,11 @@ class Target(NamedTuple):
 
 
 def _is_void(d: Value, mass: Value) -> Value:
-    """A logit of -inf that has no mass must not make a NaN."""
+    """Whether a logit is -inf and has no mass, so that their product must be 0 and not NaN."""
     return (d == -math.inf) & (mass == 0)
 
 
 def _total(d: Value) -> Value:
-    """That of the exponentials of shifted logits."""
+    """The sum of the exponentials of the shifted logits."""
     ones, rest = ones_and_rest(d)
     return ones + rest

@@ -36,7 +36,7 @@ def _wide(x: Array, name: str = "logits") -> str:
 
 
 def _arrays(logits: Array, labels: Any, weight: Any, ignore_index: int) -> list[Any]:
-    """Those that the formulas take, where soft labels have a place of their own."""
+    """[logits, labels, weight, soft_labels], as the formulas take them. Float labels are soft."""
     if not (hasattr(labels, "dtype") and dtypes.name_of(labels.dtype) in dtypes.FLOATS):
         return [logits, labels, weight, None]
     if arguments.integer("ignore_index", ignore_index, -(2**31)) >= 0:
@@ -107,12 +107,12 @@ def cross_entropy(
             Or soft labels: an array of probabilities in the shape of `logits`.
         weight: An array with a weight for each class. As in torch, a mean then divides by the sum
             of the labels' weights, but for soft labels still by the number of rows.
-        ignore_index: The label of rows that have no loss and no gradient, whatever they hold.
+        ignore_index: Rows with this label have no loss and no gradient, whatever their logits.
         label_smoothing: The share of the target that is spread over all classes.
         z_loss: The weight of a penalty that keeps the logits near their log-probabilities.
         reduction: "mean" over the rows that are not ignored (0 if all are), "sum" or "none".
-        denominator: What the mean divides by, if not that count. When accumulating gradients,
-            pass the count of the whole window.
+        denominator: What the mean divides by, in place of the count of rows. When accumulating
+            gradients, pass the count over all micro-batches.
         compiled: False computes one operation at a time, to the same bits.
 
     Example:

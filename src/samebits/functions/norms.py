@@ -20,7 +20,7 @@ def _inverse_root(x: Value) -> Value:
 
 
 def centred(x: Value) -> Value:
-    """A row less its mean, as `layer_norm` has it."""
+    """A row minus its mean. A second subtraction removes the rounding error of the first."""
     near = x - ops.stop_gradient(ops.mean(x))
     return near - ops.mean(near)
 

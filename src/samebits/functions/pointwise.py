@@ -1,4 +1,4 @@
-"""The operations on single elements that a mode puts in place of a host library's own."""
+"""The elementwise operations that `reproducible` puts in place of torch's or JAX's own."""
 
 from __future__ import annotations
 
@@ -93,13 +93,13 @@ def _is_floored(b: Value, rest: Value) -> Value:
 
 @function
 def remainder(a: Value, b: Value, rest: Value) -> Value:
-    """Python's a % b, from C's."""
+    """Python's a % b, from `rest`, which is C's fmod(a, b)."""
     return ops.where(_is_floored(b, rest), rest + b, rest)
 
 
 @function
 def floor_quotient(a: Value, b: Value, rest: Value) -> Value:
-    """What rounds to Python's a // b, from C's a % b."""
+    """A value that rounds to Python's a // b, from `rest`, which is C's fmod(a, b)."""
     near = (a - rest) / b - ops.where(_is_floored(b, rest), 1, 0)
     return ops.where(b == 0, a / b, apply("copysign", near, a / b))
 
@@ -124,14 +124,14 @@ def add_quotient(x: Value, a: Value, b: Value, scale: Value) -> Value:
 
 @function
 def lerp(start: Value, end: Value, weight: Value) -> Value:
-    """From the nearer end, so that the weights 0 and 1 are exact."""
+    """Linear interpolation, from the nearer end, so that the weights 0 and 1 are exact."""
     gap = end - start
     return ops.where(abs(weight) < 0.5, start + weight * gap, end - gap * (1 - weight))
 
 
 @function
 def clamp(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
-    """`x` held between bounds. It is NaN if any of them is."""
+    """`x` held between bounds. It is NaN if `x` or a bound is."""
     x = x if low is None else ops.maximum(x, low)
     return x if high is None else ops.minimum(x, high)
 

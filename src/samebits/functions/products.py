@@ -59,8 +59,8 @@ def require_inputs(x: Shape, weight: Shape) -> None:
     """Raise ValueError unless a weight takes the rows of `x`."""
     if surely(x[-1] != weight[-1]):
         raise ValueError(
-            f"x has {x[-1]} inputs along its last axis, but weight has shape {weight}. Give it the "
-            f"shape [outputs, {x[-1]}]."
+            f"x has {x[-1]} inputs along its last axis, but weight has shape {weight}. Give "
+            f"weight the shape [outputs, {x[-1]}]."
         )
 
 
@@ -83,7 +83,7 @@ _MATMUL, _LINEAR, _CONTRACT = _Matmul(_matmul), _Linear(_linear), _Contract(_con
 
 
 def contract(a: Array, b: Array, letters: Sequence[Sequence[str]], dtype: Any) -> Array:
-    """For the modes: a product with a letter for each axis of `a`, of `b` and of the result.
+    """For `reproducible`: a product with a letter for each axis of `a`, of `b` and of the result.
 
     Each chain goes through the axes that the result lacks, in the order in which `a` has them.
     """

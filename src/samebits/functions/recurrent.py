@@ -1,4 +1,4 @@
-"""One step of a recurrent layer. A cell takes the products with its input and with its state."""
+"""One step of a recurrent layer. The caller computes the matrix products that feed the gates."""
 
 from __future__ import annotations
 
@@ -18,6 +18,6 @@ def lstm(entry: Value, forget: Value, new: Value, out: Value, cell: Value) -> An
 
 @function
 def gru(reset: Value, update: Value, of_input: Value, of_state: Value, state: Value) -> Value:
-    """The hidden state, from two gates and the two parts of the third."""
+    """The hidden state. `of_input` and `of_state` are the two terms of the candidate state."""
     new = ops.tanh(of_input + ops.sigmoid(reset) * of_state)
     return new + ops.sigmoid(update) * (state - new)

@@ -45,7 +45,7 @@ def _reduce(
         raise ValueError(f"axis names one axis twice, in {axis}. Name each once.")
     own = dtypes.name_of(x.dtype)
     dtype = own if dtype is None else dtypes.name_of(dtype)
-    *first, last = in_turn(Rows(shape, tuple(axes)))  # Torch 2.10 cannot trace their properties.
+    *first, last = in_turn(Rows(shape, tuple(axes)))  # Torch 2.10 cannot trace Rows' properties.
     for step in first:
         x = _sum.along(step.axes, [x], {}, dtypes.compute_dtype(own, dtype), compiled)
     x = _sum.along(
@@ -75,7 +75,7 @@ def sum(
     """The sum over some axes, by default over all.
 
     It is taken in float32, or in float64 if `x` or `dtype` is, in one fixed tree, and rounded once.
-    The axes that end the shape are summed first, as one row, and then all others as one row.
+    The trailing axes are summed first, as one row, and then all others as one row.
     `dim` and `keepdim` are torch's names for `axis` and `keepdims`.
 
     Example:
@@ -96,5 +96,5 @@ def mean(
     dtype: Any = None,
     compiled: bool = True,
 ) -> Array:
-    """`sum`, divided by the number of its terms before it is rounded. Of no terms it is NaN."""
+    """`sum`, divided by the number of its terms before it is rounded. An empty mean is NaN."""
     return _reduce(x, (axis, dim), (keepdims, keepdim), dtype, compiled, True)

@@ -9,13 +9,13 @@ from samebits.graph.value import Value
 
 @function
 def triangle(distance: Value) -> Value:
-    """That of linear interpolation."""
+    """The filter of linear interpolation."""
     return ops.maximum(1 - abs(distance), 0)
 
 
 @function
 def cubic(distance: Value) -> Value:
-    """Keys's, with a = -0.5."""
+    """Keys's cubic filter, with a = -0.5."""
     x = abs(distance)
     far = ops.where(x < 2, (((x - 5) * x + 8) * x - 4) * -0.5, 0)
     return ops.where(x < 1, (1.5 * x - 2.5) * x * x + 1, far)

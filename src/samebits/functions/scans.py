@@ -9,7 +9,7 @@ from samebits.arrays.library import Array
 
 
 def scan(combine: Callable[[Array, Array], Array], x: Array, axis: int) -> Array:
-    """For each element, `combine` over all up to it, in the order of Hillis and Steele.
+    """The inclusive scan of `combine` along an axis, in the order of Hillis and Steele.
 
     Each round joins an element with the one that lies 1, 2, 4 ... places before it. So a running
     sum depends neither on what follows it nor on zeros that pad the front.

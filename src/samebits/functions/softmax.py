@@ -42,7 +42,7 @@ def _call(
 
 
 def _for_rows(length: Any, x: Array) -> Any:
-    """The one row of a vector may have its length in a list, or in an array with an axis."""
+    """`length` as a scalar, if `x` is a vector and `length` is a list or array of one element."""
     if length is None or getattr(x, "ndim", None) != 1:
         return length
     if isinstance(length, list | tuple):
@@ -67,15 +67,15 @@ def softmax(
     is, and the result is rounded once. Under `torch.autograd` and `jax.grad` the backward pass
     keeps only the result.
 
-    A masked position, like one that holds -inf, gives 0 and gets no gradient, and so does a row
-    that has no other. A NaN or +inf at any other position makes its row NaN.
+    A masked position, like one that holds -inf, gives 0 and gets no gradient, even if its whole
+    row is masked. A NaN or +inf at an unmasked position makes its row NaN.
 
     Args:
         x: Floating-point numbers, with any strides.
         axis: The axis of the rows.
         dim: Torch's name for `axis`.
         temperature: A positive number. It may be traced, but gets no gradient.
-        dtype: That of the result. By default, that of `x`.
+        dtype: The result's dtype. By default, that of `x`.
         mask: Bools that broadcast to `x`. True keeps a position.
         length: How many positions each row keeps: integers that broadcast to the shape of `x`
             without the axis. One out of range is an error, or gives NaN where it is traced.

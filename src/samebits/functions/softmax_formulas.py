@@ -22,7 +22,7 @@ from samebits.graph.value import Value, convert, where
 from samebits.targets.program import Spec, broadcasts
 
 INF = math.inf
-_LIMITS = {"temperature": Interval(0, 1e30, "(]")}  # Their reciprocals are normal numbers.
+_LIMITS = {"temperature": Interval(0, 1e30, "(]")}  # So that 1 / temperature is normal.
 
 
 def _scaled(x: Value, factor: Value | None) -> Value:
@@ -30,7 +30,7 @@ def _scaled(x: Value, factor: Value | None) -> Value:
 
 
 def shift_of(x: Value) -> Value:
-    """The largest number of a row. A row that is all -inf stays so."""
+    """The largest number of a row, or 0 if all are -inf, so that subtracting it makes no NaN."""
     largest = row_max(x)
     return where(largest == -INF, 0, largest)
 
@@ -47,13 +47,13 @@ def _softmax(x: Value, coldness: Value | None) -> Value:
 
 
 def ones_and_rest(d: Value) -> tuple[Value, Value]:
-    """sum(exp(d)) for a row whose largest number is 0, in two parts: of zeros, and of others."""
+    """sum(exp(d)) for a row whose largest number is 0, as two sums: where d is 0, and elsewhere."""
     e = exp_nonpositive(d)
     return row_sum(where(d == 0, e, 0)), row_sum(where(d == 0, 0, e))
 
 
 def log_sum(d: Value) -> Value:
-    """log(sum(exp(d))) for such a row."""
+    """log(sum(exp(d))) for a row whose largest number is 0. It is 0 for a fully masked row."""
     ones, rest = ones_and_rest(d)
     return log1p((nonzero(ones) - 1) + rest)
 
@@ -73,13 +73,13 @@ def _logsumexp(x: Value, coldness: Value | None) -> Value:
 
 
 def _softmax_backward(y: Value, grad: Value, coldness: Value | None) -> Value:
-    """The gradient, from the probabilities. One of 0 neither reads nor gets a gradient."""
+    """The gradient, from the probabilities. Where `y` is 0 it is 0, and `grad` is ignored."""
     mean = row_sum(where(y == 0, 0, grad * y))
     return where(y == 0, 0, _scaled(y * (grad - mean), coldness))
 
 
 def _log_softmax_backward(y: Value, grad: Value, coldness: Value | None) -> Value:
-    """The gradient, from the logarithms. One of -inf neither reads nor gets a gradient."""
+    """The gradient, from the logarithms. Where `y` is -inf it is 0, and `grad` is ignored."""
     total = row_sum(where(y == -INF, 0, grad))
     return where(y == -INF, 0, _scaled(minus_times_exp(grad, total, y), coldness))
 
@@ -90,7 +90,7 @@ def _logsumexp_backward(x: Value, grad: Value, coldness: Value | None) -> Value:
 
 
 def _masked(x: Value, mask: Value | None, length: Value | None) -> tuple[Value, Value | bool]:
-    """`x` with -inf where it is masked, and where it is not. A bad length makes its row NaN."""
+    """`x` with -inf where masked, and whether each position is kept. A bad length gives NaN."""
     keeps = [] if mask is None else [mask]
     if length is not None:
         valid = (length >= 0) & (length <= convert(row_length(), length.dtype))
@@ -175,11 +175,11 @@ backward_from_input = _OfRows(_from_input, None, _LIMITS, per_row=["grad", "leng
 
 @Function
 def unmasked(x: Value, *, name: str = "") -> Value:
-    """For the modes. To their hosts -inf is no mask, and a row of nothing else gives NaN."""
+    """Softmax or log-softmax as torch defines it: a row that is all -inf gives NaN."""
     return where(row_max(x) == -INF, math.nan, _forward(x, name=name))
 
 
 @Function
 def unmasked_log_gradient(y: Value, grad: Value) -> Value:
-    """That of `unmasked` logarithms, in which one of -inf has its part like any other."""
+    """The gradient of `unmasked` log-softmax, where a `y` of -inf counts like any other."""
     return minus_times_exp(grad, row_sum(grad), y)

@@ -1,4 +1,4 @@
-"""Variances, vector norms and the like, for the modes. Each reduces the axes that it is given."""
+"""Variances, vector norms and the like, for `reproducible`. Each reduces the given axes."""
 
 from __future__ import annotations
 
@@ -30,6 +30,6 @@ def vector_norm(x: Value, *, order: float) -> Value:
 
 @function
 def log_sum_exp(x: Value) -> Value:
-    """log(sum(e^x)). Unlike `samebits.logsumexp`, it is inf for a row that holds inf."""
+    """log(sum(e^x)). As torch does, it shifts by the largest value if that is finite."""
     shift = ops.where(ops.is_finite(ops.max(x)), ops.max(x), 0)
     return ops.log(ops.sum(ops.exp(x - shift))) + shift

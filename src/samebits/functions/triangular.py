@@ -1,4 +1,4 @@
-"""Triangular systems and Cholesky's factor, for the modes. Each sum is a chain."""
+"""Triangular systems and Cholesky's factor, for `reproducible`. Each sum is a chain."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def _column(given: Value, known: Value) -> Value:
 
 
 def cholesky(a: Array) -> Array:
-    """The lower factor. Its diagonal is not positive from where `a` fails to be definite."""
+    """The lower Cholesky factor. Its diagonal is 0 or NaN from the first non-positive pivot on."""
     x = library_of(a, "a").xp.tril(a)
     for j in range(a.shape[-1]):
         x[..., j:, j] = _column(x[..., j:, j], matmul(x[..., j:, :j], x[..., j, :j, None])[..., 0])

@@ -2,7 +2,8 @@
 
 Each is computed from the tail F(u) at u = -|x|, and its slope from the slope at u, so both keep
 their digits where they are tiny. Each is -0 at -inf and inf at inf, with the slopes 0 and 1.
-A slope is within 7 ulp. From -2 to 0, where it crosses zero, its error is below 2 epsilons.
+A slope is within 7 ulp, except from -2 to 0, where it crosses zero: there its absolute error is
+below 2 epsilons.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ from samebits.graph.tails import (
 )
 from samebits.graph.value import Operand, Value, apply, composite, where
 
-# `gelu_tanh` is x sigmoid(v), with v = _LINEAR x + _CUBIC x^3. The first is sqrt(8 / pi).
+# `gelu_tanh` is x sigmoid(v), with v = _LINEAR x + _CUBIC x^3. _LINEAR is sqrt(8 / pi).
 _LINEAR = Fraction("1.5957691216057307117597842397375274739034")
 _CUBIC = _LINEAR * Fraction("0.044715")
 
@@ -41,7 +42,7 @@ def _gated(x: Value, u: Value, tail: Ratio) -> Value:
 
 
 def _mirrored(x: Value, slope: Value) -> Value:
-    """The slope at `x`, from that at `u`."""
+    """The slope at `x`, from the slope at -|x|."""
     return where(x < 0, slope, 1 - slope)
 
 
@@ -50,7 +51,7 @@ def _logistic_slope_model(library: Any, v: Any, pull: Any) -> Any:
 
 
 def _logistic_bend(x: Value, v: Value, dv: Operand, ddv: Operand) -> Value:
-    """The second derivative of x sigmoid(v(x)), from `v` and its own two."""
+    """The second derivative of x sigmoid(v(x)), from v and its first two derivatives."""
     return sigmoid_slope(v) * (2 * dv + x * (ddv - dv * dv * tanh(v * 0.5)))
 
 
@@ -118,7 +119,7 @@ def _cubic_slope(x: Any) -> Any:
 
 
 def _cubic_gate(x: Value) -> tuple[Value, Ratio]:
-    """`u` and sigmoid(v(u)). An error in v is a relative one in that, so v needs extra digits."""
+    """u = -|x| and sigmoid(v(u)). Its relative error is v's absolute one, so v has extra digits."""
     u = folded(x, 10.5, 21.3)
     head, grid = leading_digits(u), by_dtype(x, 2**16, 2**40)
     offset = Fraction(round(_LINEAR / _CUBIC * grid), grid)

@@ -2,8 +2,8 @@
 
 A chain starts at +0, and takes each term with one fused multiply-add. It is plain IEEE arithmetic:
 nothing is flushed until the sum is finished. A CPU or a GPU has an instruction for that step. An
-array library has none, and may flush subnormals, so there a number is held as digits and an
-exponent apart, and the step is Boldo and Melquiond's, by rounding to odd.
+array library has none, and may flush subnormals, so there a number is unpacked into a significand
+(`digits`) and an exponent, and the step is emulated by rounding to odd (Boldo and Melquiond).
 """
 
 from __future__ import annotations
@@ -33,18 +33,18 @@ from samebits.graph.value import (
 CHAIN = 1 << 16
 """The most terms in a chain. The next one starts at +0, so that a long sum cannot stall."""
 NO_EXPONENT = -(1 << 14)
-"""That of zero, which is below that of any product."""
+"""The exponent given to zero. It is below the exponent of any nonzero product."""
 
 
 @functools.cache
 def widening(stored: str, wide: str) -> Kernel:
-    """From "x", a stored factor, to its exact value in the compute dtype."""
+    """The kernel that converts "x", a stored factor, exactly to the compute dtype."""
     return _kernel(cast(_read("x", stored), wide))
 
 
 @functools.cache
 def narrowing(wide: str, stored: str, finishes: bool) -> Kernel:
-    """From "x", a sum, to what is stored. A finished one is +0 if it is zero or subnormal."""
+    """The kernel that rounds the sum "x" to `stored`. `finishes` makes -0 and subnormals +0."""
     x, smallest = _read("x", wide), 2.0 ** dtypes.FORMATS[wide].min_exponent
     if finishes:
         x = where(abs(x) < smallest, 0, x)
@@ -53,7 +53,7 @@ def narrowing(wide: str, stored: str, finishes: bool) -> Kernel:
 
 @functools.cache
 def unpacking(stored: str, wide: str) -> Kernel:
-    """From "x" to its digits and its exponent."""
+    """The kernel that splits "x" into its significand and its exponent."""
     x = cast(_read("x", stored), dtypes.compute_dtype(stored))
     layout, bits = dtypes.FORMATS[x.dtype], bits_of(x)
     magnitude = bits & ~_sign_bit(x.dtype)
@@ -78,7 +78,7 @@ def packing(wide: str) -> Kernel:
 
 @functools.cache
 def stepping(wide: str, skips: bool) -> Kernel:
-    """From the unpacked "a", "b" and "c" to `a * b + c`, or if it `skips` and `a` is 0, to `c`."""
+    """The kernel for `a * b + c` on unpacked numbers. With `skips`, it gives `c` where `a` is 0."""
     a, b, c = (_read_apart(name, wide) for name in "abc")
     new = _multiply_add(a, b, c)
     return _kernel(*(where(skips and a.digits == 0, *both) for both in zip(c, new, strict=True)))
@@ -94,7 +94,7 @@ class _Apart(NamedTuple):
 def _multiply_add(a: _Apart, b: _Apart, c: _Apart) -> _Apart:
     dtype, layout = c.digits.dtype, dtypes.FORMATS[c.digits.dtype]
     top = maximum(a.exponent + b.exponent, c.exponent)
-    # Of a term that is yet smaller than the other, only the sign can show.
+    # Once a term is this many binades below the other, only its sign affects the result.
     farthest = -2 * layout.fraction_bits - 8
 
     def scale(exponent: Value) -> Value:

@@ -1,4 +1,8 @@
-"""`where`, `maximum` and `minimum` for users' formulas, where they do more than in a rule."""
+"""The public `where`, `maximum` and `minimum`.
+
+In a function, unlike in a rule, `where` gives two Python numbers the compute dtype, and a tie of
+`maximum` or `minimum` splits the gradient.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ _dtype: contextvars.ContextVar[str | None] = contextvars.ContextVar("dtype", def
 
 @contextlib.contextmanager
 def computing_in(dtype: str) -> Iterator[None]:
-    """The context in which a function is traced. A choice between two numbers has this dtype."""
+    """The context in which a function is traced. `where` of two Python numbers has this dtype."""
     token = _dtype.set(dtype)
     try:
         yield
@@ -35,7 +39,7 @@ def _shared(chosen: Value, a: Value, b: Value) -> Value:
 
 
 def _fairly(chosen: Value, *operands: Operand) -> Value:
-    """One of two values, which at a tie share its gradient, as in torch and JAX."""
+    """`chosen`, whose gradient the two operands share equally at a tie, as in torch and JAX."""
     a, b = lift(*operands)
     return value.where(a == b, _shared(chosen, a, b), chosen) if _dtype.get() else chosen
 

@@ -2,13 +2,13 @@
 
 The nodes are listed depth first from the results, operands from left to right, each where it is
 first finished. Equal expressions are one node. The pass goes through that list backwards, and each
-node hands a term to its operands, from left to right; a square hands on one. A node adds its terms
-as they came, those of the results first. The value of a row first adds, element by element, the
-terms that come from elements, then sums that along the row, and then adds the other terms.
+node hands a term to its operands, from left to right; `x * x` hands on a single term. A node adds
+its terms in order of arrival, the results' own gradients first. A node with one value per row first
+adds its per-element terms, then sums them along the row, and then adds its other terms.
 
 A term keeps the condition of each `where` that it has passed, and is set to zero only when it meets
-a term with another condition; that of a row's value holds if it does for any element.
-So a branch that is not taken gives 0, even if its slope is NaN.
+a term with another condition. After a sum along a row, the condition holds if it did for any
+element. So a branch that is not taken gives 0, even if its slope is NaN.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ _TERMS: dict[str, Callable[..., Sequence[Value | None]]] = {
 class _Term(NamedTuple):
     value: Value
     level: Level
-    """That of whatever it comes from, even if its value varies less."""
+    """The level of the node that the term comes from, even if `value` varies less often."""
     condition: Value | None = None
 
     def settled(self) -> Value:
@@ -76,7 +76,7 @@ def gradients(seeds: Iterable[tuple[Node, Value, Level]], by: Sequence[Node]) ->
 
 
 def may_be_linear(roots: Sequence[Node], inputs: Set[Node]) -> bool:
-    """False if a graph decides something by these inputs, or adds an offset to them."""
+    """False if the graph compares a value derived from `inputs`, or adds an offset to one."""
     moving = set(inputs)
 
     def is_offset(node: Node) -> bool:
@@ -116,7 +116,7 @@ def _handed_on(node: Node, total: _Term) -> Iterator[tuple[Node, _Term]]:
     if node.op == "where":
         yield node.args[1], total.only(operands[0])
         yield node.args[2], total.only(~operands[0])
-    elif node.op == "row_max":  # Elements that tie share it equally.
+    elif node.op == "row_max":  # Elements that tie share the gradient equally.
         is_largest = operands[0] == y
         share = g / row_sum(where(is_largest, 1, 0))
         yield node.args[0], total._replace(value=share).only(is_largest)

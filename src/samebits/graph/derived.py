@@ -1,6 +1,6 @@
-"""The functions that a host library has and `ops` lacks, in terms of those that it has.
+"""Elementary functions that torch or JAX has and `ops` lacks, built from those in `ops`.
 
-Each is within 4 ulp. The host brings its own derivatives for them.
+Each is within 4 ulp unless it says otherwise. Torch and JAX supply their derivatives.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ def _signed_as(x: Value, magnitude: Value) -> Value:
 
 
 def _is_huge(x: Value) -> Value:
-    """Whether 1 is lost beside the square of `x`."""
+    """Whether `x` is so large that 1 is negligible beside x^2."""
     return x > 2.0 ** dtypes.FORMATS[x.dtype].fraction_bits
 
 
@@ -63,7 +63,7 @@ def cbrt(x: Value) -> Value:
 
 
 def log_over(x: Value, log_of_base: Fraction) -> Value:
-    """The logarithm to another base. That of a power of the base is exact."""
+    """The logarithm to another base. It is exact when `x` is a power of that base."""
     ordinary = log_pair(x) * pairs.constant(1 / log_of_base, x.dtype)
     return where((x > 0) & (x < INF), ordinary.hi, log(x))
 

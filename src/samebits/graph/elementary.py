@@ -41,7 +41,7 @@ def by_dtype(x: Value, float32: _T, float64: _T) -> _T:
 
 
 def nearest_integer(x: Value, plus: int = 0) -> tuple[Value, Value]:
-    """`x` rounded to a whole number, for |x| < 2^22: as a float, and with `plus` as an int32."""
+    """round(x) as a float, and round(x) + `plus` as an int32, for |x| < 2^22."""
     layout = dtypes.FORMATS[x.dtype]
     # The sum has no room for a fraction, and its low bits are the exponent field of 2^result.
     low = (1 << (layout.fraction_bits - 1)) + layout.bias
@@ -58,7 +58,7 @@ def power_of_two(n: Value, dtype: str) -> Value:
 
 
 def ldexp(x: Value, n: Value) -> Value:
-    """x * 2^n. Beyond twice the range of exponents, `n` acts as the end of that range."""
+    """x * 2^n. `n` is clipped to twice the range of normal exponents."""
     layout = dtypes.FORMATS[x.dtype]
     n = clip(n, 2 * layout.min_exponent, 2 * layout.bias)
     half = apply("sar", n, 1)
@@ -72,7 +72,7 @@ def exponent_of(x: Value) -> Value:
 
 
 def _ln2_pieces(dtype: str) -> list[float]:
-    """ln 2 in three floats, the first two so short that any exponent multiplies them exactly."""
+    """ln 2 as a sum of three floats. An exponent times either of the first two is exact."""
     digits = dtypes.FORMATS[dtype].fraction_bits - (8 if dtype == "float32" else 11)
     first = Fraction(round(LN2 * 2**digits), 2**digits)
     second = Fraction(round((LN2 - first) * 4**digits), 4**digits)
@@ -100,7 +100,7 @@ def exp(x: Value) -> Value:
 
 
 def _decay_parts(x: Value) -> tuple[Value, Value]:
-    """`e` and 2^n for x <= 0. The lowest `n` has an exponent field of 0, and so gives zero."""
+    """`e` and 2^n with exp(x) = (1 + e) * 2^n, for x <= 0. At the lowest `n`, 2^n reads as 0."""
     e, n = _exp_parts(maximum(-dtypes.FORMATS[x.dtype].bias * float(LN2), x))
     return e, power_of_two(n, x.dtype)
 

@@ -1,7 +1,7 @@
 """The subnormal rule, as a pass over a graph.
 
-No float in a graph is ever subnormal. An input that is reads as a zero of its sign. A result is
-rounded as if the exponent had no lower bound, and becomes a zero of its sign if it is then below
+No float in a graph is ever subnormal. A subnormal input reads as a zero of its sign. A result
+is rounded as if the exponent had no lower bound, and becomes a zero of its sign if it is then below
 the smallest normal number. That is what x86 does in its flush modes and what XLA does on any CPU.
 The nodes written here give that result whether or not the hardware under them flushes.
 """
@@ -27,10 +27,10 @@ class _Bound(NamedTuple):
 
 
 def flush_subnormals(roots: list[Node], *, hardware: bool) -> list[Node]:
-    """The graph with each flush written out, except where a bound shows it to be idle.
+    """The graph with each flush written out, except where a bound rules out a subnormal.
 
     With `hardware`, arithmetic and comparisons flush their own operands and results, and only a
-    value that reaches its bits or memory untouched needs a written flush: a product with 1.
+    value that is bitcast or stored with no arithmetic on the way needs a flush: a product with 1.
     """
     raw: dict[Node, Node] = {}  # As the target computes it, perhaps subnormal.
     flushed: dict[Node, Node] = {}
@@ -55,7 +55,7 @@ def flush_subnormals(roots: list[Node], *, hardware: bool) -> list[Node]:
 
 
 def flushed_form(node: Node) -> Value:
-    """The value of a node, with the rule written out for its result."""
+    """The value of `node`, with explicit operations that flush a subnormal result to zero."""
     result = Value(node)
     tiny = 2.0 ** dtypes.FORMATS[node.dtype].min_exponent
     if node.op not in ("mul", "div", "convert"):  # A subnormal sum is exact.
@@ -68,7 +68,7 @@ def flushed_form(node: Node) -> Value:
 
 
 def _absorbs_subnormals(node: Node) -> bool:
-    """Whether `node` adds a constant so large that a tiny second operand cannot show."""
+    """Whether `node` adds a constant so large that a subnormal operand cannot change the sum."""
     if node.op not in ("add", "sub") or node.dtype not in dtypes.WIDE:
         return False
     layout = dtypes.FORMATS[node.dtype]

@@ -16,7 +16,7 @@ from samebits.graph.trigonometry import cos, sin
 from samebits.graph.value import Value, where
 
 _SHIFT = 10
-"""The series is summed this far beyond the argument, and the recurrence leads back."""
+"""The series is evaluated at x + _SHIFT. gamma(x + 1) = x gamma(x) then leads back to x."""
 _RATIOS = (1, 6), (-1, 30), (1, 42), (-1, 30), (5, 66), (-691, 2730), (7, 6), (-3617, 510)
 _BERNOULLI = {2 * k: Fraction(*ratio) for k, ratio in enumerate(_RATIOS, 1)}
 

@@ -36,12 +36,12 @@ class Kernel:
 
     outputs: tuple[Output, ...]
     guard: Node | None = None
-    """A condition on a leaf. Where it fails, slots keep what they hold; a new one holds zeros."""
+    """A condition for each leaf. Where it is false, slots keep their values; new ones are zero."""
     numerics: Numerics = EXACT
     over_rows: bool = False
-    """Whether a group is a row rather than a block. Such a kernel has no guard."""
+    """Whether `Level.GROUP` means a row rather than a block. Such a kernel has no guard."""
     split_axes: frozenset[Hashable] = frozenset()
-    """The axes of a mesh of devices over which the reductions over a call reach too."""
+    """The device mesh axes across which the call-wide reductions ("peak", "total") combine."""
     flushes: bool = True
     """Whether the subnormal rule holds. If not, the formula must take care of subnormals itself."""
 
@@ -110,11 +110,11 @@ class Kernel:
 
     @cached_property
     def tensor_slots(self) -> list[str]:
-        """The slot of each of those."""
+        """The slot of each of `tensors`."""
         return [x.attr if isinstance(x, Node) else x.slot for x in self.tensors]
 
     def transformed(self, transform: Callable[[list[Node]], Iterable[Node]]) -> Kernel:
-        """This kernel with its roots passed through a pass."""
+        """This kernel with its roots rewritten by `transform`."""
         roots = list(transform(self.roots))
         outputs = tuple(
             Output(output.slot, output.level, node)
@@ -135,11 +135,11 @@ class Tracer:
 
     @staticmethod
     def index() -> Value:
-        """The element's position in row-major order, or in a kernel over rows in its row."""
+        """The element's row-major index. In a kernel over rows, its index within the row."""
         return Value(make("index", "int32", level=Level.ELEMENT))
 
     def rank(self) -> Value:
-        """The number that the launch gives the leaf."""
+        """The leaf's rank, which the launch supplies."""
         return Value(make("rank", "int32", level=Level.LEAF))
 
     def write(self, slot: str, value: Value, level: Level = Level.ELEMENT) -> None:

@@ -52,7 +52,7 @@ def lower(
 
 @functools.cache
 def flush_kernel(dtype: str) -> Kernel:
-    """Once lowered, what follows each addition of a row's sum. A subnormal sum is exact."""
+    """A copy that lowers to just a flush. A target applies it to the partial sums of a row."""
     t = Tracer()
     t.write("flushed", t.read("sum", dtype))
     return t.kernel()
@@ -72,7 +72,7 @@ def _expand(roots: list[Node], kept: Collection[str]) -> list[Node]:
 
 
 def _take_shortcut(numerics: Numerics, node: Node) -> Node:
-    """Composites are still closed here, so their exact arithmetic is never loosened."""
+    """Apply what `numerics` allows. Composites are not yet expanded, so they stay exact inside."""
     if node.op == "call":
         if node.attr.name == "precision_cast" and not numerics.emulate_precision_casts:
             return node.args[0]

@@ -1,4 +1,4 @@
-"""Shows where a NaN needs no care before it is rounded to bfloat16.
+"""A pass that drops the NaN check before a rounding to bfloat16, where it cannot matter.
 
 Rounding adds to the low 16 bits of a float32, and a carry out of them could turn a NaN into a zero.
 But a CPU gives a NaN either the payload of an operand or an empty one. So if those bits are zero
@@ -22,7 +22,7 @@ def drop_idle_checks(roots: list[Node]) -> list[Node]:
     wild: set[Node] = set()
 
     def tamed(node: Node) -> Node:
-        """What is computed once for many elements is cheap to check."""
+        """Give a NaN the default payload where that is cheap: once for many elements."""
         if node.level is Level.ELEMENT or node.op == "const" or node.dtype not in dtypes.WIDE:
             return node
         return where(is_nan(Value(node)), math.nan, Value(node)).node

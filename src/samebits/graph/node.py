@@ -39,13 +39,13 @@ CALL_REDUCTIONS = ("peak", "total")
 # The operations whose operands share one dtype, with the dtypes that they accept. The others:
 #   input    a slot of the kernel, named by `attr`
 #   const    the number `attr`
-#   index    the element's position in row-major order, modulo 2^32; or in its row
+#   index    the element's position in row-major order, modulo 2^32; over rows, within its row
 #   row_length  how many elements a row has
-#   rank     the number that the launch gives the leaf
+#   rank     the leaf's rank, which the launch supplies
 #   where    picks its second or third operand by the first
 #   convert  changes the dtype and keeps the value: to nearest, or toward zero into an integer
 #   bitcast  changes the dtype and keeps the bits
-#   word     one int32 of an input of two, the low one first
+#   word     the low (`attr` 0) or high (1) int32 of an input that holds two
 #   at_least its operand, which is zero or at least 2^`attr` in magnitude wherever it is used
 #   call     the `Composite` in `attr`
 #   whole    an operation of `graph.tensors`, which is gone before a target sees the graph
@@ -85,7 +85,7 @@ class Node:
 
 _nodes: weakref.WeakValueDictionary[Hashable, Node] = weakref.WeakValueDictionary()
 _lock = threading.RLock()
-if hasattr(os, "register_at_fork"):  # The thread that holds it does not live on in the child.
+if hasattr(os, "register_at_fork"):  # A thread that holds the lock does not survive a fork.
     os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
@@ -110,7 +110,7 @@ def make(
 
 
 def ordered(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
-    """All that `roots` depend on, each node after its operands, not looking below `stop`."""
+    """All that `roots` depend on, each node after its operands, not looking below `stop` nodes."""
     done: dict[Node, None] = {}
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:

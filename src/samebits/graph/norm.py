@@ -23,14 +23,14 @@ from samebits.graph.value import (
 )
 
 LIMBS = 3
-"""Integers of 24 bits in a square: enough for the norm of 2^36 elements to be within 1e-6."""
+"""How many 24-bit integers hold one square: enough for 2^36 elements' norm to be within 1e-6."""
 
 _OFFSET = 1024  # Makes every exponent positive.
 _INFINITE = 0x7F800000  # A larger code stands for NaN.
 
 
 def peak(x: Value) -> Value:
-    """A code for the largest magnitude, which also tells of inf and NaN."""
+    """A code for the largest magnitude: its exponent plus `_OFFSET`, or more for inf and NaN."""
     if x.dtype == "float32":  # The bits of what is not finite serve as its code.
         return apply("peak", where(is_finite(x), exponent_of(x) + _OFFSET, bits_of(abs(x))))
     special = where(is_nan(x), _INFINITE + 1, const(_INFINITE, "int32"))
@@ -43,7 +43,7 @@ def all_finite(code: Value) -> Value:
 
 
 def shift(code: Value) -> Value:
-    """The power of two that brings the largest magnitude into [2, 4)."""
+    """The exponent of the power of two that brings the largest magnitude into [2, 4)."""
     return (_OFFSET + 1) - code
 
 
@@ -53,7 +53,7 @@ def guess(unit: Value) -> Value:
 
 
 def suits(guessed: Value, code: Value, totals: list[Value]) -> Value:
-    """Whether the totals under a guessed code will do. `code` is that of `peak`."""
+    """Whether totals scaled by `guessed` have enough digits and no overflow. `code` is `peak`'s."""
     return (code <= guessed) & (scaled_norm(totals, guessed) >= 2.0**-6)
 
 

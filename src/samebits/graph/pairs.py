@@ -120,7 +120,7 @@ def horner(x: Value, coefficients: Sequence[Fraction | float]) -> Value:
 
 
 def monic(x: Value, coefficients: Sequence[float]) -> Value:
-    """`horner` with one more coefficient, a 1, which costs no product."""
+    """`horner` with an implied leading coefficient of 1, which saves a multiplication."""
     result = x + coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
         result = result * x + coefficient
@@ -128,6 +128,6 @@ def monic(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def on_grid(x: Value, exponent: int) -> Value:
-    """The nearest multiple of 2^exponent, for an `x` that has digits to spare below that."""
+    """The nearest multiple of 2^exponent, for |x| < 2^(exponent + fraction bits - 1)."""
     magic = 1.5 * 2.0 ** (dtypes.FORMATS[x.dtype].fraction_bits + exponent)
     return (x + magic) - magic

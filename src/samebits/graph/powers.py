@@ -100,8 +100,8 @@ def power(base: Operand, exponent: Operand) -> Value:
 def bias_correction(beta: Value, step: Value) -> Value:
     """1 - beta^step for 0 <= beta < 1, within 1.5 ulp at any step up to 2^31 - 1.
 
-    Written as it reads, the subtraction would cancel most digits, so this is -expm1(step log beta).
-    That passes on no more error than it is given, and so only the leading terms need pairs.
+    A direct subtraction would cancel most digits, so this computes -expm1(step * log(beta)). That
+    form does not amplify relative error, so only the leading terms need pairs of floats.
     """
     digits = dtypes.FORMATS[beta.dtype].fraction_bits + 1
     head, tail = short_log(beta)

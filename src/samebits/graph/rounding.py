@@ -1,6 +1,7 @@
 """Conversions between storage dtypes and compute dtypes, written with integer operations.
 
-Libraries agree on these conversions, but their compilers like to drop them. Nobody drops a shift.
+Libraries agree on these conversions, but their compilers may drop a round trip through a narrower
+dtype. No compiler drops integer operations that change the bits.
 """
 
 from __future__ import annotations
@@ -43,7 +44,7 @@ def from_upper_bits(bits: Value) -> Value:
 
 @composite(lambda library, x: library.bitcast(x, "int32"))
 def canonical_bits(x: Value) -> Value:
-    """The bits of a float32, with one pattern for every NaN that no rounding can carry out of."""
+    """The bits of a float32. Every NaN becomes `QUIET_NAN`, which stays a NaN when rounded."""
     return where(is_nan(x), QUIET_NAN, bits_of(x))
 
 
@@ -74,7 +75,7 @@ def from_float16(x: Value) -> Value:
 
 
 def widen_float16(magnitude: Value, extra: int = 0) -> Value:
-    """The bits of a float32, from those of a float16 without a sign and with `extra` digits."""
+    """The float32 bits of an unsigned float16 that has `extra` more fraction bits."""
     rebias = where(magnitude >= FLOAT16_INF << extra, 2 * _FLOAT16_REBIAS, _FLOAT16_REBIAS)
     subnormal = bits_of(convert(magnitude, "float32") * 2.0 ** (-24 - extra))
     return where(magnitude < 0x400 << extra, subnormal, (magnitude << (13 - extra)) + rebias)
@@ -96,7 +97,7 @@ def to_float16_stochastic(x: Value, noise: Value) -> Value:
 
 
 def narrow_float16(x: Value, noise: Value, extra: int = 0) -> Value:
-    """The inverse of `widen_float16`, which rounds stochastically."""
+    """Round stochastically to the bits that `widen_float16` takes."""
     noise = noise >> extra if extra else noise
     subnormal = (convert(abs(x) * 2.0**40, "int32") + noise) >> (16 - extra)
     return _narrow(x, noise >> 3, subnormal, extra)
@@ -108,7 +109,7 @@ def _narrow(x: Value, increment: Value, subnormal: Value, extra: int) -> Value:
 
 
 def sign_float16(x: Value, magnitude: Value) -> Value:
-    """The float16 with these bits and the sign of the float32 `x`, or NaN if that is."""
+    """The float16 with the bits `magnitude` and the sign of the float32 `x`. NaN if `x` is NaN."""
     bits = where(is_nan(x), 0x7E00, magnitude | (apply("sar", bits_of(x), 16) & 0x8000))
     return bitcast(convert(bits, "int16"), "float16")
 

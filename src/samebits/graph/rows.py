@@ -30,7 +30,7 @@ def row_sum(x: Value) -> Value:
 
 
 def row_max(x: Value) -> Value:
-    """The largest number of a row, NaN aside, or -inf if there is none. A zero is +0."""
+    """The largest number of a row, ignoring NaN, or -inf if there is none. A zero is +0."""
     return apply("row_max", x) + 0.0
 
 
@@ -58,7 +58,7 @@ position = Tracer.index
 
 
 def depth(length: int) -> int:
-    """How many times the tiles of a row are summed in sixteens."""
+    """How many levels of 16-way sums reduce a row of this length to one tile. At least 1."""
     levels = 1
     while TILE * RADIX**levels < length:
         levels += 1
@@ -66,7 +66,7 @@ def depth(length: int) -> int:
 
 
 class Rows(NamedTuple):
-    """A shape, and the axes along which its rows lie. A row takes several in row-major order."""
+    """A shape, and the axes that are reduced. Several axes form one row, in row-major order."""
 
     shape: Shape
     axes: tuple[int, ...]
@@ -88,12 +88,12 @@ class Rows(NamedTuple):
 
     @property
     def with_ones(self) -> Shape:
-        """That shape, such that it broadcasts along the rows."""
+        """The shape with each reduced axis kept as 1, so that it broadcasts along the rows."""
         return tuple([1 if i in self.axes else n for i, n in enumerate(self.shape)])
 
 
 def in_turn(rows: Rows) -> list[Rows]:
-    """The steps of a sum over any axes: first over those that end the shape, then over the rest."""
+    """The steps of a sum over any axes: first over the trailing axes, then over the rest."""
     shape, axes = rows
     rest = tuple(axis for i, axis in enumerate(axes) if axis != len(shape) - len(axes) + i)
     if not 0 < len(rest) < len(axes):
@@ -105,7 +105,7 @@ class Pass(NamedTuple):
     """One walk along a row."""
 
     before: list[Node]
-    """The values of the row that become known once the earlier passes have ended."""
+    """The per-row values that become known once the earlier passes have ended."""
     reductions: list[Node]
     outputs: list[Output]
 
@@ -116,7 +116,7 @@ class Pass(NamedTuple):
 
 
 def passes(kernel: Kernel) -> list[Pass]:
-    """The fewest passes that run a kernel over rows. The last may have nothing to walk for."""
+    """The fewest passes that run a kernel over rows. The last may have no work per element."""
     ready: dict[Node, int] = collections.defaultdict(int)
     for node in kernel.element_nodes:
         if node.level > Level.LEAF:
@@ -136,13 +136,13 @@ def passes(kernel: Kernel) -> list[Pass]:
 
 
 def walk(roots: list[Node], known: tuple[Node, ...] = ()) -> list[Node]:
-    """The elements that lead to `roots`, and the `known` ones and row values that they start at."""
+    """The nodes that compute `roots`, down to and including `known` nodes and per-row values."""
     return ordered(roots, stop=lambda node: node.level < Level.ELEMENT or node in known)
 
 
 @functools.lru_cache(maxsize=64)
 def worth_keeping(kernel: Kernel) -> tuple[Node, ...]:
-    """The elements that cost more to compute again in a later pass than to store."""
+    """The per-element nodes that cost more to compute again in a later pass than to store."""
     earlier: set[Node] = set()
     kept: dict[Node, None] = {}
     for step in passes(kernel):

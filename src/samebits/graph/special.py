@@ -80,7 +80,7 @@ _ERF = {
 
 
 def bounded(x: Value) -> Value:
-    """`x` as the factor of a tail. It is held where any tail is zero, so no inf meets that zero."""
+    """`x` clipped to where every tail is already 0, so that `x` times a tail is never inf * 0."""
     return clip(x, -1000, 1000)
 
 

@@ -1,7 +1,7 @@
 """Exponential and Gaussian tails that keep their digits down to the smallest normal number.
 
 Activations are made of these, so they spend few operations: each is a ratio of short polynomials,
-left undivided, so that a whole formula needs one division. Their `u` is never positive.
+left undivided, so that a whole formula needs one division. The argument `u` is never positive.
 """
 
 from __future__ import annotations
@@ -18,9 +18,9 @@ from samebits.graph.value import Operand, Value, maximum
 ROOT_TWO_PI = 2.5066282746310007
 _HEADROOM = 24
 LIFT = 2.0**_HEADROOM
-"""By how much `lifted_exp` is too large, so that it goes on below the normal range."""
+"""The factor by which `lifted_exp` scales exp, so that a subnormal exp becomes normal."""
 LOGISTIC_LIMITS = 100, 724
-"""Limits for `folded`, at which a e^-a is zero and `lifted_exp` still in range."""
+"""Limits `a` for `folded`, in float32 and float64: a e^-a is 0, but `lifted_exp` is in range."""
 
 # r coth(r / 2) in powers of r^2: minimax fits for the relative error of the exp below, which is
 # 2e-9 for |r| up to 0.42, and 2e-19 up to 0.35.
@@ -72,7 +72,7 @@ _MILLS = {
 
 
 class Ratio(NamedTuple):
-    """A number not yet divided out, so that it cannot underflow before a factor raises it."""
+    """`top / bottom`, left undivided so that it cannot underflow before a factor scales it up."""
 
     top: Value
     bottom: Value

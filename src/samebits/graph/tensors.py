@@ -25,9 +25,9 @@ class Whole(NamedTuple):
     kind: str
     """One of "sum", "max", "min", "matmul", "transpose" and "reshape"."""
     shape: Shape
-    """That of the result. A reduction keeps its axes, as ones."""
+    """The shape of the result. A reduction keeps its axes, as ones."""
     axes: tuple[int, ...] = ()
-    """Those that are reduced, or their new order."""
+    """The axes that are reduced, or for a transpose their new order."""
 
 
 class NeedsShape(BaseException):
@@ -35,23 +35,23 @@ class NeedsShape(BaseException):
 
 
 class Leaf:
-    """The shapes in a rule's graph for one weight. If that has none, asking for any is an error."""
+    """The shapes in a rule's graph for one weight. Without a shape, asking raises `NeedsShape`."""
 
     def __init__(self, shape: Shape | None) -> None:
         self._shape, self.has_shape = shape, shape is not None
         self.slots: dict[str, Shape] = {}
-        """The moments that have a shape of their own."""
+        """The shapes of the moments that declare their own."""
         self._known: dict[Node, Shape] = {}
 
     @property
     def shape(self) -> Shape:
-        """That of the weight."""
+        """The shape of the weight."""
         if self._shape is None:
             raise NeedsShape
         return self._shape
 
     def shape_of(self, root: Node) -> Shape:
-        """That of a value, by NumPy's rules for broadcasting."""
+        """The shape of a value, by NumPy's rules for broadcasting."""
         known = self._known
         for node in ordered([root], stop=known.__contains__):
             if node.level <= Level.LEAF:
@@ -72,7 +72,7 @@ class Leaf:
         return x if reduced == shape else _node(Whole(kind, reduced, tuple(axes)), x)
 
     def count(self, x: Node, reduced: Node) -> Node:
-        """How many terms a sum has. As no constant of a kernel, it costs no compilation."""
+        """How many terms a sum has. It is an input, so that a new count compiles no new kernel."""
         pairs = zip(self.shape_of(x), self.shape_of(reduced), strict=True)
         count = math.prod(before for before, after in pairs if before != after)
         return make("input", x.dtype, attr=count, level=Level.SHARED)

@@ -38,10 +38,10 @@ class Source(NamedTuple):
         return head if self.dtype == "float32" else head + convert(b >> 3, self.dtype) * 2.0**-53
 
     def exponential(self, stream: int = 0) -> Value:
-        """With a mean of 1. It is never 0, so it can divide."""
+        """An exponential draw with a mean of 1. It is never 0, so it is safe as a divisor."""
         u = self.uniform(stream)
         return 2.0**-60 - log(1 - u)
 
     def normal(self, stream: int = 0) -> Value:
-        """Box and Muller's transform. It takes the next stream too."""
+        """A standard normal draw, by Box-Muller. It uses `stream` and `stream + 1`."""
         return sqrt(2 * self.exponential(stream)) * cos(2 * math.pi * self.uniform(stream + 1))

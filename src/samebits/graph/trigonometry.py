@@ -27,7 +27,7 @@ from samebits.graph.value import (
 _NEAR = 20
 """Up to 2^_NEAR, an angle is reduced by subtracting pieces of pi/2."""
 _LIMBS, _COLUMNS = 3, 6
-"""How many digits a larger angle is cut into, and how many its product with 2/pi has."""
+"""How many `_width`-bit digits a larger angle has, and how many its product with 2/pi has."""
 
 
 def _arctan_of_inverse(n: int, bits: int = 1280) -> Fraction:
@@ -69,7 +69,7 @@ def _window(table: list[int], start: Value, length: int, dtype: str) -> list[Val
 
 @functools.cache
 def _digits_of_two_over_pi(width: int, first: int, last: int) -> list[int]:
-    """In base 2^width, where digit 1 is the first after the point."""
+    """Digits `first` to `last` of 2/pi in base 2^width. Digit 1 is the first after the point."""
     return [int(2 / PI * Fraction(2) ** (width * j)) % 2**width for j in range(first, last + 1)]
 
 
@@ -122,7 +122,7 @@ def _reduce_far(angle: Value) -> tuple[Pair, Value]:
 
 
 def _reduce_near(angle: Value) -> tuple[Pair, Value]:
-    """`r` within about pi/4 and an int32 `n`, with angle = r + n * pi/2 but for whole turns."""
+    """`r` within about pi/4 and an int32 `n`, with angle = r + n * pi/2 modulo 2 pi."""
     whole, quadrant = nearest_integer(angle * float(2 / PI))
     r = pairs.exact(angle)
     for piece in pairs.pieces(PI / 2, angle.dtype, 4):

@@ -123,7 +123,7 @@ class Value:
         return total / Value(tensors.current().count(self.node, total.node))
 
     def norm(self, *, axis: _Axes = None, keepdims: bool = True) -> Value:
-        """The root of the sum of squares. In torch a first argument would be the power."""
+        """The Euclidean norm. `axis` is keyword-only, since torch's first argument is the order."""
         return sqrt((self * self).sum(axis, keepdims=keepdims))
 
     def max(self, axis: _Axes = None, *, keepdims: bool = True) -> Value:
@@ -157,7 +157,7 @@ class Value:
 
 
 def power_operator(function: _Binary) -> _Binary:
-    """Make `function` what `**` calls. It is a formula in values, so this module cannot hold it."""
+    """Register `function` as `Value.__pow__`. It lives in `powers`, which imports this module."""
     Value._power = function
     return function
 
@@ -273,7 +273,7 @@ def signed(x: Value) -> Value:
 
 
 def at_least(x: Value, exponent: int) -> Value:
-    """`x`, with a promise that spares flushes: unless it is zero, |x| >= 2^exponent."""
+    """`x`, with the promise that it is 0 or |x| >= 2^exponent, so that flushes can be left out."""
     return Value(make("at_least", x.dtype, (x.node,), exponent))
 
 
@@ -291,7 +291,7 @@ class Composite:
     """A function that stays one node of the graph until a target lowers it.
 
     A target may run an instruction that gives the same bits in its place, and no derivative looks
-    into the definition, which may play with bits.
+    into the definition, which may manipulate bits.
     """
 
     definition: Callable[..., Value]

@@ -1,4 +1,4 @@
-"""Factors of matrices, and Fourier transforms."""
+"""Matrix factorizations, triangular solves and Fourier transforms."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ from samebits.jax.tables import Handler, always, composed, stock
 
 
 def _on_host(function: Handler, shapes: Sequence[Any], *arrays: Array) -> Sequence[Array]:
-    """Run on NumPy what has so many small steps that XLA would take long to compile it.
+    """Call `function` on NumPy arrays, by a callback. XLA would be slow to compile its many steps.
 
-    `function` returns arrays of these shapes, in the compute dtype. They all travel as bytes, since
-    the callback's thread may have x64 off.
+    `function` returns arrays of these shapes, in the compute dtype. Operands and results are passed
+    as bytes, since the callback's thread may have x64 off.
     """
     dtype = widened(arrays[0]).dtype
     if any(0 in shape for shape in shapes):

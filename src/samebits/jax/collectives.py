@@ -15,7 +15,7 @@ from samebits.jax.tables import Handler, composed
 def _over(
     reduce: Handler, x: Array, *, axes: Sequence[Any], axis_index_groups: Any = None
 ) -> Array:
-    """`vmap` leaves the numbers of axes in place of its names."""
+    """Reduce over named axes. Under `vmap`, some of `axes` are positions of `x`'s axes instead."""
     own, named = (
         [i for i in axes if isinstance(i, int)],
         [i for i in axes if not isinstance(i, int)],

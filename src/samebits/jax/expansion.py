@@ -62,11 +62,11 @@ CALLS = {
 }
 """The primitives that only call a jaxpr, with the parameter that holds it."""
 BODIES = {"scan": ["jaxpr"], "while": ["cond_jaxpr", "body_jaxpr"], "cond": ["branches"]}
-"""Control flow, which stays, with the parameters that hold its jaxprs."""
+"""Control-flow primitives, which are not inlined, with the parameters that hold their jaxprs."""
 
 
 def run(jaxpr: ClosedJaxpr, allow: frozenset[str], *operands: Array) -> list[Array]:
-    """The jaxpr's results, with the promised bits and with its types."""
+    """Run a jaxpr through both passes. The results have the types that the jaxpr declares."""
     try:
         results = meshes.automatic(functools.partial(_fused, jaxpr, allow), jaxpr, operands)
     except Unsupported as error:
@@ -140,7 +140,7 @@ def _inline(eqn: Equation, allow: frozenset[str], operands: list[Array]) -> Sequ
     if name == OWN:
         allow |= params["options"].allow
     if name == "remat2" and params["differentiated"] and params["prevent_cse"]:
-        operands = jax.lax.optimization_barrier(operands)  # Or XLA would keep the first results.
+        operands = jax.lax.optimization_barrier(operands)  # Or XLA would not recompute.
     operands = meshes.placed(operands, params.get("in_shardings"))
     results = _expand(params[CALLS[name]], allow, *operands)
     return meshes.placed(results, params.get("out_shardings"))
@@ -159,7 +159,10 @@ def _body(jaxpr: Any, allow: frozenset[str]) -> Any:
 def _compose(
     eqn: Equation, handler: Handler, allow: frozenset[str], operands: list[Array]
 ) -> Sequence[Array]:
-    """A literal reaches the handler as an array of NumPy. No operand has a weak type there."""
+    """Trace a handler in place of an equation, and expand the jaxpr that this gives.
+
+    The handler gets each literal as a NumPy array, and no operand with a weak type.
+    """
     traced = {i: x for i, x in enumerate(operands) if not _is_literal(x)}
 
     def call(*tracers: Array) -> list[Array]:

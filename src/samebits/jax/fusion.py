@@ -1,8 +1,9 @@
 """The second pass. It runs a flat jaxpr, with each run of pointwise primitives as one kernel.
 
-A pointwise result is put off until something else needs it. Its kernel then takes in all that is
-still put off and has its shape, and also stores those of them that have further readers. So nothing
-is computed twice. Every primitive rounds its own result, so no bit depends on these choices.
+A pointwise result is deferred until an equation that is not pointwise needs it. Its kernel then
+also computes the deferred results of the same shape that lead to it, and stores those that have
+other readers, so nothing is computed twice. Every primitive rounds its own result, so no bit
+depends on what is fused.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ from samebits.jax.moves import laid_out, let_through
 from samebits.jax.tables import POINTWISE, REDUCTIONS, is_fused
 
 _LONGEST = 48
-"""A longer run is cut, since the time to compile a kernel grows faster than its length."""
+"""The longest run of primitives in one kernel. Compile time grows faster than a run's length."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -42,13 +43,13 @@ class _Cell:
     formula: Callable[..., Value] | None = None
     operands: Sequence[_View] = ()
     rows: Rows | None = None
-    """Those of its operand, if it is their reduction."""
+    """For a reduction, the rows of its operand."""
     readers: int = 0
     depth: int = 0
 
 
 class _View(NamedTuple):
-    """A variable: a cell's elements in their order, in a shape that broadcasts to its own."""
+    """A jaxpr's variable: a cell's elements, in order, in a shape that broadcasts to its type's."""
 
     cell: _Cell
     shape: Shape
@@ -59,7 +60,7 @@ def evaluate(jaxpr: Jaxpr, operands: Sequence[Array]) -> list[Array]:
     steps, results = _Planner(jaxpr, operands).plan()
     while steps:  # Dropping each step frees the arrays that it was the last to read.
         steps.popleft()()
-    for view in sorted(results, key=lambda view: -view.cell.depth):  # The deepest brings others.
+    for view in sorted(results, key=lambda view: -view.cell.depth):  # Deepest first, to fuse most.
         _compute(view.cell)
     return [_whole(view, x.aval) for view, x in zip(results, jaxpr.outvars, strict=True)]
 
@@ -129,7 +130,11 @@ def _squeezed(shape: Shape) -> Shape:
 
 
 def _kept_axes(eqn: Equation) -> dict[int, int] | None:
-    """If it keeps the order of the elements and of the long axes: where each of those came from."""
+    """For a reshape, broadcast or transpose that reorders no element: each axis's old position.
+
+    The keys are the new positions, and axes of length 1 are left out. Any other equation gives
+    None.
+    """
     name, params = eqn.primitive.name, eqn.params
     if name not in ("broadcast_in_dim", "reshape", "squeeze", "transpose") or eqn.invars[1:]:
         return None
@@ -164,7 +169,8 @@ def _compute(root: _Cell) -> None:
     whole = root.rows.shape if root.rows else root.shape
     shape = _squeezed(whole)
     axes = tuple(k for k, i in enumerate(_long(whole)) if root.rows and i in root.rows.axes)
-    # On a mesh, a reduction gathers its rows. What leads to it should stay split.
+    # On a mesh a reduction gathers its rows, but the work that leads to it should stay sharded.
+    # So only a reduction over the last axis is fused with that work.
     group = _group(root, shape) if axes in ((), (len(shape) - 1,)) else [root]
     for cell in group:
         for view in cell.operands:
@@ -197,7 +203,7 @@ def _compute(root: _Cell) -> None:
 
 
 def _group(root: _Cell, shape: Shape) -> list[_Cell]:
-    """The cells of a kernel, each after its operands."""
+    """`root` and the deferred cells that share its kernel, each after its operands."""
     found: dict[_Cell, None] = {}
 
     def visit(cell: _Cell) -> None:

@@ -1,4 +1,4 @@
-"""Reads and writes at places that indices name. The last write wins, and sums go in their order."""
+"""Gathers and scatters. Of updates to one element the last wins, and sums take them in order."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _is_promised(eqn: Equation) -> bool:
 
 @composed("gather", when=_is_promised)
 def _clipped(x: Array, indices: Array, **params: Any) -> Array:
-    """One device clips an index that breaks the promise. So shall a mesh."""
+    """One device clips an index that was promised to be in bounds and is not. Make a mesh agree."""
     return lax.gather_p.bind(x, indices, **params | {"mode": _Mode.CLIP})
 
 
@@ -42,7 +42,7 @@ class _Scatter:
         left_out = *self.numbers.inserted_window_dims, *self.numbers.operand_batching_dims
         own = (axis for axis in range(x.ndim) if axis not in left_out)
         self.windows = dict(zip(own, self.numbers.update_window_dims, strict=True))
-        """For each axis of the operand that a window has, that of the updates."""
+        """For each axis of the operand that a window spans, the matching axis of the updates."""
         self.sizes = [
             updates.shape[self.windows[i]] if i in self.windows else 1 for i in range(x.ndim)
         ]
@@ -55,7 +55,7 @@ class _Scatter:
         return lax.gather(x, self.indices, numbers, sizes, mode=self.mode, fill_value=fill)
 
     def write(self, how: Handler, x: Array, updates: Array, **options: Any) -> Array:
-        """One of the scatters of `lax`."""
+        """Call `how`, one of the scatters of `lax`, with this geometry."""
         return how(x, self.indices, updates, self.numbers, mode=self.mode, **options)
 
 
@@ -74,7 +74,7 @@ def _apply(*_: Array, **params: Any) -> Array:
 
 
 def _is_unique(eqn: Equation) -> bool:
-    """Whether it is promised, or there is one index for each item of a batch."""
+    """Whether a scatter's indices are unique: by promise, or as each item of a batch has one."""
     batch = eqn.params["dimension_numbers"].scatter_indices_batching_dims
     lengths = [n for i, n in enumerate(eqn.invars[1].aval.shape[:-1]) if i not in batch]
     return eqn.params["unique_indices"] or math.prod(lengths) == 1
@@ -82,7 +82,7 @@ def _is_unique(eqn: Equation) -> bool:
 
 @composed("scatter", when=lambda eqn: not _is_unique(eqn))
 def _write(x: Array, indices: Array, updates: Array, **params: Any) -> Array:
-    """All updates of one place take the last one's value, and then their order cannot matter."""
+    """Give all updates of one element the last one's value, so that their order cannot matter."""
     if jnp.iscomplexobj(x):
         parts = zip(*((y.real, y.imag) for y in (x, updates)), strict=True)
         return lax.complex(*(_write(old, indices, new, **params) for old, new in parts))

@@ -27,7 +27,7 @@ def closed_over(function: Callable[..., Any], args: Sequence[Any]) -> tuple[Jaxp
 
 
 def rewritten(item: Any, rewrite: Callable[[Jaxpr], Jaxpr]) -> Any:
-    """A jaxpr, or any parameter, in which each jaxpr is rewritten, from the innermost outwards."""
+    """Apply `rewrite` to each jaxpr within a jaxpr or a parameter, the innermost first."""
     if isinstance(item, ClosedJaxpr):
         return item.replace(jaxpr=rewritten(item.jaxpr, rewrite))
     if isinstance(item, Jaxpr):
@@ -47,7 +47,7 @@ def replaced(item: Any, when: Callable[[Equation], bool], function: Callable[...
 
 
 class _Call(Primitive):
-    """Binding it only calls a function, which so is traced within the right mesh and axes."""
+    """A primitive whose `bind` only calls a function, in the mesh and named axes of its context."""
 
     multiple_results = True
 
@@ -77,7 +77,7 @@ def literal(x: Any) -> Array:
 
 
 def dtypes_in(eqn: Equation) -> list[Any]:
-    """Those of the operands and then of the results."""
+    """The dtypes of an equation's operands, and then of its results."""
     return [x.aval.dtype for x in (*eqn.invars, *eqn.outvars) if hasattr(x.aval, "dtype")]
 
 
@@ -87,13 +87,13 @@ def is_inexact(dtype: Any) -> bool:
 
 
 def bound(eqn: Equation, *args: Array, **changed: Any) -> list[Array]:
-    """The results of an equation's primitive, with some other parameters."""
+    """Bind an equation's primitive to `args`, with any `changed` parameters. Returns a list."""
     found = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params | changed))
     return list(found) if eqn.primitive.multiple_results else [found]
 
 
 def conformed(x: Array, like: Any) -> Array:
-    """`x` with a type's dtype and weakness. In `shard_map`, it also varies as the type does."""
+    """`x` with the dtype and weak type of `like`, and in `shard_map` also with its varying axes."""
     own = jax.typeof(x)
     if not isinstance(own, jax.core.ShapedArray):
         return x

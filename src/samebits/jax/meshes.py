@@ -1,4 +1,4 @@
-"""Explicit axes of a mesh become automatic ones, so that no handler has to type its shardings."""
+"""Makes a mesh's explicit axes automatic, so that no handler has to state a result's sharding."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _TYPED = "sharding", "out_sharding"
 def automatic(
     function: Callable[..., list[Array]], jaxpr: ClosedJaxpr, operands: Sequence[Array]
 ) -> list[Array]:
-    """Call what stands for a jaxpr, with no explicit axes. The results get the jaxpr's."""
+    """Call `function` with all explicit axes automatic. Its results are sharded as `jaxpr`'s."""
     meshes = [x.sharding.mesh for x in _arrays([*jaxpr.in_avals, *jaxpr.out_avals])]
     mesh = max([jax.sharding.get_abstract_mesh(), *meshes], key=lambda x: len(x.explicit_axes))
     if not mesh.explicit_axes:
@@ -47,7 +47,7 @@ def _without_explicit(mesh: Any) -> Any:
 
 
 def retyped(aval: Any) -> Any:
-    """A type as it is within `automatic`."""
+    """An abstract value as it is within `automatic`: with no explicit axes in its sharding."""
     if not _arrays([aval]):
         return aval
     return aval.update(sharding=jax.NamedSharding(_without_explicit(aval.sharding.mesh), jax.P()))
@@ -62,7 +62,7 @@ def untyped(eqn: Equation) -> Equation:
 
 
 def placed(arrays: Sequence[Array], shardings: Sequence[Any] | None) -> list[Array]:
-    """Arrays, of which those that have a named sharding are held to it."""
+    """The arrays, each constrained to its sharding if that is a `NamedSharding`."""
     return list(map(_placed, arrays, shardings or [None] * len(arrays)))
 
 
@@ -75,7 +75,7 @@ def _placed(x: Array, sharding: Any) -> Array:
 
 @composed("reshard", when=always)
 def _reshard(x: Array, *, dst_sharding: Any, concrete_mesh: Any) -> Array:
-    """One that only changes the kinds of the axes says nothing about the layout."""
+    """A reshard that only changes the types of the mesh's axes sets no layout, and is dropped."""
     if dst_sharding.mesh.auto_axes or not dst_sharding.mesh.explicit_axes:
         return x
     return _placed(x, jax.NamedSharding(concrete_mesh or dst_sharding.mesh, dst_sharding.spec))

@@ -1,6 +1,6 @@
-"""What XLA runs by itself. It gets floats as integers wherever it only has to move them.
+"""The equations that are left to XLA. Where it only moves floats, it gets them as integers.
 
-Between devices it moves an array by adding zeros to its parts, which would turn -0 into +0 and
+XLA moves an array between devices by adding zeros to its shards, which would turn -0 into +0 and
 flush subnormal numbers.
 """
 
@@ -20,7 +20,7 @@ from samebits.jax.tables import MOVES
 
 
 def let_through(eqn: Equation, operands: Sequence[Array]) -> list[Array]:
-    """The results of an equation that is not a kernel's."""
+    """The results of an equation that is not fused into a kernel."""
     with eqn.ctx.manager:
         if eqn.primitive.name not in MOVES or not is_inexact(dtype := eqn.outvars[0].aval.dtype):
             return bound(eqn, *operands)
@@ -39,7 +39,7 @@ def let_through(eqn: Equation, operands: Sequence[Array]) -> list[Array]:
 
 
 def laid_out(x: Array, shape: Shape, whole: Shape | None = None) -> Array:
-    """`x` in another shape, which is then broadcast to a whole one if that is given."""
+    """`x` reshaped to `shape`, and then broadcast to `whole` if that is given."""
     whole = shape if whole is None else whole
     if x.shape == shape == whole:
         return x

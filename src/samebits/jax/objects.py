@@ -16,7 +16,7 @@ def _is_object(x: Any) -> bool:
 
 
 def objects_in(tree: Any) -> list[Any]:
-    """The outermost ones."""
+    """The outermost objects of Flax NNX in a tree."""
     if "flax.nnx" not in sys.modules:
         return []
     return list(filter(_is_object, jax.tree.leaves(tree, _is_object)))
@@ -25,7 +25,7 @@ def objects_in(tree: Any) -> list[Any]:
 def lifted(call: Callable[[Any, Any], Any], function: Callable[[Any], Any], given: Any) -> Any:
     """`call(function, given)`, after which the objects in `given` have the function's changes.
 
-    One that has not changed is not written, since it may belong to an outer trace.
+    An object that has not changed is not written, since it may belong to an outer trace.
     """
     from flax import nnx
     from flax.nnx.transforms.general import merge_inputs, split_inputs
@@ -44,7 +44,7 @@ def lifted(call: Callable[[Any, Any], Any], function: Callable[[Any], Any], give
     @split_inputs(ctxtag=__name__)
     def outer(pure: list[Any]) -> Any:
         result, objects = call(inner, pure), objects_in(given)
-        for i in changed:  # If it may not be written, Flax says so here, before it empties it.
+        for i in changed:  # Flax refuses a forbidden write here, before it empties the object.
             if isinstance(objects[i], nnx.Pytree):
                 nnx.update(objects[i], nnx.state(objects[i]))
         return result
@@ -53,7 +53,7 @@ def lifted(call: Callable[[Any, Any], Any], function: Callable[[Any], Any], give
 
 
 def _contents(x: Any) -> tuple[list[Any], Any]:
-    """What is compared by identity, and what by value."""
+    """An object's arrays and parts, to compare by identity, and its structure, by value."""
     from flax import nnx
 
     arrays, structure = jax.tree.flatten(nnx.split(x))

@@ -18,7 +18,10 @@ from samebits.jax.tables import Handler, composed, on_floats, stock
 
 
 def keys(x: Array, nan: int = 1) -> Array:
-    """Integers in the order of some floats. All that counts as zero is 0, and NaN has this sign."""
+    """Integers that sort as these floats do. A NaN sorts last if `nan` is 1, and first if -1.
+
+    Both zeros give 0, and so do subnormal numbers, except those of float16.
+    """
     if not is_inexact(x.dtype):
         return x
     word, layout = bits(x), dtypes.FORMATS[x.dtype.name]
@@ -57,7 +60,7 @@ def _sort(*arrays: Array, dimension: int, num_keys: int, **_: Any) -> Sequence[A
 
 @composed("top_k")
 def _top(x: Array, *, k: int, axis: int = -1) -> Sequence[Array]:
-    """XLA has a quick way for float32 only. It gets one float for each key."""
+    """XLA's `top_k` is fast only on float32, so it gets the keys as floats, not as integers."""
     ranked = from_keys(keys(wide := widened(x)), wide.dtype)
     _, places = stock(functools.partial(lax.top_k, k=k, axis=axis))(ranked)
     return jnp.take_along_axis(x, places, axis), places

@@ -18,7 +18,7 @@ def _other_keys(key: Array, *_: Array, **params: Any) -> Array:
 
 
 def _is_counted(eqn: Equation) -> bool:
-    """Whether a key's generator is plain integer arithmetic, unlike XLA's behind "rbg"."""
+    """Whether a key's generator is plain integer arithmetic. "rbg", which is XLA's own, is not."""
     return eqn.invars[0].aval.dtype._impl.name.startswith(("threefry", "philox"))  # type: ignore[no-any-return]
 
 
@@ -28,7 +28,7 @@ def _gamma(key: Array, shape: Array, *, log_space: bool) -> Array:
 
 
 def _is_harmless(eqn: Equation) -> bool:
-    """Whether a callback returns nothing, is ours, or is the one by which Equinox raises."""
+    """Whether a callback returns nothing, is ours, or is Equinox's for raising errors."""
     module = getattr(eqn.params["callback"].callback_func, "__module__", None) or ""
     return not eqn.outvars or module.startswith(("samebits.", "equinox._errors"))
 

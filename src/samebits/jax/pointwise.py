@@ -36,7 +36,7 @@ def _plain(formula: Handler, *values: Value, **params: Any) -> Any:
 
 
 def _in_the_widest(formula: Handler, x: Value) -> Any:
-    """For functions that lose digits near their zeros."""
+    """Compute in float64, for a function that loses digits near its zeros."""
     return formula(cast(x, "float64"))
 
 
@@ -91,7 +91,10 @@ def _with_integers(eqn: Equation) -> bool:
 
 
 def _is_wide_and_integer(eqn: Equation) -> bool:
-    """XLA rounds an integer to nearest, and saturates a float."""
+    """Whether it converts between integers and a wide dtype, which XLA does alike everywhere.
+
+    It rounds an integer to the nearest float, and saturates a float that is out of range.
+    """
     return _with_integers(eqn) and not any(x.name in dtypes.HALVES for x in dtypes_in(eqn))
 
 
@@ -135,7 +138,7 @@ def _is_small_power(eqn: Equation) -> bool:
 
 @composed("pow", when=_is_small_power)
 def _small_power(x: Array, exponent: Array) -> Array:
-    """It only saves time. Unlike a root, a power drops the sign of zero and of infinity."""
+    """A faster form of `pow`. Unlike a root, a power drops the sign of zero and of infinity."""
     if abs(exponent) == 0.5:
         x = lax.select(lax.is_finite(x) & (x != 0), x, abs(x))
         return lax.sqrt(x) if exponent > 0 else lax.rsqrt(x)
@@ -153,7 +156,7 @@ _REM = stock(lax.rem)
 
 @composed("rem")
 def _remainder(a: Array, b: Array) -> Array:
-    """It is exact. The products with 1 flush what goes in and what comes out."""
+    """XLA's `rem` is exact. Multiplying by 1 flushes subnormal operands and results."""
     a, b = (lax.convert_element_type(x, dtypes.compute_dtype(x.dtype.name)) * 1 for x in (a, b))
     return _REM(a, b) * 1
 

@@ -30,7 +30,7 @@ _reproducible_p.multiple_results = True
 
 
 class Options(NamedTuple):
-    """What a jaxpr was traced with, and its derivatives are too."""
+    """The options with which a jaxpr was traced. Its derivatives are traced with them too."""
 
     allow: frozenset[str]
     x64: bool
@@ -55,7 +55,7 @@ def _is_array(x: Any) -> bool:
 
 
 def call(function: Callable[[Any], Any], given: Any, options: Options) -> Any:
-    """What a function of one tree returns. It is traced, and the primitive is bound."""
+    """`function(given)`, computed by tracing the function and binding the primitive."""
     (arrays, refill), rebuilds = _separated(given), []
 
     def traced(*arrays: Array) -> list[Array]:
@@ -83,12 +83,15 @@ def _refuse_references(jaxpr: Jaxpr) -> None:
 
 
 def _as_traced(x: Array, variable: Any) -> Array:
-    """With x64 off, JAX takes NumPy's arrays in 32 bits. The passes run with x64 on."""
+    """Narrow a NumPy array to the 32 bits in which it was traced. The passes run with x64 on."""
     return x if isinstance(x, jax.Array) or x.dtype == variable.aval.dtype else jnp.asarray(x)
 
 
 def _bind(jaxpr: Jaxpr, operands: Sequence[Array], options: Options) -> list[Array]:
-    """A result that is an operand stays one, or `scan` would keep a copy for each step."""
+    """Bind the primitive, but return as it is any result that is just an operand.
+
+    Otherwise `scan` would keep a copy of that result for each step.
+    """
     known: dict[Any, Array] = dict(zip(jaxpr.invars, operands, strict=True))
     is_new = [
         not (isinstance(x, Var) and isinstance(known.get(x), jax.Array)) for x in jaxpr.outvars
@@ -99,14 +102,17 @@ def _bind(jaxpr: Jaxpr, operands: Sequence[Array], options: Options) -> list[Arr
 
 
 def _on(jaxpr: ClosedJaxpr, operands: Sequence[Any], changed: dict[int, Array]) -> list[Array]:
-    """JAX's own evaluation, with some operands replaced."""
+    """Evaluate a jaxpr by JAX's own rules, with the operands at some positions `changed`."""
     return jax.core.eval_jaxpr(jaxpr.jaxpr, (), *(dict(enumerate(operands)) | changed).values())
 
 
 def _jvp(
     primals: Sequence[Array], tangents: Sequence[Any], *, jaxpr: ClosedJaxpr, options: Options
 ) -> Any:
-    """Two calls, of which the second is linear. So reverse mode need not look into either."""
+    """Bind the primitive for the results, and again for the tangents.
+
+    The second jaxpr is linear, so reverse mode need not look into either.
+    """
     moving = {i: x for i, x in enumerate(tangents) if type(x) is not ad.Zero}
 
     def forward(primals: Sequence[Array]) -> Any:

@@ -18,7 +18,7 @@ from samebits.jax.tables import composed
 
 
 def _alike(a: Array, b: Array, preferred: Any) -> tuple[Array, Array, Any]:
-    """The factors in one floating dtype that holds both, and the result's."""
+    """Both factors in one floating dtype that holds them, and the dtype of the result."""
     dtype = jnp.result_type(a.dtype, b.dtype)
     if not jnp.issubdtype(dtype if preferred is None else preferred, jnp.floating):
         raise Unsupported("from floats to integers")
@@ -57,7 +57,7 @@ def _conv(
     of_x, of_weight, of_result = dimension_numbers
     x, weight, dtype = _alike(x, weight, params["preferred_element_type"])
     x, weight = x.transpose(of_x), weight.transpose(of_weight)
-    if (count := batch_group_count) > 1:  # Each group of samples becomes one of channels.
+    if (count := batch_group_count) > 1:  # Turn each batch group into a feature group.
         samples, channels, *spatial = x.shape
         x = x.reshape(count, samples // count, channels, *spatial).swapaxes(0, 1)
         x = x.reshape(samples // count, count * channels, *spatial)

@@ -36,7 +36,7 @@ def as_rows(x: Array, axes: Sequence[int]) -> Array:
 
 
 def _running(combine: Handler, x: Array, *, axis: int, reverse: bool) -> Array:
-    # A product of some middle terms can overflow where none from the start does.
+    # Products take float64: `scan` multiplies runs of terms, which can overflow if no prefix does.
     terms = lax.convert_element_type(x, "float64") if combine is lax.mul else widened(x)
     flipped = (axis,) * reverse
     return lax.rev(scan(combine, lax.rev(terms, flipped), axis), flipped)
@@ -62,7 +62,7 @@ def _product(x: Array, *, axes: Sequence[int]) -> Array:
 
 
 def folded(jaxpr: ClosedJaxpr, starts: Sequence[Array], rows: Sequence[Array]) -> Sequence[Array]:
-    """Rows, reduced by any function of single elements. It takes them from first to last."""
+    """Reduce each row from first to last, by a jaxpr that combines scalars."""
     step: Handler = jaxpr_as_fun(jaxpr)
     for _ in rows[0].shape[:-1]:
         step = jax.vmap(step)
@@ -81,10 +81,11 @@ def _reduce(*operands: Array, jaxpr: Any, dimensions: Sequence[int], **_: Any) -
 
 
 def with_batch_first(jaxpr: ClosedJaxpr) -> Any:
-    """A jaxpr in which `vmap` puts its axis first before each sum over several axes.
+    """A jaxpr in which `vmap` moves its batch axis to the front before each sum over several axes.
 
-    The order of such a sum depends on which of them end the shape. JAX's rule for a transposition
-    moves the batch to the front, even if it moves nothing else.
+    The order of such a sum depends on which of its axes are the array's last, and the batch axis
+    must not change that. An identity transpose does it, since JAX's batching rule for `transpose`
+    always puts the batch first.
     """
 
     def moved(eqn: Equation, x: Array) -> list[Array]:

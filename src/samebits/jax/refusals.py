@@ -16,15 +16,15 @@ _BETWEEN = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in
 
 
 class Unsupported(Exception):
-    """Its message is the case, in words that follow the primitive's name."""
+    """A primitive is refused. The message, such as "with pivoting", follows its name."""
 
     def __init__(self, case: str) -> None:
         super().__init__(case)
         self.equations: list[Equation] = []
-        """The one that was refused, and then those that led to it."""
+        """The equation that was refused, and then those that contain it, innermost first."""
 
     def refusal(self) -> NotImplementedError:
-        """What the user gets."""
+        """The error for the user, with the lines of their code that led to the primitive."""
         name = self.equations[0].primitive.name
         frames = [
             x for eqn in self.equations for x in getattr(eqn.source_info.traceback, "frames", ())
@@ -35,7 +35,7 @@ class Unsupported(Exception):
 
 @contextlib.contextmanager
 def noting(eqn: Equation) -> Iterator[None]:
-    """The context in which an equation is routed."""
+    """A context that adds an equation to any `Unsupported` that is raised in it."""
     try:
         yield
     except Unsupported as error:

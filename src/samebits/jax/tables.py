@@ -1,4 +1,4 @@
-"""What becomes of each primitive. The files beside this one fill the tables, by its name."""
+"""Tables, keyed by name, of what becomes of each primitive. The other modules here fill them."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ MOVES = names("""
     select_n slice split squeeze stack tile transpose unstack sharding_constraint
     all_gather all_gather_invariant all_to_all pbroadcast ppermute
 """)
-"""They only move elements. XLA gets those as integers, whose bits it keeps between devices too."""
+"""Primitives that only move elements. XLA gets those as integers, so that it keeps their bits."""
 
 EXACT = names("""
     bitcast_convert_type complex real imag nextafter reduce_precision copy device_put
@@ -36,17 +36,17 @@ EXACT = names("""
     threefry2x32 threefry4x32 philox2x32 philox4x32 iota_2x32_shape
     samebits samebits_function announce_jaxpr nonbatchable nondifferentiable_backward nontraceable
 """)
-"""They have one result on every machine."""
+"""Primitives that give the same result on every machine."""
 
 EXACT_IF: dict[str, Condition] = {}
-"""They are exact where a condition holds."""
+"""Primitives that are exact if a condition holds for their equation."""
 
 INTEGER = names("""
     clz mulhi population_count reduce_and reduce_or reduce_xor shift_left shift_right_arithmetic
     shift_right_logical lu_pivots_to_permutation ragged_dot_general unvmap_all unvmap_any
     unvmap_max
 """)
-"""They are exact on integers, as are those of the next three tables."""
+"""Primitives that are exact on integers. So are those of the next three tables."""
 
 POINTWISE: dict[str, Handler] = {}
 """A formula for one element, which takes values and the primitive's parameters."""
@@ -55,14 +55,14 @@ REDUCTIONS: dict[str, Handler] = {}
 """A formula for one row."""
 
 COMPOSED: dict[str, list[tuple[Condition, Handler]]] = collections.defaultdict(list)
-"""Functions of JAX that take the operands and the parameters, each with when it applies.
+"""For each primitive, its handlers, each with the condition under which it applies.
 
-The first that applies is traced, and its primitives are routed in turn. Its results are converted
-to the dtypes of the primitive's.
+A handler is a JAX function of the operands and the parameters. The first that applies is traced,
+and its primitives are routed in turn. Its results are converted to the dtypes of the equation's.
 """
 
 WRITTEN_IN_JAX = names("samebits_call select_if_vmap maybe_set vprim")
-"""Their own implementation is their handler. All but ours are of Equinox's loops."""
+"""Primitives whose `impl` serves as their handler. All but the first belong to Equinox's loops."""
 
 OWN = "samebits_reproducible"
 """The primitive of `reproducible` itself."""
@@ -72,7 +72,7 @@ _LOGIC = names("and or xor not select_n")
 
 
 def on_floats(eqn: Equation) -> bool:
-    """Whether some arrays hold floats, and all of those have a dtype that samebits computes on."""
+    """Whether an equation has floats, and all of them in dtypes that samebits computes on."""
     found = {dtype.name for dtype in dtypes_in(eqn) if is_inexact(dtype)}
     return bool(found) and found <= set(dtypes.FLOATS)
 
@@ -83,7 +83,7 @@ def always(eqn: Equation) -> bool:
 
 
 def is_fused(eqn: Equation) -> bool:
-    """Whether a formula takes it as it is."""
+    """Whether an equation can go into a kernel as it is: it has a formula for its dtypes."""
     name = eqn.primitive.name
     if name not in POINTWISE and name not in REDUCTIONS:
         return False

@@ -1,7 +1,8 @@
-"""Two things for which x64 would give a float32 model other bits, though it asks for no float64.
+"""Keeps the bits of a float32 model the same whether x64 is on or off.
 
-JAX would draw other dropout masks, and compute optax's schedules and bias corrections in float64.
-No integer is touched, no float that was passed in or named as float64, and none that needs it.
+With x64 on, JAX would draw other dropout masks, and compute on Python's numbers in float64, as in
+optax's schedules and bias corrections. This pass undoes both. It changes no integer, no float that
+was passed in or named as float64, and no value for which float32 is too coarse.
 """
 
 from __future__ import annotations
@@ -21,13 +22,13 @@ from samebits.jax.jaxprs import Equation, bound, calling, replaced, rewritten
 from samebits.jax.tables import POINTWISE
 
 _RARE = 2.0**-10
-"""A draw of 23 bits is too coarse for an outcome that is less likely."""
+"""An outcome that is less likely is decided in float64, since a draw of 23 bits is too coarse."""
 _CLOSE = 2.0**-10
-"""A result in float32 that is further from that in float64 has overflowed or cancelled."""
+"""A float32 result with a larger relative error has overflowed or cancelled, and is not used."""
 
 
 def as_without_x64(jaxpr: Jaxpr) -> Any:
-    """A jaxpr that was traced with x64 on, with these two as they are with x64 off."""
+    """A jaxpr traced with x64 on, with dropout and arithmetic on Python's numbers as if off."""
     return rewritten(jaxpr, lambda x: _with_twins(x.replace(eqns=list(map(_drawn, x.eqns)))))
 
 
@@ -36,7 +37,10 @@ def _is_scalar(x: Any, dtype: str) -> bool:
 
 
 def _drawn(eqn: Equation) -> Equation:
-    """A transformation may have cut `bernoulli` in two, so each change is right by itself."""
+    """Make a call of `bernoulli` draw as it does with x64 off.
+
+    A transformation may have split the call in two, so each rewrite must be right by itself.
+    """
     if eqn.params.get("name") != "_bernoulli":
         return eqn
     jaxpr = replaced(eqn.params["jaxpr"], lambda x: x.params.get("bit_width") == 64, _words)
@@ -45,7 +49,10 @@ def _drawn(eqn: Equation) -> Equation:
 
 
 def _words(eqn: Equation, key: Array) -> list[Array]:
-    """A uniform float64 takes a word's upper 52 bits. Its first 23 become a uniform float32's."""
+    """Random 64-bit words whose upper 23 bits are those of the 32-bit words for the same key.
+
+    A uniform float64 is made of a word's upper 52 bits, so it then begins as the float32 would.
+    """
     (narrow,), (wide,) = bound(eqn, key, bit_width=32), bound(eqn, key)
     return [(narrow >> 9).astype("uint64") << 41 | wide & np.uint64(2**41 - 1)]
 
@@ -60,14 +67,14 @@ def _is_below(eqn: Equation, draw: Array, p: Array) -> list[Array]:
 
 
 class _Pair(NamedTuple):
-    """A variable or a literal, and what it would be with x64 off, if that is known."""
+    """A variable or a literal, and its twin: what it would be with x64 off, if that is known."""
 
     own: Any
     twin: Any = None
 
 
 def _with_twins(jaxpr: Jaxpr) -> Any:
-    """Arithmetic on Python's numbers is done in float32 too. A conversion to less reads that."""
+    """Repeat in float32 the arithmetic on Python's numbers. Narrowing then reads these twins."""
     eqns: list[Equation] = []
     results = _emit(jaxpr, list(map(_pair, jaxpr.invars)), eqns)
     return jaxpr.replace(eqns=eqns, outvars=[x.own for x in results])
@@ -105,7 +112,7 @@ def _is_named(x: Any) -> bool:
 
 
 def _is_open(eqn: Equation) -> bool:
-    """Whether it is a plain `jit` that a twin may enter or leave, as that of `jnp.where`."""
+    """Whether it is a `jit` to inline, as that of `jnp.where`, so that twins can pass through."""
     if eqn.primitive.name != "jit" or eqn.params["jaxpr"].consts:
         return False
     layouts = *eqn.params["in_shardings"], *eqn.params["out_shardings"]
@@ -135,9 +142,9 @@ def _narrowed(eqn: Equation, own: Array, twin: Array) -> list[Array]:
 
 
 def _is_of_numbers(eqn: Equation) -> bool:
-    """Whether nothing in it names float64. A weak type is that of a Python number.
+    """Whether an equation is in float64 only because of Python's numbers, which have weak types.
 
-    JAX forgets the weak type in `0.9 ** count`, and then that of each literal that this meets.
+    JAX forgets the weak type in `0.9 ** count`, and then of each literal combined with that.
     """
     if str(eqn.params.get("new_dtype")) == "float64":
         return bool(eqn.params["weak_type"])

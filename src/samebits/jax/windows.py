@@ -25,7 +25,7 @@ class _Axis(NamedTuple):
     stride: int
     padding: tuple[int, int]
     spacing: int
-    """From one element of the array to the next."""
+    """The base dilation: the distance between neighbouring elements of the array."""
     dilation: int
 
     def taps(self, x: Array, fill: Any) -> Array:
@@ -40,7 +40,7 @@ class _Axis(NamedTuple):
 
 
 def _axes(params: dict[str, Any]) -> list[_Axis]:
-    """Those along which a window is more than one element in its own place."""
+    """The axes that are pooled: all but those with a window of 1 and no stride or padding."""
     ones = (1,) * len(params["window_dimensions"])
     columns = [params[name] for name in ("window_dimensions", "window_strides", "padding")]
     columns += [params.get(name, ones) for name in ("base_dilation", "window_dilation")]
@@ -49,7 +49,7 @@ def _axes(params: dict[str, Any]) -> list[_Axis]:
 
 
 def _windows(x: Array, fill: Any, params: dict[str, Any]) -> Array:
-    """The shape of the pooled array, and then the elements of each window in row-major order."""
+    """An array of the pooled shape, plus a last axis with each window in row-major order."""
     rank = x.ndim
     for axis in _axes(params):
         x = axis.taps(x, fill)
@@ -57,7 +57,7 @@ def _windows(x: Array, fill: Any, params: dict[str, Any]) -> Array:
 
 
 def _pool(reduce: Handler, fill: float, x: Array, **params: Any) -> Array:
-    """One axis after another, as under torch's scope."""
+    """Reduce one axis after another, as torch's scope does."""
     x = widened(x)
     for axis in _axes(params):
         x = reduce(axis.taps(x, fill), [x.ndim])

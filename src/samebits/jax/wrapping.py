@@ -1,4 +1,4 @@
-"""From a function of anything to one of arrays, which is then traced."""
+"""`reproducible`, which wraps a function so that each call goes through our primitive."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def reproducible(
     def wrapper(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> Any:
         run = functools.partial(call, options=Options(names, jax.enable_x64.value))
         called: Any = function
-        if objects_in(owner):  # It is traced as an argument, so that its changes are seen.
+        if objects_in(owner):  # Trace `self` as an argument, so that its changes are seen.
             called = function.__func__ if inspect.ismethod(function) else type(function).__call__
             args = (owner, *args)  # type: ignore[assignment]
         if objects_in((args, kwargs)):

@@ -194,7 +194,7 @@ def adafactor(
     """Replaces `optax.adafactor`. `dtype_momentum` sets `moments`.
 
     Unlike `samebits.adafactor`, it factors the two longest axes if both are long enough, adds `eps`
-    to each square, takes the rate as it is, and does not multiply the weight decay by that.
+    to each square, does not cap the rate at t^-0.5, and does not scale weight decay by the rate.
     """
     hyper = {
         "lr": 1.0 if learning_rate is None else learning_rate,
@@ -222,5 +222,5 @@ def from_rule(
     if not isinstance(rule, Factory):
         raise TypeError(f"rule must be a function decorated with samebits.rule, got {rule!r}.")
     if mask is not None and "weight_decay" not in rule.defaults:
-        raise ValueError(f"{rule.name} has no weight_decay for mask to spare. Use overrides=.")
+        raise ValueError(f"{rule.name} has no weight_decay to apply mask to. Use overrides=.")
     return transformation(rule, rule.bind(*args, **kwargs), mask)

@@ -27,15 +27,16 @@ _SCHEDULED = (  # By name, since optax does not export them all.
 
 
 def to_functional(state: Tree) -> OptimizerState:
-    """The functional state within that of one of our transformations, or of a chain with one."""
+    """The `OptimizerState` in the state of one of our transformations, or of a chain with it."""
     found = _only(state, State).optimizer
     return found._replace(buffers={k: x for k, x in found.buffers.items() if jax.tree.leaves(x)})
 
 
 def from_functional(state: OptimizerState, like: Tree) -> Tree:
-    """`like`, a state as `init` makes it, with a functional state of any library in place of ours.
+    """An optax state that holds a functional `state`, whose arrays may be of any library.
 
-    Leaves are matched by name, and placed and sharded as those of `like` are.
+    `like` is a state from `init`, and supplies all the rest. Leaves are matched by name, and placed
+    and sharded as those of `like` are.
     """
     run_state_of(state)
     ours, given = _only(like, State), trees.by_name(state)
@@ -59,7 +60,7 @@ def from_functional(state: OptimizerState, like: Tree) -> Tree:
 
 
 def from_stock(tx: optax.GradientTransformation, stock_state: Tree, params: Tree) -> State:
-    """The state of `tx`, our `adam` or `adamw`, that goes on from that of optax's."""
+    """Convert a state of optax's `adam` or `adamw` into one for `tx`, our `adam` or `adamw`."""
     stock, fresh = _only(stock_state, optax.ScaleByAdamState), tx.init(params)
     optimizer = _adam(tx)
     flat = optimizer.flatten(params, fresh.optimizer)
@@ -75,9 +76,10 @@ def from_stock(tx: optax.GradientTransformation, stock_state: Tree, params: Tree
 
 
 def to_stock(tx: optax.GradientTransformation, state: Tree, params: Tree, *, like: Tree) -> Tree:
-    """`like`, a state of optax's `adam` or `adamw`, that goes on from that of `tx`, which is ours.
+    """Convert the state of `tx`, our `adam` or `adamw`, into one for optax's own.
 
-    Its schedules get our count of steps. Remainders are left behind.
+    `like` is a state of optax's optimizer, and gives the structure and dtypes. Its schedules are
+    set to our count of steps. Remainders are dropped.
     """
     stock, ours = _only(like, optax.ScaleByAdamState), to_functional(state)
     flat = _adam(tx).flatten(params, ours)
@@ -102,7 +104,7 @@ def to_stock(tx: optax.GradientTransformation, state: Tree, params: Tree, *, lik
 
 
 def _at_count(node: Tree, count: Any) -> Tree:
-    """A state of optax with all its schedules at a step."""
+    """An optax state with the count of each of its schedules set to `count`."""
     children, structure = jax.tree.flatten(node, is_leaf=lambda child: child is not node)
     if children and children[0] is node:
         return node

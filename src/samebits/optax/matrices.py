@@ -1,4 +1,4 @@
-"""Muon under optax's name, arguments and defaults, which tell the axes of each leaf."""
+"""Muon under optax's name, arguments and defaults, with its choice of axes for each leaf."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _PRESETS = {
 @dataclasses.dataclass(frozen=True)
 class _Kind:
     axes: tuple[tuple[int, ...], ...] | None
-    """Those of the inputs and those of the outputs, or None for AdamW."""
+    """A weight's input axes and its output axes, or None for AdamW."""
 
 
 def muon(
@@ -59,8 +59,8 @@ def muon(
     """Replaces `optax.contrib.muon`. `mu_dtype` sets `moments`.
 
     Unlike in `samebits.muon`, a matrix is [inputs, outputs], the momentum's bias is corrected, the
-    iteration stays in the compute dtype, and any other leaf gets AdamW unasked. The "spectral"
-    preconditioning is refused, since it needs a singular value decomposition.
+    iteration stays in the compute dtype, and a leaf that is no matrix gets AdamW by default. The
+    "spectral" preconditioning is refused, since it needs a singular value decomposition.
     """
     hyper = {
         "lr": learning_rate,
@@ -107,7 +107,7 @@ def _kinds(numbers: Any, params: Tree) -> Tree:
 
 
 def _coefficients(given: Any, steps: Any) -> list[list[float]]:
-    """Three for each step of the iteration."""
+    """The three coefficients of each Newton-Schulz step."""
     if isinstance(steps, jax.Array):
         raise TypeError(
             "ns_steps shapes the step, so it cannot be an array. Pass a Python integer; with "

@@ -39,14 +39,17 @@ class State(NamedTuple):
 
 
 class Kinds(NamedTuple):
-    """How leaves differ in their hyperparameters, before `overrides` have their say."""
+    """Sorts leaves into kinds, such as Muon's matrices, that have hyperparameters of their own.
+
+    `overrides` are applied afterwards, and win.
+    """
 
     usual: Callable[[int], Any]
-    """The kind of a leaf with so many axes. Kinds are no trees, and can be hashed."""
+    """The default kind for a number of axes. A kind must be hashable, and a leaf to `jax.tree`."""
     arguments: Callable[[Any], Mapping[str, Any]]
-    """What a kind changes. One that sets `weight_decay` is not subject to a mask."""
+    """The hyperparameters that a kind sets. If `weight_decay` is among them, no mask applies."""
     chosen: Callable[[Tree], Tree] | None = None
-    """From the parameters to the kinds that the user wants instead, as a prefix of their tree."""
+    """Given the parameters, returns the user's own choice of kinds, as a prefix of their tree."""
 
     def of(self, params: Tree) -> Tree:
         """The kinds of some parameters."""
@@ -57,7 +60,7 @@ class Kinds(NamedTuple):
 
 _ALIKE = Kinds(lambda ndim: 0, lambda kind: {})
 _PROBES = [(256,), (256, 256)]
-"""Shapes for which the built-in rules show all their moments."""
+"""Weight shapes that, between them, make every built-in rule create all its moments."""
 
 
 def transformation(
@@ -79,7 +82,7 @@ class Transformation:
         if not isinstance(self._plateau, Plateau | None):
             raise TypeError(f"plateau must come from samebits.plateau, got {self._plateau!r}.")
         self._schedules = _called(given)
-        if kinds is not _ALIKE:  # Which could not be told from a copy, after pickling.
+        if kinds is not _ALIKE:  # Pickling would copy it, and `is _ALIKE` would then fail.
             self._kinds = kinds
         self._values = dict(Optimizer(rule, given | dict.fromkeys(self._schedules, 0.0)).arguments)
         self._rule, self._run, self._mask = rule, settings.run_options(self._values), mask
@@ -161,7 +164,7 @@ class Transformation:
         flat.choices = [firsts[x] + choice for x, choice in zip(sorts, flat.choices, strict=True)]
 
     def _stand_in(self, updates: Tree, state: State) -> Tree:
-        """Arrays in place of the parameters, where their values cannot matter."""
+        """Zeros in place of `params=None`. Raises if the update depends on the parameters."""
         all_values = [self._values, *self._values["overrides"].values()]
         decays = [values.get("weight_decay", 0) for values in all_values]
         plain = all(values.get("weights", "master") == "master" for values in all_values)
@@ -184,7 +187,8 @@ class Transformation:
         """The state with a structure that does not depend on the leaves.
 
         `optax.tree_map_params` finds the trees that are like the parameters by calling `init` on
-        an empty placeholder, so each kind of buffer must show even then, and the counts must not.
+        an empty placeholder, so each kind of buffer must be there even then. The counts and
+        identities must not look like the parameters, and become scalars.
         """
         absent = structure.unflatten([None] * len(structure.names))
         buffers = dict.fromkeys(self._buffers, absent) | state.buffers
@@ -195,7 +199,7 @@ class Transformation:
 
     @functools.cached_property
     def _buffers(self) -> list[str]:
-        """The names of all that a leaf may keep."""
+        """The name of every buffer that some leaf may have."""
         every, slots = [(), *((pattern,) for pattern in self._values["overrides"])], set[str]()
         for patterns, shape in itertools.product(every, _PROBES):
             weight = Spec("bfloat16", shape)
@@ -207,7 +211,7 @@ class Transformation:
 
 
 def _called(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The schedules that must be called. A rate of ours is computed in the step."""
+    """The callable arguments, except a samebits schedule as `lr`, which the step evaluates."""
     return {
         name: x
         for name, x in values.items()
@@ -216,7 +220,7 @@ def _called(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _at(values: Mapping[str, Any], step: Any) -> dict[str, Any]:
-    """Arguments with their schedules at a step, or without one at 0."""
+    """The arguments, with each of `_called` evaluated at `step`, or set to 0.0 if that is None."""
     return {**values, **{k: 0.0 if step is None else f(step) for k, f in _called(values).items()}}
 
 

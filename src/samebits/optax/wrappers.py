@@ -11,7 +11,7 @@ from samebits.optim.flat import FlatState
 
 
 def check(flat: FlatState) -> None:
-    """Look at the calls that led to this update. One that a `jit` has traced before is not seen."""
+    """Warn of wrappers on the call stack. An update that `jit` has cached is not checked again."""
     if flat.run.flags.skips and any(map(_keeps_nan, _multi_steps())):
         callers.warn(
             "optax.MultiSteps keeps an inf or NaN gradient in its sum for ever, so after one "
@@ -29,7 +29,7 @@ def check(flat: FlatState) -> None:
 
 
 def _multi_steps() -> Iterator[Any]:
-    """Those that no `apply_if_finite` further out protects."""
+    """The `MultiSteps` on the call stack that have no `apply_if_finite` around them."""
     for local in reversed(list(callers.within("optax"))):
         if "max_consecutive_errors" in local:
             return
@@ -38,7 +38,7 @@ def _multi_steps() -> Iterator[Any]:
 
 
 def _keeps_nan(wrapper: Any) -> bool:
-    """Whether it was given no `should_skip_update_fn`, and so has made its own."""
+    """Whether a `MultiSteps` was given no `should_skip_update_fn`, and so has made its own."""
     return getattr(wrapper._should_skip_update_fn, "__qualname__", "").startswith("MultiSteps.")
 
 
@@ -53,5 +53,5 @@ def _later_in_chains() -> Iterator[Any]:
 
 
 def _is_masked(update: Any) -> bool:
-    """Beside a masked one of ours, such a one is taken to be there for other leaves."""
+    """Whether `optax.masked` made it. If ours is masked too, their leaves are assumed to differ."""
     return getattr(update, "__qualname__", "").startswith("masked.")

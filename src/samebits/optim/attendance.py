@@ -1,8 +1,9 @@
-"""Lets one plan serve every pattern of missing gradients, such as experts and LayerDrop bring.
+"""Lets one plan serve every pattern of missing gradients, as under LayerDrop or with experts.
 
-The first few patterns get plans of their own, which never look at a frozen leaf. After those, one
-plan covers the leaves that have had a gradient. A leaf that has none gets a blank in its place, and
-a number of the call tells the kernels to pass it by.
+A pattern says which leaves have a gradient. The first few patterns get plans of their own, which
+never look at a frozen leaf. Later ones share one plan, the cover, for all leaves that have ever had
+a gradient. Where such a leaf has none in a call, a blank (a dummy array) takes the gradient's
+place, and one of the call's numbers tells the kernels to skip the leaf.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ _RECENT = 32
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _GradLayout:
-    """That of a gradient. Leaves with one and the same share a blank."""
+    """A gradient's shape, dtype and strides. Leaves with the same layout share one blank."""
 
     shape: Shape
     rest: Hashable
@@ -36,7 +37,7 @@ _layout = functools.lru_cache(maxsize=1024)(_GradLayout)
 
 
 class Attendance:
-    """What is known of the gradients of some leaves. It decides the cost of a step, and no bit."""
+    """The patterns and gradient layouts seen so far. They affect a step's speed, never its bits."""
 
     def __init__(self) -> None:
         self.forget()
@@ -49,7 +50,7 @@ class Attendance:
         self._plan: object = None
         self._covered: Sequence[bool] = ()
         self._spent = 0
-        """How many leaves have been planned for one pattern alone since the cover last grew."""
+        """The leaves in all single-pattern plans that were needed since the cover last grew."""
 
     def blanks(
         self,
@@ -62,7 +63,7 @@ class Attendance:
         """The blanks by leaf, or None if this pattern is to have a plan of its own."""
         if pattern in self._first or len(self._first) < _OWN_PLANS:
             return None
-        if not in_place and pattern in self._recent:  # Passing a leaf by would mean copying it.
+        if not in_place and pattern in self._recent:  # Skipping a leaf would mean copying it.
             return None
         if not self._covers(pattern):
             return None
@@ -77,7 +78,10 @@ class Attendance:
         return {i: made[layout] for i, layout in layouts.items() if layout in made}
 
     def _covers(self, pattern: Presence) -> bool:
-        """The cover takes in newcomers only once small plans have cost as much as a large one."""
+        """Whether the cover has every leaf with a gradient in `pattern`.
+
+        The cover grows only once single-pattern plans have cost as much as planning it again.
+        """
         if self._covered and not any(map(operator.gt, pattern, self._covered)):
             return True
         self._spent += sum(pattern)
@@ -89,7 +93,7 @@ class Attendance:
     def note(
         self, library: Library, pattern: Presence, grads: Sequence[Array], plan: object
     ) -> None:
-        """Learn from gradients that have been checked. Under the same `plan` they lie as before."""
+        """Record the pattern of checked gradients, and their layouts if `plan` has changed."""
         if plan is not self._plan:
             for i, grad in itertools.compress(enumerate(grads), pattern):
                 self._layouts[i] = _layout(grad.shape, library.layout(grad))
@@ -101,5 +105,5 @@ class Attendance:
 
 @functools.lru_cache(maxsize=256)
 def attendance(*key: Hashable) -> Attendance:
-    """The record for the steps that share a key. Optimizers are values, and so cannot keep it."""
+    """The `Attendance` of all steps with this key. An optimizer is immutable and cannot hold it."""
     return Attendance()

@@ -1,4 +1,4 @@
-"""The step of a moving average, which is kept as a weight is."""
+"""The update of a moving average of weights. An average has the same storages as a weight."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from samebits.targets.program import Program, Spec
 _DECAYS = arguments.Interval(0, 1, "[]")
 _FOLLOWED = "followed."
 _LENT = {slot: _FOLLOWED + slot for slot in REMAINDERS}
-"""The slots in which an average sees an optimizer's remainders."""
+"""For each slot of an optimizer's remainders, its name in the kernel of an average."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,7 @@ class AverageOptions:
 
     @classmethod
     def checked(cls, decay: Any, weights: str, dtype: Any, seed: Any, compiled: bool) -> Self:
-        """Options as a user gave them."""
+        """Check the arguments that a user gave."""
         dtype = (
             None
             if dtype is None
@@ -56,26 +56,26 @@ class AverageOptions:
 
     @cached_property
     def values(self) -> dict[str, Any]:
-        """The arguments of that SGD."""
+        """The arguments of the plain SGD whose storage the average uses."""
         given = {"weights": self.weights, "seed": self.seed, "compiled": self.compiled}
         return settings.with_defaults(SGD, given)
 
     @cached_property
     def recipe(self) -> settings.BoundRecipe:
-        """Its recipe."""
+        """The recipe of that SGD."""
         return settings.bind_recipe(SGD, self.values)
 
     @cached_property
     def run(self) -> settings.RunOptions:
-        """The options of its run."""
+        """The run options of that SGD."""
         return settings.run_options(self.values)
 
     def decay_or(self, given: Any) -> Any:
-        """The decay of one update."""
+        """The `given` decay, checked, or for None the average's own."""
         return self.decay if given is None else arguments.hyperparameter("decay", given, _DECAYS)
 
     def dtype_for(self, weight: Array) -> str:
-        """That of a weight's average."""
+        """The dtype of a weight's average."""
         own = dtypes.name_of(weight.dtype)
         return self.dtype if self.dtype and own in dtypes.FLOATS else own
 
@@ -108,7 +108,7 @@ def follow(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class AverageTask(LeafTask):
-    """Each "weight" is an average. It follows its input, which may have a remainder too."""
+    """Moves each average, in the slot "weight", toward a parameter plus its remainder, if any."""
 
     starts: bool
 
@@ -161,9 +161,9 @@ def _kernel(
     count = t.read("step", "int32", Level.LEAF)
     if not starts:
         old, decay = weights.read(t, dtype), t.read("decay", wide, Level.SHARED)
-        new = where(old == new, new, average(old, new, decay))  # An infinite mask stays one.
+        new = where(old == new, new, average(old, new, decay))  # Or inf - inf would give NaN.
         t.write("step", count := control.increment(count), Level.LEAF)
-    # Its own noise: with the optimizer's, it would round up just when the weight has.
+    # With the optimizer's noise, the average would round up just when the weight does.
     visible, remainder = weights.split(new, dtype, noise_of(t, count, is_shard, "average."))
     t.write("weight", visible)
     if weights.slot and remainder is not None:

@@ -1,4 +1,4 @@
-"""Finds the wrappers around a call. Some would quietly spoil a step, and tell it nothing."""
+"""Inspects the call stack, to find other libraries' wrappers that would silently spoil a step."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def within(package: str) -> Iterator[Mapping[str, Any]]:
 
 
 def warn(message: str) -> None:
-    """Warn at the nearest line that is not one of ours."""
+    """Warn at the nearest caller outside samebits."""
     ours = str(Path(__file__).parents[1])
     frames = enumerate(traceback.walk_stack(sys._getframe()), 1)
     level = next((i for i, (f, _) in frames if not f.f_code.co_filename.startswith(ours)), 1)

@@ -1,6 +1,6 @@
 """The kernels around the rule: accumulating, measuring, and deciding whether and how far to step.
 
-Slots named "run.*" are the scalars of the state, and "now.*" are handed on within one step.
+Slots named "run.*" are the scalars of the state, and "now.*" pass between the kernels of one step.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ HANDED_ON = {
 
 
 def increment(count: Value) -> Value:
-    """One more, staying at the largest int32 rather than wrapping."""
+    """`count + 1`, staying at the largest int32 rather than wrapping."""
     return minimum(count, _INT_MAX - 1) + 1
 
 
@@ -62,7 +62,7 @@ def has_gradient(t: Tracer, flags: StepFlags, grad_dtype: str | None) -> Value:
 
 
 def window_sum(t: Tracer, flags: StepFlags, dtype: str, grad_dtype: str | None) -> Value:
-    """The sum of the leaf's gradients in this window, still scaled."""
+    """The sum of the leaf's gradients in this window, with the loss scale still in it."""
     parts = []
     if flags.accumulate > 1:  # A closed window's sum is ignored, which saves a pass to clear it.
         parts.append(where(_has_sum(t), t.read("grad_sum", dtype), -0.0))
@@ -136,7 +136,7 @@ def first_pass(flags: StepFlags, dtype: str, grad_dtype: str | None) -> Kernel:
 
 @functools.lru_cache(maxsize=256)
 def second_pass(flags: StepFlags, dtype: str, grad_dtype: str | None) -> Kernel:
-    """Sums the squares again, if the gradients were unusually large or small."""
+    """Sums the squares again, if the gradients were too large or small for the first pass."""
     t = Tracer()
     grad, peak = window_sum(t, flags, dtype, grad_dtype), t.read("now.peak", "int32", SHARED)
     for slot, total in zip(SECOND_TOTALS, norm.square_totals(grad, peak), strict=True):

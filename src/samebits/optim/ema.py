@@ -24,7 +24,7 @@ class EMAState(NamedTuple):
 
     Attributes:
         average: The averages, as a model can use them.
-        storage: Their remainders and what keys their noise. Its `step` counts the updates.
+        storage: Their remainders and the keys of their rounding noise. Its `step` counts updates.
     """
 
     average: Tree
@@ -41,7 +41,7 @@ class EMA:
         return repr(self._options).replace(AverageOptions.__name__, "ema", 1)
 
     def init(self, params: Tree, optimizer_state: Any = None) -> EMAState:
-        """An average that starts at `params`, or with an optimizer's state at their masters."""
+        """An average that starts at `params`, or with `optimizer_state` at their master weights."""
         if under_dynamo():
             return untraced(EMA.init)(self, params, optimizer_state)  # type: ignore[no-any-return]
         flat = NestedState.without_state(SGD, self._options.values, self._options.run, params)
@@ -66,8 +66,8 @@ class EMA:
         Args:
             state: From `init` or from the last update.
             params: The parameters, which are only read. None leaves an average untouched.
-            optimizer_state: That of the optimizer of ours, functional or optax, that steps
-                `params`. With it the average follows the master weights, not their halves.
+            optimizer_state: The state of the samebits optimizer, functional or optax, that steps
+                `params`. With it the average follows the master weights, not the rounded `params`.
             decay: For this update alone, as a warm-up needs. It may be traced.
             donate: Write the results into the arrays of `state` instead of new ones.
         """
@@ -113,7 +113,7 @@ def ema(
     Args:
         decay: The share of the old average in the new one, from 0 to 1.
         weights: How a half-precision average is kept; see `Optimizer`.
-        dtype: That of the averages, if not the parameters'. Complex ones keep their own.
+        dtype: The dtype of the real averages. By default, each parameter's own.
         seed: The seed of the rounding noise.
         compiled: Run a fused kernel. False runs one operation at a time, to the same bits.
     """
@@ -130,7 +130,7 @@ def _checked(state: EMAState) -> EMAState:
 
 
 def _states(flat: NestedState, given: Any) -> list[LeafState]:
-    """Each leaf's remainder in the states of ours that a tree, such as one of optax, holds."""
+    """Each leaf's remainder, from the `OptimizerState`s within `given`, such as an optax state."""
     states: dict[str, LeafState] = {name: {} for name in flat.names}
     leaves = optree.tree_leaves(given, is_leaf=lambda x: isinstance(x, OptimizerState))
     if not (found := [x for x in leaves if isinstance(x, OptimizerState)]) and given is not None:

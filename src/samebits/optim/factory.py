@@ -68,7 +68,7 @@ def rule(
     It returns the weight's change, weight decay included, and a dict of the new moments. All
     values are in the compute dtype. `moments[name]` starts at zero, and `step` at 1.
     The methods of `samebits.ops.Value` see the whole tensor, and `moments.shaped(name, shape)` is a
-    moment of another shape than the weight's.
+    moment whose shape differs from the weight's.
 
     A hyperparameter whose default is a bool or a string reaches the function as it is, and Python
     may branch on it. One whose default is None is an optional term: None and Python's 0 both reach

@@ -47,7 +47,7 @@ class FlatState:
     run_state: dict[str, Array]
 
     def only(self, chosen: Sequence[int]) -> Self:
-        """The same for some of the weights, with its own dicts for their states."""
+        """The flat state of the chosen weights. Their state dicts are copied; no array is."""
         return dataclasses.replace(
             self,
             names=tuple(self.names[i] for i in chosen),
@@ -68,7 +68,7 @@ class FlatState:
         return update_of(recipe, self.run.flags, dtype, dtype)
 
     def arrays(self) -> list[Array]:
-        """All that a step may write."""
+        """Every array that a step may write."""
         states = itertools.chain.from_iterable(map(dict.values, self.states))
         return [*self.weights, *states, *self.run_state.values()]
 
@@ -111,7 +111,7 @@ class FlatState:
             check_loss_scale(self.run, self.run_state, self.names)
 
     def _scale_fits(self) -> bool:
-        scale = self.run_state["loss_scale"]  # One of another shape is refused with the rest.
+        scale = self.run_state["loss_scale"]  # If it is no scalar, the task refuses it later.
         library = library_of(scale, "The state's loss_scale")
         library.require(scale, "The state's loss_scale")
         with library.unwatched():
@@ -140,7 +140,7 @@ class FlatState:
         self.run_task(MastersTask, "load", inputs=masters, in_place=in_place)
 
     def seed_remainders(self, masters: Sequence[Array | None]) -> None:
-        """Set the remainders so that they lead from the weights to their masters."""
+        """Set each remainder so that the visible weight plus it gives the master weight."""
         self.run_task(MastersTask, "seed", inputs=masters)
         mismatch = self.run_state.pop("mismatch")
         # This happens once in a run, so it may wait for an accelerator.
@@ -191,7 +191,7 @@ class FlatState:
             self.run_state.update({name: fresh[name] for name in ("loss_scale", "good_steps")})
         for i in itertools.compress(range(len(foreign)), foreign):
             state = self.states[i]
-            if not state.keys() >= wanted[i].keys():  # Accumulation is new.
+            if not state.keys() >= wanted[i].keys():  # `accumulate` has been turned on.
                 state = self.initial_state(i) | state
             self.states[i] = {slot: state[slot] for slot in wanted[i]}
 
@@ -207,9 +207,9 @@ class FlatState:
     ) -> None:
         """Run a task on the `active` weights, by default those with an input. See `Roster.shapes`.
 
-        A model may have thousands of small tensors, so a step in place loops over them in C alone.
+        A model may have thousands of small tensors, so an in-place step has no Python loop on them.
         """
-        if within_compile():  # Not a call that has an op of its own, so it breaks the graph.
+        if within_compile():  # No torch op stands for this call, so it breaks the graph.
             rest = {"active": active, "inputs": inputs, "numbers": numbers, "in_place": in_place}
             untraced(FlatState.run_task)(self, kind, *details, **rest, shapes=shapes)
             return
@@ -230,7 +230,7 @@ class FlatState:
             try:
                 bound = bind(flags, tuple(takes_part), filled)
                 numbers = [*numbers, *map(float, itertools.compress(has_input, takes_part))]
-            except (TypeError, ValueError):  # A leaf without a gradient must be no cause for one.
+            except (TypeError, ValueError):  # A blank may be the cause: try again without any.
                 record.forget()
         task, tags, call = bound or bind(self.run.flags, active, inputs)
         if record:
@@ -245,13 +245,13 @@ class FlatState:
             home, key = (self.weights, rank) if slot == "weight" else (self.states[rank], slot)
             if active[rank]:
                 home[key] = result  # type: ignore[index]
-            elif in_place:  # It had a blank, and must not lose the array that JAX has consumed.
+            elif in_place:  # A skipped leaf keeps its array object, whose buffer JAX has consumed.
                 library.writer(home[key], result)()  # type: ignore[index]
 
     def _attendance(
         self, library: Library, grads: Sequence[Array | None], *key: Hashable
     ) -> Attendance | None:
-        """The record of these leaves' gradients. In a trace they never change, so there is none."""
+        """The `Attendance` of these leaves. None in a trace, where the pattern cannot change."""
         some = next((grad for grad in grads if grad is not None), None)
         probes = [x for x in (some, *self.weights[:1], self.run_state["step"]) if x is not None]
         if any(find_library(x) is not library or library.is_traced(x) for x in probes):

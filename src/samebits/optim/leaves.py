@@ -21,14 +21,14 @@ class Roster(NamedTuple):
 
     names: tuple[str, ...]
     choices: tuple[int, ...]
-    """For each, which of the call's recipes it follows."""
+    """For each parameter, which of the call's recipes it follows."""
     takes_part: tuple[bool, ...]
     has_input: tuple[bool, ...]
     slot_counts: tuple[int, ...]
     slots: tuple[str, ...]
-    """The names in the states of those that take part, end to end."""
+    """The slots of all leaves that take part, end to end. `slot_counts` tells how many each has."""
     shapes: tuple[Shape, ...] = ()
-    """If the weights may be shards, the shapes of the whole ones."""
+    """If the weights may be shards, their shapes before sharding."""
 
     def __hash__(self) -> int:
         return hash((self.names[:1], self.has_input))  # Enough to tell them apart, and far quicker.
@@ -36,7 +36,7 @@ class Roster(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class LeafTask(Task):
-    """A task on the weights, their inputs, each leaf's state and the run's, in that order.
+    """A task whose arrays are the weights, the inputs, the leaves' states and the run's, in order.
 
     A leaf is known by its rank, its position among all parameters. An input is a gradient, or
     whatever else the task takes for each weight.
@@ -86,7 +86,7 @@ class LeafTask(Task):
         return fitted(self.recipes[self.roster.choices[rank]], self.flags, weight, label)
 
     def registers(self, specs: Sequence[Spec]) -> tuple[dict[str, int], dict[int, dict[str, int]]]:
-        """The registers of the run's slots, checked, and those of each leaf's, by rank."""
+        """The registers by slot: the run's, whose specs are checked, and each leaf's, by rank."""
         run: dict[str, int] = {}
         leaves: dict[int, dict[str, int]] = {rank: {} for rank in self.held}
         for register, (rank, slot) in enumerate(self.places):
@@ -119,7 +119,7 @@ class LeafTask(Task):
         wanted: Mapping[str, Spec],
         besides: Sequence[str] = (),
     ) -> None:
-        """Raise unless a leaf's state holds just the wanted arrays, `besides` some others."""
+        """Raise unless a leaf's state holds exactly the `wanted` arrays, ignoring `besides`."""
         name, others = self.roster.names[rank], {"offset", *besides}
         held = [slot for slot in self.held[rank] if slot not in others]
         if set(held) != wanted.keys():

@@ -49,7 +49,7 @@ class LossScale:
 
 
 def adjust(policy: LossScale, scale: Value, good: Value, finite: Value) -> tuple[Value, Value]:
-    """The next scale and count of finite steps in a row, or -1 after an overflow at the floor."""
+    """The next scale and count of finite steps. The count is -1 after an overflow at the floor."""
     good = maximum(good, 0)
     grows = good + 1 >= policy.growth_interval
     grown = where(grows, minimum(scale * policy.growth_factor, policy.maximum), scale)

@@ -36,7 +36,7 @@ class MomentStorage:
 
 
 class BFloat16(MomentStorage):
-    """Always rounds stochastically: to nearest, an average with beta = 0.999 would stall."""
+    """Rounds stochastically, since rounding to nearest would stall an average with beta = 0.999."""
 
     suffix = "_bfloat16"
 
@@ -48,11 +48,12 @@ class BFloat16(MomentStorage):
 
 
 class Int8(MomentStorage):
-    """A byte for each element, and for each block of 32 the exponent field of its largest.
+    """A byte for each element, and for each block of 32 the exponent of its largest element.
 
-    A code counts steps along the bits of a float32. From the block's top down to a knee there are
-    16 steps to a power of two, and below the knee 4. A square has 255 codes, which span a factor
-    of 2^40, and never becomes zero. Any other moment has a sign and 127 codes, which span 2^20.
+    The byte is a code on a logarithmic scale, made of equal steps in a float32's bit pattern. From
+    the block's top down to a point called the knee, each power of two has 16 codes, and below the
+    knee 4. A square has 255 codes, which span a factor of 2^40, and is never rounded to zero. Any
+    other moment has a sign and 127 codes, which span 2^20.
     Rounding is stochastic. A block with an inf, a NaN or a negative square reads as all NaN.
     """
 
@@ -69,7 +70,7 @@ class Int8(MomentStorage):
 
     def write(self, t: Tracer, name: str, value: Value, is_square: bool, noise: Noise) -> None:
         value = convert(value, "float32")
-        if is_square:  # The sign bit of a negative one counts as an exponent that is too large.
+        if is_square:  # A negative square's sign bit reads as a huge exponent, and so gives NaN.
             bits = bits_of(value + 0.0)
             exponent = minimum(apply("block_max", bits >> 23), 255)
         else:
@@ -82,7 +83,7 @@ class Int8(MomentStorage):
         code = maximum(code, minimum(bits, 1) if is_square else 0)
         if not is_square:
             code = code | ((bits_of(value) >> 24) & 0x80)
-        # A NaN's sign and payload are free, so they must not show in the codes.
+        # A NaN's sign and payload may differ between targets, so they must not show in the codes.
         t.write(name + self.suffix, convert(code | where(exponent == 255, 255, 0), "int8"))
         t.write(f"{name}{self.suffix}_scale", convert(exponent, "int8"), Level.GROUP)
 
@@ -92,7 +93,7 @@ _LOWEST = 41  # From this exponent up, every code is a normal number.
 
 
 def _ladder(exponent: Value, is_square: bool) -> tuple[Value, int]:
-    """The bits that code 0 would have if all steps were fine, and how much lower it really is."""
+    """The float32 bits that code 0 would have without the knee, and how much lower it lies."""
     codes, fine = (255, 124) if is_square else (127, 60)
     top = where(exponent == 255, QUIET_NAN, (exponent + 1) << 23)
     return top - (codes << _STEP), (codes - fine) * ((1 << _TAPER) - 1) << _STEP

@@ -12,7 +12,7 @@ _PARALLEL = "module."
 
 @functools.lru_cache(maxsize=256)
 def bare(names: tuple[str, ...], may_be_parallel: bool = True) -> tuple[str, ...]:
-    """The names that the model itself gives. DDP's prefix counts as one only if all have it."""
+    """The names without wrappers' prefixes. DDP's "module." goes only if every name has it."""
     names = tuple(_WRAPPERS.sub("", name) for name in names)
     while may_be_parallel and names and all(name.startswith(_PARALLEL) for name in names):
         names = tuple(name.removeprefix(_PARALLEL) for name in names)
@@ -20,13 +20,13 @@ def bare(names: tuple[str, ...], may_be_parallel: bool = True) -> tuple[str, ...
 
 
 def bare_in_tree(params: object, names: tuple[str, ...]) -> tuple[str, ...]:
-    """Only a flat dict has its names from torch. In any other tree, "module" is the user's word."""
+    """The bare names of a tree. Only in a flat dict, as torch makes, can "module." be DDP's."""
     return bare(names, isinstance(params, Mapping) and "module" not in params)
 
 
 @functools.lru_cache(maxsize=64)
 def bare_in_groups(groups: tuple[tuple[str, ...], ...]) -> tuple[str, ...]:
-    """A group is judged with those before it, so that adding one changes no other's names."""
+    """The bare names of groups. Later groups are not looked at, so adding one renames nothing."""
     seen, found = tuple[str, ...](), tuple[str, ...]()
     for names in groups:
         seen += names

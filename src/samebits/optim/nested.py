@@ -36,7 +36,7 @@ class NestedState(FlatState):
         params: Tree,
         known: dict[tuple[str, ...], BoundRecipe] | None = None,
     ) -> Self:
-        """Parameters under an optimizer's arguments. `known` is for `choose`."""
+        """Flatten parameters, and give each a recipe and an empty state. `known` caches recipes."""
         weights, structure = trees.flatten(params)
         names = structure.names, bare_in_tree(params, structure.names)
         recipes, choices = settings.choose(rule, values, *names, known)
@@ -52,7 +52,7 @@ class NestedState(FlatState):
         state: OptimizerState,
         known: dict[tuple[str, ...], BoundRecipe] | None = None,
     ) -> Self:
-        """The same with their state."""
+        """Flatten parameters and their state."""
         flat = cls.without_state(rule, values, run, params, known)
         flat.run_state = run_state_of(state)
         is_annotated = partitioning.are_possible(flat.structure)
@@ -65,7 +65,7 @@ class NestedState(FlatState):
         return flat
 
     def make_concrete(self) -> None:
-        """Put zeros in the place of each mere shape, sharded as it says."""
+        """Replace each `jax.ShapeDtypeStruct` by zeros with its sharding."""
         if jax := imported("jax"):
             shape, zeros = jax.ShapeDtypeStruct, jax.numpy.zeros_like
             self.weights = [zeros(x) if type(x) is shape else x for x in self.weights]
@@ -100,7 +100,7 @@ class NestedState(FlatState):
             raise
 
     def _hand_back(self, donated: Sequence[Array]) -> None:
-        """Let the arrays that JAX has consumed stand for results that the caller may not get."""
+        """Point the donated JAX arrays at the results, which an exception keeps from the caller."""
         writers = [
             library.writer(old, new)
             for old, new in zip(donated, self.arrays(), strict=True)
@@ -143,5 +143,5 @@ def run_state_of(state: OptimizerState) -> dict[str, Array]:
 
 
 def slot_trees(state: OptimizerState) -> dict[str, Tree]:
-    """The trees of a state, by the name that each leaf has for its part."""
+    """The trees of a state, by slot."""
     return {"step": state.counts, "identity": state.identities, **state.buffers}

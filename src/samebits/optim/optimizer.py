@@ -30,12 +30,13 @@ class Optimizer:
         seed: The seed of the rounding noise. `init` puts it in the state.
         max_grad_norm: Scale the gradients down to this global norm. Pass inf to measure only.
         loss_scale: A `LossScale`, or a number for a fixed scale. Gradients are divided by it.
-        skip_nonfinite: Leave out a step with an inf or NaN gradient. On with a `loss_scale`.
-        accumulate: Step on every so-manyth call, with the mean of the gradients since.
+        skip_nonfinite: Skip a step that has an inf or NaN gradient. By default, on if there is a
+            `loss_scale`.
+        accumulate: Average the gradients of this many calls, and step on the last of them.
         overrides: Hyperparameters or storages for the leaves whose names match a pattern, as in
             `{"*.bias": {"weight_decay": 0.0}}`. A later pattern wins.
         compiled: Run fused kernels. False runs one operation at a time, to the same bits.
-        numerics: Shortcuts that compiled kernels may take, at the cost of those same bits.
+        numerics: Shortcuts that compiled kernels may take, at the cost of reproducible bits.
     """
 
     def __init__(self, rule: Rule, given: Mapping[str, Any]) -> None:
@@ -100,7 +101,7 @@ class Optimizer:
             grads: Their gradients, which are only read. None leaves a parameter untouched.
             state: From `init` or from the last step.
             donate: Write the results into the arrays of `params` and `state` instead of new ones.
-                If the call raises, those hold a whole run, from before the step or after it.
+                If the call raises, they all hold the old values or all hold the new ones.
             lr_scale: Multiplies the learning rate, as the scale of a plateau does.
         """
         if under_dynamo():
@@ -132,7 +133,7 @@ class Optimizer:
     def convert(self, params: Tree, state: OptimizerState) -> tuple[Tree, OptimizerState]:
         """Parameters and state of the same rule, moved from any storage to this optimizer's.
 
-        A loss scale that does not fit this optimizer's `loss_scale` starts anew.
+        A loss scale that this optimizer's `loss_scale` cannot reach is reset to the initial one.
         """
         flat = self._flatten(params, state)
         flat.convert()

@@ -1,7 +1,7 @@
 """Flax's annotations, which name a mesh axis for each axis of a parameter.
 
-They are part of a tree's structure, so a state's trees inherit them. But a count has no axes, and
-the scales of int8 moments or a moment of rows have at most the first.
+They are part of a tree's structure, so a state's trees inherit them. But they must be cut to fit:
+a count has no axes, and int8 scales or a per-row moment share at most the parameter's first axis.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ def copied(source: Tree, tree: Tree) -> Tree:
 
 
 def fitted(params: Tree, tree: Tree) -> Tree:
-    """A tree of the state, with each parameter's annotation cut to what its array there has."""
+    """A tree of the state, with each parameter's annotation cut to fit that tree's array."""
     return _map(_fitted, params, tree)
 
 
@@ -49,7 +49,7 @@ def _map(function: Callable[[Any, Any], Any], source: Tree, tree: Tree) -> Tree:
 
 
 def _holding(box: Any, other: Any) -> Any:
-    """A new box like the first, around what the other holds."""
+    """A new box with the annotation of `box` and the content of `other`."""
     flatten = imported("jax").tree.flatten
     content = flatten(other, is_leaf=lambda node: node is not other)[0]
     return flatten(box, is_leaf=lambda node: node is not box)[1].unflatten(content)
@@ -69,7 +69,7 @@ def _fitted(param: Any, other: Any) -> Any:
 
 
 def _cut(annotation: Any, array: Array, weight: Array) -> Any:
-    """An array that has its weight's rows splits them alike. Anything else is replicated."""
+    """An array with its weight's rows shards them as the weight does. Other axes are replicated."""
     annotation = getattr(annotation, "sharding", annotation)  # A Format's layout cannot fit.
     if hasattr(annotation, "spec"):
         return annotation.update(spec=imported("jax").P(*_cut(annotation.spec, array, weight)))

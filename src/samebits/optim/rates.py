@@ -1,4 +1,4 @@
-"""Rates that follow other rates. All forms work them out here, and so to the same bits."""
+"""Scales one learning rate in proportion to another, to the same bits in every form."""
 
 from __future__ import annotations
 
@@ -31,9 +31,10 @@ def in_proportion(
     dtype: str = "float64",
     compiled: bool = True,
 ) -> Any:
-    """`rate * (now / base)`, where 0 / 0 is 1. A `now` up to `peak` has that for its base.
+    """`rate * (now / base)`, where 0 / 0 is 1. If `now <= peak`, `peak` replaces `base`.
 
-    It is a float if `now` is. Otherwise it is an array beside `now`, which is not read.
+    The result is a float if `now` is. Otherwise it is an array on the device of `now`, which is
+    never copied to the host.
     """
     if isinstance(now, float):
         return _on_host(rate, now, base, peak=peak, dtype=dtype, compiled=compiled)

@@ -61,10 +61,10 @@ class Rule:
         self.limits = {name: Interval(*x) for name, x in {"lr": (0, math.inf), **limits}.items()}
 
     def check(self, hyperparameters: Mapping[str, Any], moments: str) -> None:
-        """Raise for what `limits` cannot tell, or if the rule cannot work with moments kept so."""
+        """Raise for bad hyperparameters that `limits` cannot catch, or an unfit moment storage."""
 
     def split(self, hyperparameters: Mapping[str, Any]) -> tuple[RuleForm, list[Any]]:
-        """Check hyperparameters, and part what shapes the graph from the numbers that feed it."""
+        """Check hyperparameters, and split them into a `RuleForm` and the run-time numbers."""
         form: list[tuple[str, str, Any]] = []
         numbers = []
         for name, default in self.defaults.items():
@@ -125,7 +125,7 @@ class Rule:
         return results[None], {name: results[name] for name in new}
 
     def _call(self, *values: Any, hyper: Mapping[str, Any]) -> Any:
-        """The formula's result. An error that it did not raise itself comes with its line."""
+        """Call the formula. An error other than its own ValueError is given the formula's line."""
         try:
             return self.formula(*values, **hyper)
         except (TypeError, AttributeError, ValueError) as error:
@@ -155,7 +155,7 @@ def is_zero(value: Any) -> bool:
 
 
 def is_sequence(value: Any) -> bool:
-    """Whether it is a tuple, a list, a configuration's list, or an array of one axis."""
+    """Whether `value` is a tuple, a list, a list of OmegaConf, or an array of one axis."""
     is_listed = isinstance(value, Sequence) and not isinstance(value, str | bytes)
     return is_listed or getattr(value, "ndim", None) == 1
 

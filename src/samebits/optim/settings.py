@@ -1,4 +1,4 @@
-"""An optimizer's arguments, checked and parted into what shapes its kernels and what feeds them."""
+"""An optimizer's arguments, checked and split into compile-time options and run-time numbers."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ RUN_OPTIONS = tuple(name for name in DEFAULTS if name not in (*STORAGE_OPTIONS, 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """All that shapes the kernel of a leaf, but for its dtypes."""
+    """Everything that a leaf's kernel is compiled for, except the dtypes."""
 
     rule: Rule
     form: RuleForm
@@ -67,7 +67,7 @@ class Recipe:
     schedule: Schedule | None
     """If there is one, the number given as `lr` multiplies its rate."""
     shape: Shape | None = None
-    """That of the whole weight, once it is known that the rule asks for it."""
+    """The shape of the unsharded weight. `fitted` sets it, if the rule depends on it."""
 
     def plain(self) -> Recipe:
         """The same rule with the storages of a stock optimizer."""
@@ -82,7 +82,7 @@ class Scaled(NamedTuple):
 
 
 class BoundRecipe(NamedTuple):
-    """A recipe with the numbers that feed it: all that says how some leaves are stepped."""
+    """A recipe with the values of its numeric hyperparameters."""
 
     recipe: Recipe
     numbers: list[Any]
@@ -90,7 +90,7 @@ class BoundRecipe(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class StepFlags:
-    """All that shapes the kernels around the rule. It is to a run what a recipe is to a leaf."""
+    """The options that kernels are compiled for and all leaves share, such as whether to clip."""
 
     clips: bool
     unscales: bool
@@ -99,7 +99,7 @@ class StepFlags:
     accumulate: int
     numerics: Numerics
     has_blanks: bool = False
-    """Whether some gradients may be blanks, so that each leaf must ask whether its own is."""
+    """Whether some gradients may be blanks, so that each leaf's kernel must test for one."""
     split_axes: frozenset[Hashable] = frozenset()
     """Within `shard_map`, the axes along which some leaves are split."""
 
@@ -198,7 +198,7 @@ def check_overrides(rule: Rule, values: Mapping[str, Any]) -> None:
 def _classify(
     patterns: tuple[str, ...], names: tuple[str, ...], bare_names: tuple[str, ...]
 ) -> tuple[list[tuple[str, ...]], list[int]]:
-    """The sets of patterns that the names match, and which set each does, bare or as it is."""
+    """The distinct sets of patterns that a full or bare name matches, and each name's set."""
     kinds: dict[tuple[str, ...], int] = {}
     matched = (
         tuple(p for p in patterns if any(fnmatch.fnmatchcase(name, p) for name in both))
@@ -237,7 +237,7 @@ def choose(
     known: dict[tuple[str, ...], BoundRecipe] | None = None,
     **last: Any,
 ) -> tuple[list[BoundRecipe], Sequence[int]]:
-    """The recipes that some leaves follow, and which of them each does.
+    """The recipes for the named leaves, and for each leaf the index of its recipe.
 
     `known` keeps recipes for the next call with the same values. `last` wins over `overrides`.
     """

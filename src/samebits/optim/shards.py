@@ -15,7 +15,7 @@ _PMAP = "jax._src.pmap"  # It is built on shard_map, but each of its devices has
 
 
 def warn_unless_whole(library: Library, weight: Array, rule: str) -> None:
-    """For a weight whose rule looks at its shape, or at all of its elements."""
+    """Warn if a weight may be a shard, although its rule needs its whole shape or all elements."""
     if library.varying_axes(weight) != frozenset() and not any(callers.within(_PMAP)):
         callers.warn(
             f"In shard_map a device may hold only a part of a weight, which {rule} would take for "
@@ -30,7 +30,7 @@ def flags_for(
     grads: Sequence[Array | None],
     draws_noise: Callable[[], bool],
 ) -> StepFlags:
-    """The flags, with the axes along which leaves are split. Warns of what cannot be told.
+    """The flags, with the axes along which leaves are split. Warns where sharding may change bits.
 
     A leaf counts as split where both its weight and its gradient vary from device to device.
     """

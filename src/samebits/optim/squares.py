@@ -1,4 +1,4 @@
-"""Checks a rule's `squares`. In int8 a square that is taken for a signed moment falls to zero."""
+"""Checks a rule's `squares`. In int8, small values of an undeclared square would round to zero."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ def check(
     read: Callable[[str], Value],
     leaf: Leaf,
 ) -> None:
-    """Raise ValueError if `squares` names what is no moment, or leaves out a plain square.
+    """Raise ValueError if `squares` names an unknown moment, or omits one that is under a root.
 
-    `trace` takes the hyperparameters, and gives the rule the moments that `read` does.
+    `trace` runs the rule for some hyperparameters, on the moments that `read` returns.
     """
     change, moments = trace(hyper)
-    # Some moments may be optional. Those that hang on a word or a shape cannot be looked for.
+    # A moment may be optional, so try each flag. Strings, statics and shapes cannot be tried.
     has_words = rule.static or any(isinstance(x, str) for x in rule.defaults.values())
     unknown = set() if has_words or leaf.has_shape else set(rule.squares) - moments.keys()
     for switches in itertools.islice(_switches(rule, hyper), _TRIALS):
@@ -63,7 +63,7 @@ def _switches(rule: Rule, hyper: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _terms(sums: Iterable[Node]) -> set[Node]:
-    """What these nodes are made of by adding, scaling and choosing alone."""
+    """The nodes from which `sums` are computed by adding, scaling and `where` alone."""
 
     def parts(node: Node) -> tuple[Node, ...]:
         varying = tuple(arg for arg in node.args if arg.level > Level.LEAF)

@@ -31,10 +31,11 @@ class OptimizerState(NamedTuple):
     Attributes:
         step: How many steps have been applied. It drives schedules.
         skipped: How many were left out because a gradient was not finite.
-        grad_norm: The last norm, unscaled and before clipping. Until one is measured, which takes
-            `max_grad_norm`, it is NaN, or -1 under `jax_debug_nans`.
+        grad_norm: The last global norm, unscaled and before clipping. It is measured only with
+            `max_grad_norm`, and until then is NaN, or -1 under `jax_debug_nans`.
         loss_scale: What to multiply the next loss by. 1 without `loss_scale`.
-        good_steps: Finite steps since the loss scale last changed. -1 if it cannot fall further.
+        good_steps: Finite steps since the loss scale last changed. -1 after an overflow with the
+            scale at its minimum.
         pending: Gradients accumulated since the last step.
         first_nonfinite: The position of the first leaf whose last gradient was not finite, or -1.
         seed: The seed of the rounding noise, as two words.
@@ -99,7 +100,7 @@ def _words(seed: Any, library: Library, device: Any) -> Array:
 
 @functools.lru_cache(maxsize=1024)
 def leaf_slots(recipe: Recipe, flags: StepFlags, dtype: str) -> Mapping[str, tuple[str, Extent]]:
-    """The dtype and extent of all that a leaf keeps, read off the step of its `fitted` recipe."""
+    """The dtype and extent of each slot of a leaf's state, from the graph of a `fitted` recipe."""
     slots: dict[str, tuple[str, Extent]] = dict.fromkeys(
         ("step", "identity"), ("int32", Level.LEAF)
     )

@@ -31,7 +31,7 @@ def step_numbers(
 ) -> list[Any]:
     """The numbers of a call, in the order in which `StepTask` takes them.
 
-    With blanks, one more follows for each leaf: whether it has a true gradient.
+    With blanks, one more follows for each leaf: 1 if it has a gradient, 0 for a blank.
     """
     own = (x(step) if type(x) is TracedSchedule else x for item in recipes for x in item.numbers)
     return [lr_scale, run.max_grad_norm, *own]
@@ -48,9 +48,9 @@ def measures(flags: StepFlags) -> dict[str, Callable[..., Kernel]]:
 class StepTask(LeafTask):
     """One call of an optimizer. With `as_delta` the weights stay, and each leaf gets a "delta".
 
-    A `stage`, "first", "second" or "update", is that part alone. It takes what the first two
-    measure among its arrays, so that processes can combine their measures in between. The stage
-    "check" only raises what the others would.
+    A `stage` runs one part alone: the "first" or "second" pass over the gradients, or the "update".
+    The passes' results, `control.MEASURES`, are then arrays of the call, so that processes can
+    reduce them between stages. The stage "check" writes nothing, and only raises the same errors.
     """
 
     as_delta: bool = False
@@ -154,7 +154,7 @@ def scale_fits(run: RunOptions, scale: float) -> bool:
 
 
 def can_check(state: Mapping[str, Array]) -> bool:
-    """Whether `check_loss_scale` can run without a trace to break or a device to wait for."""
+    """Whether the loss scale can be read without breaking a trace or waiting for a device."""
     return library_of(state["loss_scale"], "The state's loss_scale").is_readable(
         state["loss_scale"]
     )

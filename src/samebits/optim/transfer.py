@@ -95,7 +95,10 @@ def _master_kernel(action: str, weights: str, dtype: str, is_shard: bool) -> Ker
 
 
 def _largest_remainder(like: Value, wanted: Value) -> Value:
-    """For a tie that the caller rounded toward zero, where we round away: as near as we can get."""
+    """The remainder for a tie that the caller rounded toward zero, while `split` rounds away.
+
+    The exact one does not fit in the integer dtype, so this is the largest that does.
+    """
     if like.dtype not in dtypes.INTEGERS:
         return cast(const(0, "float32"), like.dtype)
     largest = (1 << (8 * dtypes.itemsize(like.dtype) - 1)) - 1
@@ -175,7 +178,7 @@ class _Sources:
 
 @functools.lru_cache(maxsize=64)
 def _cast_kernel(name: str, held: str, weight_dtype: str) -> Kernel:
-    """For a moment of its own shape, which has no storage but the compute dtype."""
+    """Converts a moment of `moments.shaped`, which is always stored in the compute dtype."""
     t = Tracer()
     t.write(f"new.{name}", cast(t.read(name, held), dtypes.compute_dtype(weight_dtype)))
     return t.kernel()

@@ -37,7 +37,7 @@ _RESERVED = (
 
 
 def noise_of(t: Tracer, count: Value, is_shard: bool, purpose: str = "") -> Noise:
-    """The rounding noise of a leaf's buffers at one count. A shard has an "offset" in the whole."""
+    """The rounding noise of a leaf's buffers at one step. A shard adds its "offset" to indices."""
     index = t.index() + t.read("offset", "int32", Level.LEAF) if is_shard else t.index()
     seed, leaf = t.read("run.seed", "int32", Level.SHARED), t.read("identity", "int32", Level.LEAF)
     return lambda buffer: noise(seed, leaf, count, purpose + buffer, index)
@@ -52,12 +52,12 @@ class Update:
 
     @cached_property
     def is_whole(self) -> bool:
-        """Whether an element's step depends on others. Then `optim.whole` must launch it."""
+        """Whether an element's step depends on other elements. Then `optim.whole` launches it."""
         return bool(self.leaf.slots) or any(node.op == "whole" for node in self.kernel.nodes)
 
 
 def fitted(recipe: Recipe, flags: StepFlags, weight: Spec, label: str) -> Recipe:
-    """The recipe for one weight, with its shape if the rule asks for any. Raises if they clash."""
+    """The recipe, with the weight's shape if the rule needs it. Raises for an unfit weight."""
     dtype = dtypes.real(weight.dtype)
     if dtype not in dtypes.FLOATS:
         raise TypeError(
@@ -103,7 +103,7 @@ def update_of(
         recipe: The rule and the storages, `fitted` to the weight.
         flags: What happens to the gradient first, and whether the step may be left out.
         weight_dtype: The real dtype of the visible weight.
-        grad_dtype: That of the gradient; None if only accumulated ones are left to apply.
+        grad_dtype: The real dtype of the gradient; None if the leaf has only accumulated ones.
         as_delta: Write what to add to the visible weight, as optax wants, instead of the weight.
         is_shard: Whether the leaf is a part of a larger tensor.
     """
@@ -153,7 +153,7 @@ def update_of(
 
 
 def _delta(old: Value, new: Value) -> Value:
-    """A float32 that takes one half to another when added. -0.0 leaves even a zero as it is."""
+    """The float32 to add to `old` to get `new`. For no change, -0.0, which keeps a zero's sign."""
     before, after = cast(old, "float32"), cast(new, "float32")
     return where(before == after, -0.0, after - before)
 

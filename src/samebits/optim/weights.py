@@ -1,7 +1,7 @@
 """The ways to keep a half-precision weight: the half that the model sees, and a remainder.
 
-The visible weight is the truth. A remainder counts only while the sum still rounds to it, so one
-left over from another weight moves a newly loaded weight by less than its rounding, or not at all.
+The visible weight wins over the remainder: a remainder is added only if the sum still rounds to the
+visible weight. So after new weights are loaded, a stale remainder is ignored or is below rounding.
 """
 
 from __future__ import annotations
@@ -77,7 +77,7 @@ class Master(WeightStorage):
 
 
 class Kahan(WeightStorage):
-    """The nearest half, and what it misses as a bfloat16, in which that cannot underflow."""
+    """The nearest half, and its rounding error as a bfloat16, since a float16 would underflow."""
 
     slot = "compensation"
 
@@ -87,7 +87,7 @@ class Kahan(WeightStorage):
     def split(self, weight: Value, dtype: str, noise: Noise) -> tuple[Value, Value | None]:
         visible = cast(weight, dtype)
         rest = cast(_difference(weight, visible), "bfloat16")
-        # Rounded up to a tie, it might lead to the neighbour. One place less is as good.
+        # If `rest` was rounded up to a tie, the sum may round to the next half. Take one ulp off.
         strays = _strays(visible, cast(rest, "float32")) & is_finite(cast(visible, "float32"))
         bits = convert(bits_of(rest), "int32")
         return visible, bitcast(convert(where(strays, bits - 1, bits), "int16"), "bfloat16")
@@ -110,8 +110,8 @@ class Master24(WeightStorage):
         return _float16_above(weight, magnitude), convert(magnitude, "int8")
 
 
-# With ties to even, the distance to the longer number would take one value more than its bits hold.
-# So the visible part of these rounds ties away from zero, and the remainder is signed.
+# An integer remainder is the signed distance from the half to the master weight. With ties to even
+# it would need one value more than its bits hold, so these halves round ties away from zero.
 
 
 @composite(lambda library, x, bits: library.convert(x, "bfloat16"))
@@ -146,7 +146,7 @@ def _difference(weight: Value, visible: Value) -> Value:
 
 
 def _strays(visible: Value, remainder: Value) -> Value:
-    """Whether the sum rounds to another half."""
+    """Whether `visible + remainder` rounds to a half other than `visible`."""
     wide = cast(visible, remainder.dtype)
     return cast(cast(wide + remainder, visible.dtype), remainder.dtype) != wide
 
@@ -175,6 +175,6 @@ def weight_storage(name: str, dtype: str) -> WeightStorage:
 
 
 def storage_among(slots: Collection[str], dtype: str) -> str:
-    """The name of a storage that reads a weight whose state has these slots."""
+    """The name of the storage that can read a weight, told by the slots in its state."""
     found = (name for slot, name in REMAINDERS.items() if slot in slots)
     return next(found, "nearest") if dtype in dtypes.HALVES else "nearest"

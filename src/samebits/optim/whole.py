@@ -1,8 +1,8 @@
 """The launches of a rule that sees a whole tensor.
 
-Sums and products come first, and write only scratches. Then one kernel updates the weight, as for
-any other rule, and last the moments of other shapes are stored. An element is computed again by
-each launch that needs it, unless a product or a sum has to find it in memory.
+Sums and products come first, and write only scratch arrays. Then one kernel updates the weight, as
+for any other rule, and last the moments of `moments.shaped` are stored. Each launch recomputes the
+elementwise values that it needs, unless a product or a sum has to read them from memory.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ def program_for(update: Update, slots: tuple[tuple[str, Spec], ...]) -> Program:
 
 
 class _Planner:
-    """Until a kernel is launched, a scratch or a constant has its register for its slot."""
+    """Builds the program. Until `_launch`, a scratch's or constant's slot is `str(register)`."""
 
     def __init__(self, update: Update, slots: dict[str, Spec]) -> None:
         self._kernel, self._leaf = update.kernel, update.leaf
@@ -66,7 +66,7 @@ class _Planner:
         return self._program
 
     def _store_wholes(self) -> None:
-        """Like reductions share a launch if neither waits for the other."""
+        """Launch sums, products and reshapes. Independent reductions of a layout share one."""
         waves: dict[Node, int] = {}
         groups: dict[object, list[Node]] = {}
         for node in self._kernel.nodes:
@@ -90,7 +90,7 @@ class _Planner:
         is_long = len(shape) - 1 in axes and sum(shape[i] != 1 for i in axes) > 1
         for (x,) in (node.args for node in nodes):
             (term,) = self._fused([x], shape)
-            # Blocks are unknown to rows, and a row of several axes wants its terms side by side.
+            # A kernel over rows reads no int8 blocks, and a row of several axes wants dense terms.
             if _has_blocks([term]) or (is_long and self._repeated([term], shape)):
                 self._store(x)
         terms = self._fused([node.args[0] for node in nodes], shape)
@@ -138,7 +138,7 @@ class _Planner:
         return self._stored[node] if node in self._stored else self._compute(node, shape, True)
 
     def _compute(self, node: Node, shape: Shape, narrows: bool = False) -> int:
-        """A new scratch with a value. One that has been rounded to a half may be kept as that."""
+        """Compute a value into a new scratch. With `narrows`, one rounded to a half stays so."""
         value = _as_half(node) if narrows else node
         out = self._scratch(value.dtype, shape)
         self._launch(*self._prepared([Output(str(out), Level.ELEMENT, value)], shape))
@@ -149,11 +149,12 @@ class _Planner:
     def _prepared(
         self, outputs: Sequence[Output], shape: Shape, has_guard: bool = False
     ) -> tuple[list[Output], Rows | None]:
-        """Outputs that one kernel can compute, and its rows if it has to repeat some inputs."""
+        """The outputs rewritten for one kernel, and its `Rows` if it has to broadcast inputs."""
         roots = [output.node for output in outputs]
         fused, walk = self._fused(roots, shape), None
         if self._repeated(fused, shape) and (has_guard or _has_blocks(fused)):
-            for node in self._where_shapes_meet(roots, shape):  # Rows have neither.
+            # A kernel over rows could broadcast, but can have neither a guard nor blocks.
+            for node in self._where_shapes_meet(roots, shape):
                 self._store(node)
             fused = [self._filled(x, shape) for x in self._fused(roots, shape)]
         elif self._repeated(fused, shape):
@@ -164,7 +165,7 @@ class _Planner:
         return [dataclasses.replace(output, node=node) for output, node in pairs], walk
 
     def _fused(self, roots: Sequence[Node], shape: Shape) -> list[Node]:
-        """Values as a kernel over a shape computes them. What is smaller is stored first."""
+        """The roots for a kernel over `shape`. Values of smaller shapes are stored first."""
 
         def is_read(node: Node) -> bool:
             is_small = node.dtype in dtypes.WIDE and self._size(node) not in (1, math.prod(shape))
@@ -181,12 +182,12 @@ class _Planner:
         return substitute(roots, given)
 
     def _repeated(self, roots: Iterable[Node], shape: Shape) -> list[Node]:
-        """The inputs that are too small for a kernel that works element by element."""
+        """The inputs that would have to be broadcast to `shape`."""
         inputs = (x for x in ordered(roots) if x.op == "input" and x.level is Level.ELEMENT)
         return [x for x in inputs if self._spec(x.attr).size != math.prod(shape)]
 
     def _where_shapes_meet(self, roots: Sequence[Node], shape: Shape) -> list[Node]:
-        """The first values that have a whole shape only because smaller ones are repeated."""
+        """The values that reach the size of `shape` by broadcasting smaller operands."""
         size = math.prod(shape)
         nodes = ordered(roots, stop=self._stored.__contains__)
         return [
@@ -197,7 +198,7 @@ class _Planner:
         ]
 
     def _filled(self, root: Node, shape: Shape) -> Node:
-        """A fused value that reads copies of its small inputs, repeated to fill a shape."""
+        """`root`, with each smaller input replaced by a copy that is broadcast to `shape`."""
         given = {}
         for node in self._repeated([root], shape):
             out = self._scratch(node.dtype, shape)
@@ -215,7 +216,7 @@ class _Planner:
     def _launch(
         self, outputs: Sequence[Output], walk: Rows | None = None, guard: Node | None = None
     ) -> None:
-        """Slots are numbered anew, so that like steps share their code."""
+        """Launch a kernel, with its slots renumbered so that equal graphs share compiled code."""
         kernel = Kernel(tuple(outputs), guard, self._kernel.numerics, over_rows=walk is not None)
         slots = [node.attr for node in kernel.inputs] + [output.slot for output in outputs]
         names = {slot: f"slot.{i}" for i, slot in enumerate(dict.fromkeys(slots))}
@@ -253,7 +254,7 @@ def _has_blocks(roots: Iterable[Node]) -> bool:
 
 
 def _as_half(node: Node) -> Node:
-    """The half that `ops.round_to` has widened again, or any other value as it is."""
+    """For a result of `ops.round_to`, the half before it was widened. Any other node as it is."""
     if node.op == "call" and node.attr.name == "precision_cast":
         found = node.args[1]
         while found.dtype in dtypes.WIDE and found is not node.args[0]:

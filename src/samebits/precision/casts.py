@@ -18,7 +18,7 @@ from samebits.graph.value import Value
 
 @function
 def _same(x: Value) -> Value:
-    """Every function widens what it reads and rounds what it writes, which is all of a cast."""
+    """The identity, which is a cast: a function widens its inputs and rounds its results."""
     return x
 
 
@@ -40,12 +40,12 @@ def cast(x: Array, dtype: str) -> Array:
 
 
 def cast_tree(tree: Tree, dtype: str, *, variables: bool) -> Tree:
-    """`cast` on each array of a tree, and if asked on what its variables store."""
+    """`cast` on each array of a tree, and with `variables` on the array of each `Variable`."""
     return map_arrays(lambda x: cast(x, dtype), tree, variables=variables)
 
 
 def map_arrays(function: Callable[[Array], Array], tree: Tree, *, variables: bool) -> Tree:
-    """A function of each array of a tree, and if asked of what its variables store."""
+    """Map over the arrays of a tree, and with `variables` over the array of each `Variable`."""
     return _map_node(function, tree, variables)[0]
 
 
@@ -60,7 +60,7 @@ def _map_node(function: Callable[[Array], Array], tree: Tree, variables: bool) -
     pairs = [_map_node(function, child, variables) for child in children]
     if any(changed for _, changed in pairs):
         return rebuild([child for child, _ in pairs]), True
-    return tree, False  # It stays the caller's own container, who may expect writes to it.
+    return tree, False  # The same container, since the caller may expect to see writes to it.
 
 
 def _children(tree: Tree) -> tuple[list[Any], Callable[[list[Any]], Tree]]:

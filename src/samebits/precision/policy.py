@@ -26,9 +26,9 @@ class Policy:
     to a role that is not floating changes nothing.
 
     Attributes:
-        param: That of the stored weights.
-        compute: That of inputs and of weights as they are read. By default, `param`.
-        output: That of results. By default, `compute`.
+        param: The dtype of the stored weights.
+        compute: The dtype of inputs and of weights as they are read. By default, `param`.
+        output: The dtype of results. By default, `compute`.
     """
 
     param: str

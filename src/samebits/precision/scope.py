@@ -62,14 +62,14 @@ class autocast(contextlib.ContextDecorator):
 
 
 def _jax_context() -> Any:
-    """What makes the scope a part of the key of `jax.jit`'s caches."""
+    """A JAX user context, which puts the scope's dtype into the cache key of `jax.jit`."""
     return _contexts.get("jax") or _contexts.setdefault(
         "jax", imported("jax").make_user_context(ABSENT)
     )
 
 
 def require_known_to_jax() -> None:
-    """Raise if JAX could take a trace of this scope for one of another."""
+    """Raise if the scope is not in JAX's cache key, so that JAX could reuse another's trace."""
     if _jax_context().value != current():
         raise RuntimeError(
             "JAX was imported inside an autocast scope, so its caches know nothing of the scope. "

@@ -1,4 +1,4 @@
-"""Gives one dtype to the operands of those torch functions that refuse two.
+"""Casts the operands of those torch functions that refuse mixed dtypes to a single dtype.
 
 A layer casts its inputs and weights, but its forward pass can make wider tensors, as by adding a
 float32 buffer. Only a call that torch would refuse is changed, unlike under `torch.autocast`.
@@ -26,7 +26,7 @@ Rule = Callable[[Any, Sequence[Any], dict[str, Any], str], Any]
 
 
 def _dtypes(operands: Sequence[Any]) -> set[str]:
-    """Those of the floating tensors, which may come in lists."""
+    """The dtypes of the floating tensors among the operands, or in lists among them."""
     flat = [x for y in operands for x in (y if isinstance(y, list | tuple) else [y])]
     return {dtypes.name_of(x.dtype) for x in flat if isinstance(x, Tensor)} & set(dtypes.FLOATS)
 
@@ -56,7 +56,7 @@ def _given(args: Sequence[Any], kwargs: dict[str, Any], names: Sequence[str]) ->
 
 
 def _product_of(*factors: str) -> Rule:
-    """A product that takes a bias or a mask that is wider than its factors."""
+    """For a product whose bias or mask torch accepts in a wider dtype than the `factors`."""
 
     def rule(function: Any, args: Sequence[Any], kwargs: dict[str, Any], compute: str) -> Any:
         found = _dtypes(_given(args, kwargs, factors))
@@ -80,7 +80,7 @@ def _linear(function: Any, args: Sequence[Any], kwargs: dict[str, Any], compute:
 def _einsum(function: Any, args: Sequence[Any], kwargs: dict[str, Any], compute: str) -> Any:
     """Torch refuses two dtypes only where it sums their products.
 
-    Of three operands, it may have widened one by then, so with more than two all are widened.
+    With more than two operands it may widen a partial product first, so then all are widened.
     """
     equation, *operands = args
     operands = list(operands[0]) if isinstance(operands[0], list | tuple) else operands
@@ -98,7 +98,7 @@ def _einsum(function: Any, args: Sequence[Any], kwargs: dict[str, Any], compute:
 
 
 def _norm(place: int) -> Rule:
-    """Widens a weight at this place, and the bias after it. Torch takes a half input with those."""
+    """Widens only the weight, argument `place`, and the bias. Torch then accepts a half input."""
 
     def rule(function: Any, args: Sequence[Any], kwargs: dict[str, Any], compute: str) -> Any:
         affine = args[place : place + 2], {k: kwargs[k] for k in ("weight", "bias") if k in kwargs}
@@ -110,7 +110,7 @@ def _norm(place: int) -> Rule:
 
 
 def _of_labels(function: Any, args: Sequence[Any], kwargs: dict[str, Any], compute: str) -> Any:
-    """Torch takes two dtypes with soft labels, and so does `reproducible` with any."""
+    """Torch accepts mixed dtypes with soft labels, and `reproducible` does with any labels."""
     _, labels = _given(args, kwargs, ["input", "target"])
     is_reproducible = not under_dynamo() and torch._C._dispatch_tls_is_dispatch_key_included(ABOVE)
     if labels.is_floating_point() or is_reproducible:
@@ -182,20 +182,20 @@ _MODES = {name: _Mode(name) for name in dtypes.FLOATS}
 
 
 def current() -> str | None:
-    """The dtype that products get, if any."""
+    """The `compute` dtype of our innermost mode, or None if there is none."""
     modes = reversed(_get_current_function_mode_stack())
     return next((mode.compute for mode in modes if isinstance(mode, _Mode)), None)
 
 
 def _on_top() -> str | None:
-    """The same, unless another's mode lies above ours, which must then stay where it is."""
+    """As `current`, but None if a foreign mode lies above ours, which then cannot be popped."""
     count = torch._C._len_torch_function_stack()
     top = torch._C._get_function_stack_at(count - 1) if count else None
     return top.compute if isinstance(top, _Mode) else None
 
 
 def matched(compute: str | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call a function whose products get a dtype. With None, torch is left to itself."""
+    """Call a function under our mode for `compute`. With None, our mode is popped if on top."""
     outer = _on_top()
     if outer == compute:
         return function(*args, **kwargs)

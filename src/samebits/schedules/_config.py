@@ -30,7 +30,7 @@ def from_config(config: Mapping[str, Any], num_steps: int | None = None) -> Sche
 
     `type` names the schedule, "exp" by default, and the other keys are its arguments. A number may
     be a string ("1e-3") and a count a whole float (1e6). `stop_steps` stands for `num_steps`. Keys
-    that begin with an underscore are comments, and a null value is as good as none. A word such as
+    that begin with an underscore are comments, and a null value is ignored. A word such as
     the type may be in any letter case.
 
     An exponential schedule may lack `stop_lr`, as old inputs do. With a `decay_rate` it then has no
@@ -83,7 +83,7 @@ def from_config(config: Mapping[str, Any], num_steps: int | None = None) -> Sche
 
 
 def _implied_stop(values: Mapping[str, Any]) -> float:
-    if "decay_rate" in values:  # DeePMD-kit takes the end of this very curve, so it is no floor.
+    if "decay_rate" in values:  # DeePMD-kit's floor is then the curve's own end, as good as none.
         return 0.0
     warnings.warn(
         "The schedule has no stop_lr, so 5e-8 is used, as in DeePMD-kit 1. From version 2 on, "
@@ -94,7 +94,7 @@ def _implied_stop(values: Mapping[str, Any]) -> float:
 
 
 def _read(key: str, value: Any) -> Any:
-    """A value in the type that its key calls for, where that is certain."""
+    """Convert a value to the type that its key takes, where that is unambiguous."""
     if key in ("schedules", "boundaries") and isinstance(value, list | tuple):
         return [from_config(x) if key == "schedules" else _read(key, x) for x in value]
     if isinstance(value, str) and key == "smooth":

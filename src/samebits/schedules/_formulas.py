@@ -48,7 +48,7 @@ def _eased(shares: _Shares) -> _Shares:
 
 
 def _blend(start: Fraction, stop: Fraction, shares: _Shares) -> tuple[Pair, int]:
-    """start * ahead + stop * behind, as a pair near 1 and an exponent."""
+    """start * ahead + stop * behind, as `pair * 2**exponent`, the larger end scaled to near 1."""
     dtype, exponent = shares.ahead.hi.dtype, math.frexp(max(start, stop))[1]
     start_part, stop_part = (
         pairs.constant(x / Fraction(2) ** exponent, dtype) for x in (start, stop)
@@ -57,7 +57,7 @@ def _blend(start: Fraction, stop: Fraction, shares: _Shares) -> tuple[Pair, int]
 
 
 def _between(start: Fraction, stop: Fraction, position: Position, length: int, curve: str) -> Value:
-    """From `start` at position 0 to `stop` at `length`, and level on both sides."""
+    """From `start` at position 0 to `stop` at `length`, and constant before and after."""
     dtype, shares = position.fraction.dtype, _shares(position, length)
     if curve == "inverse_linear":
         inverse, exponent = _blend(1 / start, 1 / stop, shares)

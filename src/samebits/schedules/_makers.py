@@ -102,10 +102,10 @@ def exponential(
         start_lr: As in `cosine`.
         num_steps: As in `cosine`.
         stop_lr: The floor.
-        decay_steps: k grows by 1 in this many steps. Without a `decay_rate`, a value that the
-            decay could not outlast is replaced as DeePMD-kit replaces it, with a warning.
-        decay_rate: By default, the one at which the smooth curve ends at `stop_lr`, or at 1e-10
-            if that is larger. A staircase ends there only if `decay_steps` divides the decay.
+        decay_steps: k grows by 1 in this many steps. Without a `decay_rate`, a value that is not
+            below the steps after the warm-up is replaced as in DeePMD-kit, with a warning.
+        decay_rate: By default, chosen so that the smooth curve ends at `max(stop_lr, 1e-10)`. A
+            staircase ends there only if `decay_steps` divides the steps after the warm-up.
         smooth: Let k grow with every step, rather than as a staircase.
         **phases: As in `cosine`.
     """

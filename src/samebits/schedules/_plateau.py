@@ -33,7 +33,7 @@ class PlateauState(NamedTuple):
         scale: What to multiply the learning rate by.
         best_value: The best average so far.
         plateau_count: Averages since then that were no better.
-        cooldown_count: Averages still to be let pass after a reduction.
+        cooldown_count: Averages still to wait after a reduction before counting again.
         count: Values in the present average.
         avg_value: That average.
     """
@@ -111,7 +111,7 @@ def plateau(
             0 acts as 1.
         rtol: The relative part of the margin.
         atol: The absolute part.
-        cooldown: Averages to let pass after a reduction.
+        cooldown: Averages to wait after a reduction before `patience` counts again.
         accumulation_size: Values in an average.
         min_scale: The floor of the scale. It never falls to 0 in any case.
         mode: "min" or "max": which way is better.
@@ -146,7 +146,7 @@ def _setting(name: str, value: Any, interval: Interval) -> Any:
 
 
 def _widened(value: Any) -> Any:
-    """Unlike a beta, these numbers can do with the digits of a half."""
+    """A half as a float32. Unlike for a beta, half precision is enough for these numbers."""
     library = find_library(value)
     if library is not None and dtypes.name_of(value.dtype) in dtypes.HALVES:
         if not library.is_traced(value):
@@ -219,7 +219,7 @@ def _kernel(mode: str, scale_dtype: str, value_dtype: str) -> Kernel:
         read(s, "int32") for s in ("count", "plateau_count", "cooldown_count")
     )
     total = convert(count, wide) * cast(read("avg_value", value_dtype), wide) + read("value")
-    # Rounded as the best value will be, or a level metric could beat its own rounding for ever.
+    # Rounded as the best value will be, or a constant metric could beat its own rounding for ever.
     average = cast(cast(total / convert(count + 1, wide), value_dtype), wide)
     judges = convert(count + 1, wide) >= read("accumulation_size")
 

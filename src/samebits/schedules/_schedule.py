@@ -26,7 +26,7 @@ LAST_STEP = 2**31 - 1
 
 
 class Position(NamedTuple):
-    """A step as an int32 and a fraction below 1, since no float32 holds every step."""
+    """A step as an int32 and a fraction below 1, since a float32 cannot hold every step."""
 
     whole: Value
     fraction: Value
@@ -136,7 +136,7 @@ def rate_kernel(schedule: Schedule, step_dtype: str, dtype: str, level: Level) -
 
 
 def _position(step: Value, dtype: str) -> tuple[Position, Value]:
-    """A step of any dtype, held at the last that an int32 can count, and whether it is valid."""
+    """The position of a step of any dtype, clamped to `LAST_STEP`, and whether it is 0 or more."""
     if step.dtype in dtypes.FLOATS:
         step = cast(step, dtypes.compute_dtype(step.dtype))
         counted = (step >= 0) & (step < 2.0**31)

@@ -36,7 +36,7 @@ _STAND_INS = {
     "decay_rate": 1.0,
     "decay_phase_ratio": 1.0,
 }
-"""The arguments that may be traced, each with a value that suits any values of the others."""
+"""The arguments that may be traced, each with a stand-in value for checking the other arguments."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -55,7 +55,8 @@ class TracedSchedule(Schedule):
 
         def on_host(steps: Array, *values: Array) -> Array:
             schedule = resolve(map(float, values))
-            return schedule(np.asarray(steps), dtype=name, compiled=False)  # Or each would compile.
+            # Eager, since every new set of values would compile a kernel of its own.
+            return schedule(np.asarray(steps), dtype=name, compiled=False)
 
         callback = functools.partial(jax.pure_callback, on_host, rates, vmap_method="sequential")
         call = jax.custom_jvp(lambda *operands: callback(*operands))

@@ -19,8 +19,8 @@ from samebits.targets.target import Arguments
 class Binding(abc.ABC):
     """A program bound to one layout of its arguments.
 
-    What it hands to `run` lies in row-major order, or leaf by leaf in one same order, except for
-    the inputs in `strides`.
+    Each array that it hands to `run` is row-major, or has the same memory order as the other arrays
+    of its leaf. The exceptions are the inputs in `strides`.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class Binding(abc.ABC):
 
     @abc.abstractmethod
     def allocator(self, spec: Spec) -> Callable[[], Array]:
-        """A function that makes uninitialised row-major arrays beside the arguments."""
+        """A function that makes uninitialised row-major arrays on the arguments' device."""
 
     @abc.abstractmethod
     def run(
@@ -87,9 +87,9 @@ class Binding(abc.ABC):
 
 
 def _with_rows_apart(program: Program, regions: list[Region]) -> dict[int, Shape]:
-    """The strides of inputs that need no copy although only their last axis is packed.
+    """The strides of inputs that need no copy although only their last axis is contiguous.
 
-    Such are the logits of all tokens but the last, and a mask that many rows share.
+    Examples are the logits of all tokens but the last, and a mask that many rows share.
     """
     found = {
         i: region.strides
@@ -125,7 +125,7 @@ def _viewed(program: Program, regions: list[Region]) -> dict[int, Shape]:
 def _permuted(program: Program, regions: list[Region]) -> set[int]:
     """The registers that are not row-major but need no copy, such as channels-last weights.
 
-    All tensors of their leaf lie in one same order, and no kernel cares which order that is.
+    All tensors of their leaf have the same memory order, and no kernel cares which order that is.
     """
 
     def order(register: int) -> tuple[int, ...] | None:

@@ -25,10 +25,10 @@ class Sum:
     def __init__(self, program: Program, out: View, dtype: str, *, skips: bool = False) -> None:
         self._program, self._model = program, Product(out, dtype, skips=skips)
         self._pieces: list[tuple[int, int]] = []
-        """The number of each one's chain, and its position among the launches."""
+        """For each piece, the number of its chain and its position among the launches."""
 
     def add(self, a: View, b: View, summed: Sequence[Name], first: int = 0) -> Sum:
-        """Take the terms along some axes, which begin with term number `first` of the sum."""
+        """Add the products of `a` and `b` along the axes `summed`, as the terms from `first` on."""
         lengths = [(a if name in a.axes else b).length(name) for name in summed]
         end = first + math.prod(lengths)
         cuts = range(first - first % chains.CHAIN + chains.CHAIN, end, chains.CHAIN)
@@ -38,7 +38,7 @@ class Sum:
         return self
 
     def finish(self, addend: View | None = None) -> None:
-        """Lead each piece's sums to the next, and the last one's, plus `addend`, to `out`."""
+        """Link the pieces: each passes its sums on, and the last adds `addend` and writes `out`."""
         if not self._pieces or (addend and self._pieces[0][0] != self._pieces[-1][0]):
             self._append(-1)
         launches, (out, dtype) = self._program.launches, (self._model.out, self._model.dtype)
@@ -122,7 +122,7 @@ class Sweep:
 
 
 def packed(program: Program, view: View, lengths: Lengths) -> View:
-    """A view's values in a whole temporary, which is where a kernel wants the values of rows."""
+    """A contiguous temporary with a view's values, as a kernel needs for per-row inputs."""
     (dtype, shape), register = program.specs[view.register], view.register
     is_whole = shape == tuple(lengths.values()) and view == View.of(register, shape, lengths)
     if is_whole and register in program.scratches:

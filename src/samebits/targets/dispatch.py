@@ -37,8 +37,8 @@ def run(
     compiled: bool,
     in_place: bool = False,
 ) -> tuple[list[Any], Sequence[Array]]:
-    """Run a task. Returns the tags of the results that are new arrays, and those."""
-    if within_compile():  # Not a call that has an op of its own, so it breaks the graph.
+    """Run a task. Returns the tags of the new arrays among its results, and those arrays."""
+    if within_compile():  # This call has no op of its own, so it breaks Dynamo's graph.
         return untraced(run)(task, arrays, numbers, compiled=compiled, in_place=in_place)  # type: ignore[no-any-return]
     tags, call = bind(task, arrays, compiled, in_place)
     return tags, call(numbers)
@@ -47,7 +47,7 @@ def run(
 def bind(
     task: Task, arrays: list[Array], compiled: bool, in_place: bool
 ) -> tuple[list[Any], Ready]:
-    """The half of `run` that makes all the checks and writes nothing: the tags, and the rest."""
+    """Make all checks of `run`, and write nothing. Returns the tags, and the call that is left."""
     library = find_library(arrays[0]) or library_of(arrays[0], task.label(0))
     target = _target_for(library, arrays[0], compiled)
     arguments = gate.admit(target, arrays, task, in_place)

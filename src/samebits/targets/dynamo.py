@@ -1,7 +1,8 @@
-"""The bridge to `torch.compile`: takes a call through it, or past a mode, in ops that none rewrite.
+"""The bridge to `torch.compile` and torch's modes: a call becomes ops that they cannot rewrite.
 
-Dynamo traces only the few lines here that take the arguments apart. They are put together again for
-the ordinary call, with all its checks: a function's while torch traces, a step's when its op runs.
+Dynamo traces only the few lines here that flatten the arguments. Those are then rebuilt for the
+ordinary call, with all its checks. A function makes that call while torch traces, and a step when
+its op runs.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ def _name(thing: Any) -> str:
 
 @torch.compiler.assume_constant_result
 def _text(constants: tuple[Any, ...]) -> str:
-    """Nested tuples as a literal, in which a list holds the name of an object."""
+    """Nested tuples as the text of a literal. Any object in them becomes a list of its name."""
 
     def literal(x: Any) -> Any:
         if type(x) is tuple:
@@ -61,7 +62,7 @@ def _strip(tree: Tree, tensors: list[torch.Tensor], floats: list[float]) -> Skel
         return ("tensor",)
     if isinstance(tree, Constant):
         return "exact", tree.value.hex()
-    if isinstance(tree, float):  # Passed as a value, or each new one would be a new graph.
+    if isinstance(tree, float):  # An input: as a constant, each new value would recompile.
         floats.append(tree)
         return ("float",)
     if isinstance(tree, dict):
@@ -71,7 +72,7 @@ def _strip(tree: Tree, tensors: list[torch.Tensor], floats: list[float]) -> Skel
     if tree is None or isinstance(tree, bool | str):
         return "constant", tree
     if isinstance(tree, int):
-        return "constant", operator.index(tree)  # Which Dynamo does not leave symbolic.
+        return "constant", operator.index(tree)  # This keeps Dynamo from making it symbolic.
     if dataclasses.is_dataclass(tree):
         keys = tuple(field.name for field in dataclasses.fields(tree))
         return (
@@ -134,7 +135,7 @@ def _dual_level() -> int:
 
 @torch.compiler.allow_in_graph
 def _inlined(key: str, tensors: list[torch.Tensor], floats: list[Any], dual_level: int) -> Tree:
-    """A graph enters forward mode in C++ alone, so Python's note of that is made here."""
+    """A compiled graph enters forward mode only in C++, so set Python's dual level to match."""
     function, skeleton = _parse(key)
     outer = forward_ad._current_level
     forward_ad._current_level = max(outer, dual_level)
@@ -217,7 +218,7 @@ def _(
 
 
 def refuse_meta(tensors: Sequence[torch.Tensor]) -> None:
-    """One meta tensor leads torch to an op's fake form, whose results would pass for real ones."""
+    """Refuse a mix of meta and real tensors: torch would run the op's fake kernel on them."""
     if len({tensor.is_meta for tensor in tensors}) > 1:
         raise TypeError(
             "A tensor is on the meta device and holds no values; move it to a real one."

@@ -22,7 +22,7 @@ from samebits.targets.target import Arguments, Executable, Target, Task
 from samebits.targets.views import Name, View
 
 _Shared: TypeAlias = dict[tuple[Any, ...], tuple[Array, list[Array]]]
-"""Results that launches have in common, by the ids of their operands, which are kept alive."""
+"""Scalars that launches share, keyed by node and operand ids. Entries keep the operands alive."""
 
 
 class Eager(Target):
@@ -207,7 +207,7 @@ class Interpreter(Evaluator):
     def elements(
         self, kernel: Kernel, carried: list[Array], streams: list[Array], old: list[Array]
     ) -> list[Array]:
-        """The second stage for one leaf: the new values of the slots that hold `old`."""
+        """The element stage for one leaf: the new values of its outputs, which now hold `old`."""
         xp, outputs = self.xp, kernel.element_outputs
         given = dict(zip(kernel.carried + kernel.streams, carried + streams, strict=True))
         levels = [node.level for node in kernel.streams] + [output.level for output in outputs]
@@ -241,7 +241,7 @@ class Interpreter(Evaluator):
         return self.apply(node, operands)
 
     def over_devices(self, kernel: Kernel, op: str, share: Array, streams: list[Array]) -> Array:
-        """A "peak" or a "total" of a whole leaf, from that of the part that this device holds."""
+        """A "peak" or a "total" of a whole leaf, given `share`: that of this device's shard."""
         return share
 
     def add_words(self, a: Array, b: Array) -> Array:
@@ -257,7 +257,7 @@ class Interpreter(Evaluator):
         return xp.max(xp.reshape(xp.concat([flat, padding]), (-1, BLOCK)), axis=1)
 
     def _spread(self, blocks: Array, shape: Shape) -> Array:
-        """A value of each block at each of its elements."""
+        """One value for each block, repeated for each of the block's elements."""
         xp = self.xp
         column = xp.reshape(blocks, (-1, 1))
         flat = xp.reshape(xp.broadcast_to(column, (column.shape[0], BLOCK)), (-1,))

@@ -15,7 +15,7 @@ from samebits.targets.evaluator import Evaluator
 def run_rows(
     evaluator: Evaluator, kernel: Kernel, rows: Rows, carried: list[Array], streams: list[Array]
 ) -> list[Array]:
-    """The values of a lowered kernel's outputs. The value of a row keeps its axes, as ones."""
+    """The values of a lowered kernel's outputs. Reduced axes are kept, with length 1."""
     xp, (shape, axes) = evaluator.xp, rows
     given = dict(zip(kernel.carried, carried, strict=True))
     for node, x in zip(kernel.streams, streams, strict=True):
@@ -59,7 +59,7 @@ def _tree_sum(evaluator: Evaluator, x: Array) -> Array:
     xp, dtype = evaluator.xp, dtypes.name_of(x.dtype)
 
     def add(a: Array, b: Array) -> Array:
-        """A sum with all that lowering adds to one: its flush, and any guards."""
+        """`a + b` as it is lowered: with its flush, and any guards."""
         return evaluator.call(_sum_kernel(dtype), {"a": a, "b": b})[0]
 
     def split(x: Array, size: int) -> Array:

@@ -1,6 +1,6 @@
 """Views, products, gathers and scatters, through the array API.
 
-Floats are moved as their bits, since XLA on a CPU may flush what it takes for a number.
+Floats are moved as integers, since XLA on a CPU may flush a subnormal float that it only moves.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ def read_view(evaluator: Evaluator, array: Array, view: View, names: Sequence[Na
 def write_view(
     evaluator: Evaluator, array: Array, view: View, names: Sequence[Name], values: Array
 ) -> Array:
-    """A copy of an array, with values that have an axis for each name in a view's places."""
+    """A copy of `array` with `values`, which have an axis for each name, written to the view."""
     xp, axes = evaluator.xp, sorted(view.axes.items(), key=lambda x: (x[1].source, -x[1].step))
     own = [name for name in names if name in view.axes]
     bits = xp.reshape(_bits(evaluator, values), tuple(map(view.length, own)))
@@ -51,7 +51,7 @@ def write_view(
 
 
 class Chains(NamedTuple):
-    """All of a product that is no array."""
+    """The static part of a product: its layout, number of terms, dtypes and flags."""
 
     groups: tuple[Group, ...]
     count: int  # type: ignore[assignment]
@@ -101,14 +101,14 @@ def run_chains(
 
 
 def gather(evaluator: Evaluator, table: Array, indices: Array) -> Array:
-    """The rows of a table of two axes, for indices of one."""
+    """The rows of a 2-D table that 1-D indices name. The index -1 gives a row of NaN."""
     xp, bits = evaluator.xp, _bits(evaluator, table)
     ones = xp.full((1, table.shape[1]), -1, dtype=bits.dtype, device=evaluator.device)
     return _as(evaluator, xp.take(xp.concat([ones, bits]), indices + 1, axis=0), table)
 
 
 def scatter(evaluator: Evaluator, how: Chains, rows: Array, indices: Array) -> Array:
-    """The table of `how.count` sums, for rows of two axes and indices of one."""
+    """A table of `how.count` rows, each the sum of the 2-D `rows` that 1-D `indices` send to it."""
     xp, wide, count = evaluator.xp, how.dtype, rows.shape[0]
     zeros = _full(evaluator, (rows.shape[1],), 0, wide)
     if not count:

@@ -39,7 +39,7 @@ class Evaluator:
         return lower(kernel, compiled=False)
 
     def array(self, values: Any, dtype: str) -> Array:
-        """Python numbers as an array. It is on the device: CUDA divides inexactly by a scalar."""
+        """Python numbers as an array on the device. CUDA divides inexactly by a CPU scalar."""
         with np.errstate(all="ignore"):
             return self.library.from_numpy(np.asarray(values, dtypes.NUMPY[dtype]), self.device)
 
@@ -95,9 +95,10 @@ class Evaluator:
         items: Sequence[Array],
         sources: Sequence[Array],
     ) -> tuple[Sequence[Array], Sequence[Array]]:
-        """The last state, and the stacked outputs, of a `step` for each place of some `items`.
+        """As `jax.lax.scan`: call `step` along the first axis of `items`.
 
-        It takes the state and those items, may read `sources`, and returns a state and outputs.
+        `step` takes the state and one element of each item, and returns a new state and outputs.
+        `sources` are the arrays that it closes over. Returns the last state and stacked outputs.
         """
         outputs = []
         for i in range(items[0].shape[0]):

@@ -1,8 +1,9 @@
 """The gate: no target touches an array that has not come through here.
 
-It admits an array only once that is shown to be of its library's own type, with all its memory,
-and with nothing attached that changes the meaning of that memory. It makes a plain view or copy of
-any other, or refuses it. The `Arguments` hold whatever it admits until the call is over.
+An array is plain if it has its library's own type, has all its memory, and has nothing attached
+that changes the meaning of that memory. The gate admits an array that it can show to be plain. Of
+any other it makes a plain view or copy, or refuses it. The `Arguments` keep what it admits alive
+until the call is over.
 """
 
 from __future__ import annotations

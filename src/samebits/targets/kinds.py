@@ -1,4 +1,4 @@
-"""The launches that run no formula: products, and the moving of rows by their indices."""
+"""The launches that run no formula: products, gathers and scatters."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ class Product:
     b: View | None = None
     summed: Sequence[Name] = ()
     terms: range = range(0)
-    """Which places along the `summed` axes it takes, counted in row-major order."""
+    """Which terms it takes, counted in row-major order along the `summed` axes."""
     start: View | None = None
-    """What the chain has come to so far, if not +0."""
+    """The partial sums from which the chains go on. Without it they start at +0."""
     addend: View | None = None
     """What is added after the last term."""
     finishes: bool = True
@@ -37,7 +37,7 @@ class Product:
     """As in `Launch`."""
 
     def registers(self, leaf: int) -> list[int]:
-        """All that it reads or writes. It has just one leaf."""
+        """The registers that it reads or writes. A product has just one leaf."""
         return [view.register for view in self.views if view]
 
     def written(self, leaf: int) -> list[int]:
@@ -45,7 +45,7 @@ class Product:
         return [self.out.register]
 
     def renumbered(self, new: Mapping[int, int], leaves: Sequence[int]) -> Product:
-        """The same on other registers."""
+        """A copy in which each register `r` has become `new[r]`."""
         views = {
             name: view._replace(register=new[view.register])
             for name, view in zip(("a", "b", "out", "start", "addend"), self.views, strict=True)
@@ -56,7 +56,7 @@ class Product:
 
     @property
     def views(self) -> Sequence[View | None]:
-        """In the order that `Layout` has them."""
+        """The five views, at the positions `A`, `B`, `OUT`, `START` and `ADDEND`."""
         return self.a, self.b, self.out, self.start, self.addend
 
     @property
@@ -104,11 +104,11 @@ class Run(NamedTuple):
 
 
 Group = tuple[Run, ...]
-"""Axes that count as one, the last first."""
+"""Axes that are indexed as one flattened axis, the innermost first."""
 
 
 class Layout(NamedTuple):
-    """An element of a view lies at its offset plus what each of its indices adds, in elements."""
+    """Each view's offset, and the product's axes with their strides in each view, in elements."""
 
     offsets: Shape
     batch: Group
@@ -118,15 +118,15 @@ class Layout(NamedTuple):
 
 
 def size_of(group: Group) -> int:
-    """How many places some axes have together."""
+    """The product of the lengths of a group's axes."""
     return math.prod(run.length for run in group)
 
 
 @dataclasses.dataclass(frozen=True)
 class Gather:
-    """Copies a row of the table for each index. If that is negative, all its bits are ones: NaN.
+    """Copies a row of the table for each index. A negative index gives all bits set: NaN.
 
-    The registers are packed, and a row is their last axis. The indices are int32.
+    The registers are contiguous, and a row is their last axis. The indices are int32.
     """
 
     table: int
@@ -136,9 +136,10 @@ class Gather:
 
 @dataclasses.dataclass(frozen=True)
 class Scatter:
-    """The way back: each row of the table becomes the finished sum of the rows that name it.
+    """The transpose of `Gather`: each row of the table becomes the sum of the rows that name it.
 
-    Those are added in their order, in chains. A negative index names none.
+    Those are added in their order, in chains, and finished as in `Product`. A negative index names
+    no row.
     """
 
     table: int

@@ -27,7 +27,7 @@ class Machine:
     cpu: str
     features: str = ""
     hardware_flush: bool = False
-    """Whether to use x86's flush modes. Those of other CPUs differ at the edge."""
+    """Whether to use x86's flush-to-zero modes. Other CPUs' differ at the smallest normal."""
 
     def has(self, feature: str) -> bool:
         """Whether the CPU has a feature, such as "avx2"."""

@@ -19,10 +19,10 @@ class _Kept:
 
 
 def name_of(thing: Any) -> str:
-    """A name for an object. That of a function is the same in every process, unless it is taken."""
+    """A name for an object. A function's is the same in every process, unless it is taken."""
     if callable(thing):
         name = f"{getattr(thing, '__module__', '')}.{getattr(thing, '__qualname__', '')}"
-    else:  # A mere value, such as a NumPy number, which nothing else may keep.
+    else:  # A value, such as a NumPy number. Perhaps nothing else keeps it alive.
         name, thing = uuid.uuid4().hex, _Kept(thing)
         _kept.append(thing)
     if _known.setdefault(name, thing) is not thing:

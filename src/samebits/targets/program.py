@@ -43,16 +43,16 @@ class Launch:
     tensors: Sequence[Sequence[int]]
     """For each leaf, the registers that hold one value for each of its elements."""
     rows: Rows | None
-    """For a kernel over rows. Its tensors broadcast to their shape, which those it writes have."""
+    """For a kernel over rows. Its inputs broadcast to `rows.shape`, and its outputs have it."""
     in_segments: bool = False
-    """Whether it sums the segments of each row apart, and writes a tile for each."""
+    """Whether it sums each segment of a row separately, into one tile. See `walks`."""
     stacks: tuple[str, ...] = ()
-    """The slots to which several rows add, as `llvm.stacks` has it."""
+    """The slots that hold the partial sums of several rows. See `llvm.stacks`."""
     needed: int | None = None
     """The register of a flag. While that is false, a target may leave the launch out."""
 
     def registers(self, leaf: int) -> list[int]:
-        """All that it reads or writes for a leaf."""
+        """The registers that it reads or writes for a leaf."""
         return [column[leaf] for column in self.slots.values()]
 
     def written(self, leaf: int) -> list[int]:
@@ -60,7 +60,7 @@ class Launch:
         return [self.slots[output.slot][leaf] for output in self.kernel.outputs]
 
     def renumbered(self, new: Mapping[int, int], leaves: Sequence[int]) -> Launch:
-        """The same for some of its leaves, on other registers."""
+        """A copy for only some `leaves`, in which each register `r` has become `new[r]`."""
         return dataclasses.replace(
             self,
             slots={slot: [new[column[i]] for i in leaves] for slot, column in self.slots.items()},
@@ -72,10 +72,11 @@ class Launch:
 
 @dataclasses.dataclass(frozen=True)
 class Each:
-    """The same launches for each of some items, such as heads, which share nothing that is written.
+    """The same launches for each of some items, such as heads. No two write to the same memory.
 
-    `body(program, views, items)` adds them. A CPU gives each item to a thread, and passes the
-    views without the items' axes, and None for those. Other targets take all items at once.
+    `body(program, views, items)` adds the launches. The llvm target gives each item to a thread, so
+    it passes the views without the items' axes, and None as `items`. Other targets take all items
+    at once.
     """
 
     items: Lengths
@@ -101,7 +102,7 @@ class Program:
         self.results: dict[int, int] = {}
         """The registers that a call returns, each with the argument that it is laid out like."""
         self.tags: dict[int, Hashable] = {}
-        """What the caller knows each new result by. An argument is known by its position."""
+        """The tag by which the caller knows each new result. An argument's is its position."""
         self.recycled: dict[int, int] = {}
         """For some new results, an argument whose memory they may take if nobody else needs it."""
         self.aliases: dict[int, Alias] = {}
@@ -109,9 +110,9 @@ class Program:
         self.scratches: set[int] = set()
         """The temporaries that need not start as zeros."""
         self.viewed: dict[int, bool] = {}
-        """The registers that only views reach, each with whether its last axis should be packed."""
+        """The registers that only views reach, and whether the last axis must be contiguous."""
         self.has_parts = False
-        """Whether it holds launches of other programs, one for each leaf that is seen whole."""
+        """Whether it includes other programs: one for each leaf whose rule sees a whole tensor."""
 
     def number(self, position: int, dtype: str) -> int:
         """The register for one of the call's numbers, rounded to `dtype`."""
@@ -136,7 +137,10 @@ class Program:
         return View.of(register, self.specs[register].shape, lengths)
 
     def view(self, register: int, names: Iterable[Name], *, for_kernels: bool = False) -> View:
-        """A whole array, which needs no copy for any strides. Kernels want its last axis packed."""
+        """A view of a whole register. Its array then needs no copy, whatever its strides.
+
+        With `for_kernels`, the array is still copied unless its last axis has stride 0 or 1.
+        """
         self.viewed[register] = for_kernels or self.viewed.get(register, False)
         return View.of(register, self.specs[register].shape, names)
 
@@ -150,7 +154,7 @@ class Program:
         return register
 
     def checked(self, product: Product) -> Product:
-        """A product, once it is seen that no target can run past an array for it."""
+        """Return a product, after checking that all its views lie within their arrays."""
         lengths = {name: product.out.length(name) for name in product.out.axes}
         for view in filter(None, product.views):
             for name, axis in view.axes.items():
@@ -164,7 +168,7 @@ class Program:
         return product
 
     def move_rows(self, launch: Gather | Scatter) -> None:
-        """Add a gather or a scatter, once it is seen to have a row for each index."""
+        """Add a gather or a scatter, after checking that it has a row for each index."""
         table, indices, rows = (self.specs[r] for r in (launch.table, launch.indices, launch.rows))
         if indices.dtype != "int32" or rows.size != indices.size * table.shape[-1]:
             raise AssertionError(f"{rows} are not the rows of {table} for {indices}")
@@ -267,7 +271,7 @@ class Program:
         return program
 
     def launch_each(self, leaves: Iterable[tuple[Kernel, Mapping[str, int], int]]) -> None:
-        """Run a kernel on each leaf, given with its slots and rank. Like leaves share a launch."""
+        """Launch each leaf's kernel, with its slots and rank. Leaves that can share a launch do."""
         groups: dict[Hashable, list[tuple[Kernel, Mapping[str, int], int]]] = {}
         for leaf in leaves:
             kernel, slots, _ = leaf

@@ -56,7 +56,7 @@ def section(whole: Program, work: Sequence[Work]) -> Section:
 
 
 def apart(whole: Program, launches: Sequence[Launch | Product]) -> Section:
-    """The section for some launches of one leaf each, which takes even its numbers as arrays."""
+    """The section for some launches of one leaf each. Even its numbers become arguments."""
     used = list(dict.fromkeys(r for launch in launches for r in _registers(launch, 0)))
     program, local = _on(whole, used)
     for launch in launches:
@@ -65,14 +65,14 @@ def apart(whole: Program, launches: Sequence[Launch | Product]) -> Section:
 
 
 def _on(whole: Program, registers: Sequence[int]) -> tuple[Program, dict[int, int]]:
-    """An empty program that takes some of another's registers, and their new numbers."""
+    """An empty program whose arguments are some registers of `whole`, and their new numbers."""
     program = Program([whole.specs[register] for register in registers])
     program.has_parts = whole.has_parts
     return program, {register: i for i, register in enumerate(registers)}
 
 
 class Includer:
-    """Adds the launches of small programs to a large one. All share the same scratches."""
+    """Adds the launches of small programs to a large one. They reuse each other's scratches."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -99,7 +99,7 @@ class Includer:
 
 
 def _launches(program: Program) -> list[Launch | Product]:
-    """A step has no others."""
+    """A step's launches, which are all kernels or products."""
     found = [x for x in program.launches if isinstance(x, Launch | Product)]
     assert len(found) == len(program.launches)
     return found

@@ -80,9 +80,9 @@ def _export(tensor: Any) -> int:
 
 
 def _fields(torch: Any) -> list[int]:
-    """Which words of torch's structures hold what DLPack does not tell, as survey.ll lists them.
+    """The offsets, in words, of the fields of torch's structures that survey.ll reads.
 
-    They are found by the values of a known tensor. One that is not found is given as 0.
+    Each is found by searching a known tensor's structures for its value, or else is given as 0.
     """
     tensor = torch.empty(777, dtype=torch.int16, device="cpu")
     storage, keys = tensor.untyped_storage(), torch._C._dispatch_keys(tensor).raw_repr()

@@ -46,7 +46,7 @@ class Target(abc.ABC):
         self.library = library
 
     def inspect(self, arrays: list[Array], task: Task) -> Arguments | None:
-        """A quick way through the gate, for arrays that can all be seen at once to be plain."""
+        """The gate's fast path: the arguments if all arrays are plain already, or else None."""
         return None
 
     @abc.abstractmethod
@@ -70,7 +70,7 @@ def describe(library: Library, arrays: Sequence[Array], task: Task) -> tuple[Spe
 
 
 def require_library(library: Library, array: Array, task: Task, argument: int) -> None:
-    """Raise TypeError unless an argument is an array of the library of the first."""
+    """Raise TypeError unless an argument is an array of `library`, which is the first one's."""
     if find_library(array) is not library:
         other = library_of(array, task.label(argument))
         raise TypeError(

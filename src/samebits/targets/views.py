@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, TypeAlias
 from samebits.arrays.library import Shape
 
 Name: TypeAlias = Any
-"""A letter, or for an axis that broadcasts a number."""
+"""The name of an axis: a letter, or a number for an axis that broadcasts."""
 Lengths: TypeAlias = Mapping[Name, int]
 
 
 class Axis(NamedTuple):
-    """Each of its places lies `step` further along the array's axis `source`."""
+    """An axis of a view. One step along it is `step` steps along the array's axis `source`."""
 
     length: int
     source: int
@@ -22,9 +22,10 @@ class Axis(NamedTuple):
 
 
 class View(NamedTuple):
-    """It lists no axis of length 1, and it repeats along any axis that it does not list.
+    """A register's elements along named axes.
 
-    A view that is written must be a slice of the array, although its axes may be split.
+    `axes` has none of length 1, and the view broadcasts along any axis that is not in it. A view
+    that is written must be a slice of the array, although its axes may be split.
     """
 
     register: int
@@ -40,11 +41,11 @@ class View(NamedTuple):
         return View(register, (0,) * len(shape), axes)
 
     def length(self, name: Name) -> int:
-        """That of an axis, or 1 if the view repeats along it."""
+        """The length of an axis, or 1 if the view broadcasts along it."""
         return self.axes[name].length if name in self.axes else 1
 
     def split(self, name: Name, parts: Mapping[Name, tuple[int, int]], start: int = 0) -> View:
-        """With several axes, each given by its length and its step, in place of one."""
+        """The view with `parts`, each a length and a step, in place of one axis from `start` on."""
         if name not in self.axes:
             return self
         _, source, step = self.axes[name]
@@ -54,14 +55,14 @@ class View(NamedTuple):
         return View(self.register, starts, {k: x for piece in pieces for k, x in piece.items()})
 
     def part(self, **spans: range) -> View:
-        """Only some places along some axes."""
+        """The view, sliced to a range along each of some axes."""
         view = self
         for name, span in spans.items():
             view = view.split(name, {name: (len(span), span.step)}, span.start)
         return view
 
     def without(self, names: Collection[Name]) -> View:
-        """Only the first place along some axes."""
+        """The view at index 0 of some axes, which it then lacks."""
         return self._replace(axes={k: x for k, x in self.axes.items() if k not in names})
 
     def is_within(self, shape: Shape) -> bool:
@@ -83,7 +84,7 @@ class View(NamedTuple):
 
 
 class Alias(NamedTuple):
-    """What a register stands for that has no memory of its own."""
+    """The view behind a register that has no memory of its own."""
 
     view: View
     names: Sequence[Name]
@@ -91,5 +92,5 @@ class Alias(NamedTuple):
 
 
 def row_major(shape: Shape) -> Shape:
-    """The strides of a packed array, in elements."""
+    """The strides of a contiguous array, in elements."""
     return tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))

@@ -15,7 +15,7 @@ from samebits.graph.rows import RADIX, TILE, Rows, passes
 from samebits.targets.program import Launch, Program
 
 SEGMENT = TILE * RADIX**2
-"""Elements of a long row whose tiles are summed apart. They are one branch of the row's tree."""
+"""Elements in a segment: a part of a long row that is one branch of the tree of its sum."""
 _FEW_ROWS, _LONG_ROW = 256, 16 * SEGMENT
 
 Axes: TypeAlias = list[tuple[int, int]]
@@ -95,7 +95,7 @@ def _merged(axes: Iterable[tuple[int, int]]) -> Axes:
 def with_segments(whole: Program, strides: Mapping[int, Shape]) -> Program:
     """The same program, with each sum of a few long rows in two launches that threads can share.
 
-    The first sums the tiles of each segment, lane by lane. The second takes those for a row.
+    The first sums each segment, lane by lane, into one tile. The second sums each row's tiles.
     """
     program = whole.without_launches()
     for launch in whole.launches:
@@ -133,7 +133,7 @@ def _is_worth_cutting(
 
 @functools.lru_cache(maxsize=64)
 def cut(kernel: Kernel) -> tuple[Kernel, Kernel]:
-    """A kernel that writes another's sums, and one that finishes that from partial sums."""
+    """Split a kernel in two: the first writes partial sums, and the second goes on from them."""
     sums = {n: f"tiles.{i}" for i, n in enumerate(kernel.nodes) if n.op in ROW_REDUCTIONS}
 
     def from_tiles(node: Node) -> Node:

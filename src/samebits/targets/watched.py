@@ -1,4 +1,4 @@
-"""The way of a call while a tracer, a mode or a transform of torch watches: through an op."""
+"""While a tracer, a mode or a transform of torch is active, a call goes through a torch op."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from samebits.targets.target import Arguments, Executable, Target, Task, describ
 
 
 class _ThroughOp(Target):
-    """Touches no memory. If torch comes to run the op, that makes the call again, unwatched."""
+    """A target that only calls the op. If torch runs that, it makes the call again, unwatched."""
 
     def __init__(self, run: Callable[..., Any], compiled: bool) -> None:
         super().__init__(TORCH)
@@ -48,7 +48,7 @@ class _ThroughOp(Target):
                 arrays[i] = array
             return self._run(task, arrays, numbers, in_place=in_place)[1]
 
-        unwatched.__qualname__ = uuid.uuid4().hex  # No other process may take it for its own.
+        unwatched.__qualname__ = uuid.uuid4().hex  # So no other process can resolve this name.
 
         def execute(arguments: Arguments, numbers: Sequence[Any]) -> Sequence[Array]:
             arrays = list(arguments.arrays)

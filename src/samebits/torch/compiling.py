@@ -27,7 +27,7 @@ def trace_step(optimizer: Any) -> None:
     rule, param_groups = optimizer.rule, optimizer.param_groups
     weights = [p for group in param_groups for p in group["params"]]
     grads = [p.grad for p in weights]
-    # Going to or from 0, such a number changes the state. Asking makes a new graph for that.
+    # An optional term, such as momentum, has other state at 0. This test makes Dynamo guard that.
     optional = _optional(optimizer)
     off = tuple(key for group in param_groups for key in optional if is_zero(group[key]))
     unread = _prepare_now(optimizer, tuple(grad is not None for grad in grads), off)
@@ -50,13 +50,13 @@ def trace_step(optimizer: Any) -> None:
 
 @torch.compiler.assume_constant_result
 def _optional(optimizer: Any) -> tuple[str, ...]:
-    """If Dynamo read the defaults, it would make inputs of their floats, and trace twice."""
+    """The optional terms. If Dynamo read the defaults, it would make them inputs and retrace."""
     return tuple(key for key, default in optimizer.rule.defaults.items() if default is None)
 
 
 @torch.compiler.assume_constant_result
 def _follow_now(optimizer: Any) -> bool:
-    """Leaves nothing in the groups that Dynamo could not read."""
+    """Update the groups while Dynamo traces, and replace containers that it could not read."""
     optimizer._follow_groups()
     for group in optimizer.param_groups:
         group.update(configs.resolved(group))
@@ -65,7 +65,7 @@ def _follow_now(optimizer: Any) -> bool:
 
 @torch.compiler.assume_constant_result
 def _prepare_now(optimizer: Any, has_grad: tuple[bool, ...], _: object) -> tuple[Any, ...]:
-    """Makes and mends states while Dynamo traces, so that the first graph serves always.
+    """Makes and mends states while Dynamo traces, so that later steps need no new graph.
 
     Returns for each parameter the keys that the step does not read, or None if it takes no part.
     """

@@ -18,7 +18,7 @@ def resolved(value: Any) -> Any:
         return value
     if isinstance(value, omegaconf.Container):
         kind = omegaconf.OmegaConf.get_type(value)
-        if kind not in (dict, list, None):  # OmegaConf takes a dataclass apart, a schedule for one.
+        if kind not in (dict, list, None):  # It was a dataclass, such as a schedule: rebuild it.
             return omegaconf.OmegaConf.to_object(value)
         return _rebuilt(value, resolved)
     if type(value) not in (dict, list, tuple):
@@ -29,7 +29,7 @@ def resolved(value: Any) -> Any:
 
 
 def resolved_group(group: Any) -> Any:
-    """The same for a parameter group. A dict stays the one that the script may hold on to."""
+    """`resolved` for a parameter group. A dict is changed in place, as the script may hold it."""
     new = resolved(group)
     if isinstance(new, dict) and type(new.get("params")) is list:  # A config's pairs are lists.
         new["params"] = [tuple(x) if type(x) is list else x for x in new["params"]]

@@ -37,10 +37,10 @@ class EMA:
         model: A plain, compiled, DDP or FSDP2 model.
         decay: The share of the old average in the new one, from 0 to 1.
         optimizer: The optimizer of ours that steps the model, or several. With it the average
-            follows the master weights, not their halves.
+            follows the master weights, not the rounded parameters.
         use_buffers: Average the floating buffers too, such as the statistics of a batch norm.
         weights: How a half-precision average is kept; see `samebits.Optimizer`.
-        dtype: That of the averages, if not the parameters'.
+        dtype: The dtype of the real averages. By default, each parameter's own.
         seed: The seed of the rounding noise.
         compiled: Run a fused kernel. False runs one operation at a time, to the same bits.
     """
@@ -72,7 +72,7 @@ class EMA:
 
     @property
     def decay(self) -> Any:
-        """That of the updates to come. It may be set."""
+        """The decay of later updates. It can be assigned."""
         return self._options.decay
 
     @decay.setter
@@ -168,7 +168,7 @@ class EMA:
             self._has_begun = bool(run_state["step"])
 
     def _tensors(self) -> Tensors:
-        """The model's, by their bare names. FSDP2 may be showing copies in their place."""
+        """The model's tensors by bare name. Reshards FSDP2, which may hold gathered copies."""
         if fsdp := imported("torch.distributed.fsdp"):
             for module in self._model.modules():
                 if isinstance(module, fsdp.FSDPModule):
@@ -179,7 +179,7 @@ class EMA:
         return dict(zip(names.bare(tuple(found)), found.values(), strict=True))
 
     def _started(self) -> Tensors:
-        """The model's tensors, once each that needs an average has one that fits it."""
+        """Start an average for each tensor that needs one, and return the model's tensors."""
         tensors, averages = self._tensors(), {}
         if not (self._has_begun or self._is_swapped):
             self._averages, self._states = {}, {}
@@ -200,7 +200,7 @@ class EMA:
         return tensors
 
     def _require_training(self, tensors: Tensors) -> None:
-        """An average of a copy of the model would never move."""
+        """Raise if no averaged parameter is trained, as when the model is a copy."""
         own = {id(tensors[name]) for name in self._averages}
         stepped = {id(p) for x in self._optimizers for g in x.param_groups for p in g["params"]}
         if not own or (stepped and own.isdisjoint(stepped)):
@@ -252,7 +252,7 @@ class EMA:
 
 
 def _remainder(p: torch.Tensor, state: Mapping[str, Any]) -> Tensors:
-    """That in an optimizer's state, unless the weight has been cast since its last step."""
+    """The remainder in an optimizer's state, unless it no longer fits the weight's dtype."""
     keys = state.keys() & REMAINDERS.keys()
     return {key: state[key] for key in keys if p.dtype in entries.halves_with(key, state[key])}
 
@@ -267,7 +267,7 @@ def _number(decay: Any) -> Any:
 
 
 def _ours(given: Any) -> list[Optimizer]:
-    """Some optimizers, without the wrappers of Accelerate or Lightning."""
+    """The given optimizers as a list, without the wrappers of Accelerate or Lightning."""
     found = [] if given is None else list(given) if isinstance(given, Iterable) else [given]
     found = [getattr(x, "optimizer", x) for x in found]
     for other in (x for x in found if not isinstance(x, Optimizer)):

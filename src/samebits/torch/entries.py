@@ -37,7 +37,7 @@ class Wanted(NamedTuple):
     specs: dict[str, Spec]
     moments: list[str]
     keys: frozenset[str]
-    """Every key that has a meaning for it, in any storage."""
+    """Every key that its state could hold under any storage."""
 
 
 def wanted(flat: FlatState, i: int) -> Wanted:
@@ -61,7 +61,7 @@ def _all_keys(moments: Iterable[str]) -> set[str]:
 
 
 def _switches(flat: FlatState, i: int) -> dict[str, str]:
-    """The moments that come and go with one argument, such as `momentum`, and that argument."""
+    """Maps each moment that one argument, such as `momentum`, turns on or off to that argument."""
     recipe, flags = flat.recipes[flat.choices[i]].recipe.plain(), flat.run.flags
     weight, present = spec_of(flat.weights[i]), set(wanted(flat, i).moments)
     found: dict[str, str] = {}
@@ -81,7 +81,7 @@ def _switches(flat: FlatState, i: int) -> dict[str, str]:
 
 
 def fits(flat: FlatState, i: int, keys: Iterable[str] | None = None) -> bool:
-    """Whether a step takes a state, or some of its entries, as they are."""
+    """Whether a state, or its `keys`, have the dtypes, shapes and device that a step needs."""
     state, specs, device = flat.states[i], wanted(flat, i).specs, flat.weights[i].device
     return all(
         isinstance(x := state.get(key), torch.Tensor)
@@ -91,7 +91,7 @@ def fits(flat: FlatState, i: int, keys: Iterable[str] | None = None) -> bool:
 
 
 def variant(flat: FlatState, chosen: Sequence[int], **changes: Any) -> FlatState:
-    """Some weights under changed recipes, between two windows of accumulation."""
+    """The chosen weights with `changes` to their recipes, and a new run state of the same seed."""
     some, seed = flat.only(chosen), flat.run_state["seed"]
     some.recipes = [
         BoundRecipe(dataclasses.replace(recipe, **changes), numbers)
@@ -102,7 +102,7 @@ def variant(flat: FlatState, chosen: Sequence[int], **changes: Any) -> FlatState
 
 
 def take_others(flat: FlatState, i: int) -> dict[Any, Any]:
-    """Take out of a state what the step does not read, a moment that is switched off among it."""
+    """Remove and return the entries that the step does not read, switched-off moments included."""
     state = flat.states[i]
     ours = wanted(flat, i).keys if state else ()
     flat.states[i] = {key: x for key, x in state.items() if key in ours and x is not None}
@@ -110,7 +110,7 @@ def take_others(flat: FlatState, i: int) -> dict[Any, Any]:
 
 
 def foreign(flat: FlatState, i: int, others: Mapping[Any, Any]) -> dict[Any, Any]:
-    """Those of the other entries that are no moment of the rule's."""
+    """The entries of `others` that are not ours: all but the rule's switched-off moments."""
     resting = _all_keys(_switches(flat, i)) if others else ()
     return {key: x for key, x in others.items() if key not in resting}
 
@@ -125,9 +125,9 @@ def copied(others: Any, device: torch.device, dtype: torch.dtype | None = None) 
 
 
 def tidy(flat: FlatState, i: int, saved: Container[str] | None = None) -> None:
-    """Make each of our entries a checked array beside its weight, still in its own storage.
+    """Check our entries in a state, and put them on the weight's device. No storage is converted.
 
-    A state that comes with a `saved` group is copied.
+    For a state that is being loaded, `saved` is its saved group, and every entry is copied.
     """
     given, name, state = flat.states[i], flat.names[i], flat.initial_state(i)
     whose = "The" if saved is None else "The saved"
@@ -189,12 +189,12 @@ def tidy(flat: FlatState, i: int, saved: Container[str] | None = None) -> None:
 
 
 def without_remainder(state: LeafState) -> LeafState:
-    """The rest of a state."""
+    """A state without its remainder."""
     return {key: x for key, x in state.items() if key not in REMAINDERS}
 
 
 def halves_with(key: str, remainder: Any) -> list[torch.dtype]:
-    """The dtypes of weight that have such a remainder, bfloat16 first."""
+    """The weight dtypes, bfloat16 first, whose remainder under `key` has the dtype of this one."""
     found = spec_of(remainder).dtype if torch.is_tensor(remainder) else None
     halves = ("bfloat16", "float16")
     return [getattr(torch, half) for half in halves if _remainder_dtype(key, half) == found]

@@ -27,5 +27,5 @@ def frames() -> Iterator[FrameType]:
 
 
 def callers() -> Iterator[FrameType]:
-    """Those that are neither torch's nor ours."""
+    """This thread's frames outside torch, samebits and contextlib, from the innermost."""
     return (frame for frame in frames() if not frame.f_code.co_filename.startswith(_BETWEEN))

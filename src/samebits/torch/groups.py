@@ -63,7 +63,7 @@ def to_plain(values: Mapping[str, Any]) -> Group:
     """Arguments with our own classes turned into plain data.
 
     A schedule goes to the key "schedule", and "lr" becomes its peak. The rate is the schedule's
-    times `lr / peak`, so whatever lowers "lr", a plateau for one, lowers the whole schedule.
+    times `lr / peak`, so whatever lowers "lr", such as a plateau, lowers the whole schedule.
     """
     plain = {key: x if key == "params" else configs.resolved(x) for key, x in values.items()}
     for name, kind in _CLASSES.items():
@@ -81,7 +81,7 @@ def to_plain(values: Mapping[str, Any]) -> Group:
 
 
 def to_saved(rule: Rule, group: Group) -> Group:
-    """A group as `torch.load` opens it, whatever a script has written in place of our arguments."""
+    """A group with our arguments as built-in types, so that `torch.load` will accept it."""
     ours = {*rule.defaults, *settings.DEFAULTS, *SWITCHES, "initial_lr"}
     return {key: configs.builtin(x) if key in ours else x for key, x in to_plain(group).items()}
 
@@ -119,10 +119,10 @@ def leaf_arguments(group: Group) -> Group:
 
 
 def _following(group: Group, rate: Any, base: float) -> Any:
-    """A number or a schedule, raised or lowered as the group's "lr" has been from `base`.
+    """`rate`, a number or a schedule, times `group["lr"] / base`.
 
-    `ScheduleLR` stands for a schedule given as `lr`, so the rates that it writes move nothing.
-    Only what lowers them further does.
+    `ScheduleLR` must act like a schedule given as `lr`, so the rate that it last wrote replaces
+    `base`. Then `rate` changes only if something else lowers the group's "lr" further.
     """
     if isinstance(rate, Schedule):
         return settings.Scaled(rate, _following(group, 1.0, base))
@@ -140,8 +140,8 @@ def _revived_override(changes: Any, group: Group) -> Any:
     lr, base = changes["lr"], group.get(FIRST_LR, 1.0)
     if not base:
         raise ValueError(
-            "overrides sets an lr, which schedulers would scale with the group's. But that starts "
-            "at 0. Give the group a rate above 0, or use parameter groups."
+            "overrides sets an lr, which is scaled in proportion to the group's, but the group's "
+            "lr starts at 0. Give the group a rate above 0, or use parameter groups."
         )
     lr = _schedule(json.dumps(configs.builtin(lr))) if isinstance(lr, Mapping) else lr
     return {**changes, "lr": _following(group, lr, base)}
@@ -184,7 +184,7 @@ def check_shapes(rule: Rule, groups: Sequence[Group], first: int) -> None:
     weights = [p for group in groups[first:] for p in group["params"]]
     named = [x | {"param_names": [next(names) for _ in x["params"]]} for x in groups[first:]]
     flat = flatten(rule, named, weights, [], {})
-    for i, p in enumerate(weights):  # Any other may be frozen, or get its shape later.
+    for i, p in enumerate(weights):  # An integer one may be frozen; a lazy one has no shape yet.
         if dtypes.name_of(p.dtype) in dtypes.FLOATS and not torch.nn.parameter.is_lazy(p):
             flat.recipe(i)
 
@@ -197,7 +197,7 @@ def names_of(groups: Sequence[Group]) -> tuple[str, ...]:
 
 
 def bare_names_of(groups: Sequence[Group]) -> tuple[str, ...]:
-    """Their names without a wrapper's prefix. A group that is cut out of others brings its own."""
+    """The names without a wrapper's prefix. A group made for one early step has "bare_names"."""
     if "param_names" not in groups[0]:
         return names_of(groups)
     return groups[0].get("bare_names") or bare_in_groups(

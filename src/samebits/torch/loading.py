@@ -36,7 +36,7 @@ def restore(
     version = saved["param_groups"][0].get(FORMAT_KEY)
     if version is not None and version > FORMAT:
         raise ValueError(f"The state has format {version}, newer than {FORMAT}. Upgrade samebits.")
-    # What torch.optim's groups lack, the storages for one, stays as this optimizer has it.
+    # What torch.optim's groups lack, such as the storages, stays as this optimizer has it.
     pairs = zip(live, saved["param_groups"], strict=True)
     groups = [{**grouping.to_plain(ours), **configs.resolved(theirs)} for ours, theirs in pairs]
     for group, ours in zip(groups, live, strict=True):
@@ -72,7 +72,7 @@ def restore(
 
 
 def _warn_of_replaced(live: Sequence[Group], loaded: Sequence[Group]) -> None:
-    """As in torch the saved options win, but one that the user has chosen must not go unsaid."""
+    """Saved options win, as in torch. Warn where they replace one that is not at its default."""
 
     def options(group: Group) -> Group:
         names = [name for name in DEFAULTS if name != "compiled"]  # That changes no bit.
@@ -95,7 +95,7 @@ def _warn_of_replaced(live: Sequence[Group], loaded: Sequence[Group]) -> None:
 
 
 def _as_data(option: Any) -> Any:
-    """The same for a list and a tuple, and for a number and a tensor that holds it."""
+    """An option as JSON data, so that a list equals a tuple, and a tensor the number in it."""
     return json.loads(json.dumps(option, default=lambda x: getattr(x, "item", x.__repr__)()))
 
 
@@ -127,9 +127,10 @@ def _adopted_run(flat: FlatState) -> dict[str, torch.Tensor]:
 
 
 def _copied(flat: FlatState, saved_groups: Sequence[Group]) -> list[dict[Any, Any]]:
-    """Copies of the saved states beside their weights, in their storages.
+    """Copies of the saved states on their weights' devices, in their recipes' storages.
 
-    The weights may yet be loaded or cast. So a remainder of another dtype waits for the next step.
+    The weights may be loaded or cast later, so a remainder that does not fit is kept as it is, for
+    the next step to mend.
     """
     rests = []
     for weight in flat.weights[:1]:

@@ -16,9 +16,10 @@ from samebits.torch import entries, sharding
 
 
 class Mended:
-    """A flat state whose chosen leaves have been made fit for a step, apart from the optimizer.
+    """A copy of a flat state, with the chosen leaves made fit for a step.
 
-    With `packs=False` they stay in the storages that they have, for the caller to convert.
+    The optimizer changes only in `kept_in`. With `packs=False` the leaves stay in the storages that
+    they have, for the caller to convert.
     """
 
     def __init__(
@@ -38,7 +39,7 @@ class Mended:
 
     @contextlib.contextmanager
     def kept_in(self, states: MutableMapping[Any, Any]) -> Iterator[None]:
-        """Write the changed leaves back after the block, unless that refuses its input."""
+        """Write the changed leaves to `states` after the block, unless it raises before a step."""
         with interrupts.held() if self.changed else contextlib.nullcontext():
             try:
                 yield
@@ -59,7 +60,8 @@ class Mended:
 def _fold(flat: FlatState, i: int) -> None:
     """Give a weight that has been cast to a wide dtype the digits of its remainder.
 
-    Only a weight that still holds halves can be the one that the remainder was made for.
+    The remainder is dropped unless every element is still exactly a half. Otherwise the weight has
+    changed since the remainder was made.
     """
     weight, state = flat.weights[i].detach(), flat.states[i]
     for key in state.keys() & REMAINDERS.keys():
@@ -76,7 +78,7 @@ def _fold(flat: FlatState, i: int) -> None:
 
 
 def take_stray_remainder(flat: FlatState, i: int) -> LeafState:
-    """Take out of a tidy state a remainder that only a change to the weight could keep."""
+    """Remove and return a remainder that the recipe does not keep, from a state after `tidy`."""
     state = flat.states[i]
     keys = [key for key in REMAINDERS if key in state and not entries.fits(flat, i, [key])]
     return {key: state.pop(key) for key in keys}

@@ -1,4 +1,4 @@
-"""Gives parameters their names, and keeps each with its own while a script edits the groups."""
+"""Gives parameters their names, and keeps each name with its parameter as groups are edited."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ _PREFIX = re.compile(r"((module|_orig_mod)\.)*")
 class Members:
     """The parameters and names that the groups held when last seen.
 
-    Until there is a state to hold the parameters, each is known by its `__dict__`. A reference
-    would keep its memory from a wrapper that swaps it out, a weak one would stop `swap_tensors`,
-    and its `id` may pass to its successor.
+    Until the optimizer's state refers to the parameters anyway, each is recognised by its
+    `__dict__`. A reference would keep its memory alive after a wrapper replaces it, a weak
+    reference would make `swap_tensors` fail, and its `id` may be reused by its replacement.
     """
 
     def __init__(self, model: torch.nn.Module | None) -> None:
@@ -77,7 +77,7 @@ class Members:
         return True
 
     def _renamed(self, groups: Sequence[Group]) -> list[list[str]]:
-        """A newcomer is named by the model, after one that has left its place, or by position."""
+        """A new parameter's name is from the model, else its predecessor's, else its position."""
         known = {id(mark): name for name, mark in self.holders.items()}
         known |= zip(map(id, self._marks), itertools.chain(*self._names), strict=False)
         own = self._in_model()
@@ -88,7 +88,7 @@ class Members:
         staying = set(itertools.chain(*found))
         given = [list(group.get("param_names", ())) for group in groups]
         taken, start, result = {*itertools.chain(*given), *known.values()}, 0, []
-        # Names that all have a wrapper's prefix must go on to have it, or it would count as theirs.
+        # A new name needs the wrapper's prefix too: `bare` strips DDP's only if every name has it.
         prefix = _PREFIX.match(next(itertools.chain(*given, self.holders), ""))[0]  # type: ignore[index]
         for g, old in enumerate(given):
             new: list[Any] = found[g]

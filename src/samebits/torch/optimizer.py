@@ -59,7 +59,7 @@ class Optimizer(torch.optim.Optimizer):
 
     _is_built = True
     _first_alone: frozenset[str] = frozenset()
-    """The options of the run that group 0 has set for itself, and so hands on to no other."""
+    """The run options in which group 0 differs from `defaults`. New groups do not inherit them."""
     _last_seen: Sequence[Group] = ()
     """Group 0, so that the run goes on if a script replaces all the groups."""
     _has_released = False
@@ -157,7 +157,7 @@ class Optimizer(torch.optim.Optimizer):
         param_groups, state = param_groups or self.param_groups, self.state
         weights = list(itertools.chain.from_iterable(group["params"] for group in param_groups))
         if len(state) == len(weights) and all(map(operator.is_, state, weights)):
-            states = list(state.values())  # A tensor's hash is a call of Python.
+            states = list(state.values())  # Hashing each tensor would run Python code.
         else:
             states = list(map(state.get, weights, itertools.repeat({})))
         run_state = param_groups[0][RUN_STATE]
@@ -195,9 +195,9 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """Makes GradScaler call `step` after an overflow too, or a window would lose its phase.
+        """Makes GradScaler call `step` after an overflow too, so that `accumulate` counts the call.
 
-        Nobody else is told so: Lightning would refuse to clip.
+        It is True only when GradScaler asks, since Lightning would otherwise refuse to clip.
         """
         accumulates = self.param_groups[0]["accumulate"] > 1
         self._overflows = wrappers.unscale_for_scaler() if accumulates else None
@@ -341,7 +341,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def grad_norm(self) -> torch.Tensor:
-        """The last norm, unscaled and before clipping. NaN without `max_grad_norm`."""
+        """The last global norm, unscaled and before clipping. NaN without `max_grad_norm`."""
         return self._scalar("grad_norm")
 
     @property

@@ -1,4 +1,4 @@
-"""Brings the shards of a leaf together on one process, its owner, and deals them out again.
+"""Gathers the shards of a leaf on one process, its owner, and scatters them again.
 
 A rule that sees a whole tensor needs that. Each process then does its share of the arithmetic, and
 holds only a few whole leaves at a time.
@@ -28,9 +28,9 @@ class Leaf(NamedTuple):
 
     split: Tensors
     copied: Tensors
-    """Those that each process has whole."""
+    """The tensors that are replicated on every process."""
     read: Tensors
-    """Split ones that do not change."""
+    """Sharded tensors that are only read, and so are not sent back."""
 
 
 @torch.no_grad()
@@ -78,7 +78,7 @@ def _room_for(tensors: Tensors) -> Tensors:
 
 
 def _rounds(sizes: Mapping[int, int], processes: int) -> list[list[list[int]]]:
-    """For each round and process, the leaves that it owns: about as much as the largest leaf."""
+    """For each round and process, the leaves that it owns, up to a limit on their total size."""
     limit, found = max([_LEAST_ROUND, *sizes.values()]), list[list[list[int]]]()
     loads = [limit + 1]
     for leaf in sorted(sizes, key=sizes.__getitem__, reverse=True):
@@ -104,7 +104,7 @@ def _exchange(layout: RowSplit, sent: Parcels, received: Parcels) -> None:
 
 
 def _box(parcels: Parcels, device: str) -> tuple[torch.Tensor, list[int], list[torch.Tensor]]:
-    """Room for parcels end to end, the bytes of each, and the place of each tensor."""
+    """One byte buffer for all parcels, the size of each parcel, and a view for each tensor."""
     tensors = list(itertools.chain(*parcels))
     box = torch.empty(sum(map(_room, tensors)), dtype=torch.uint8, device=device)
     places = zip(tensors, box.split(list(map(_room, tensors))) if tensors else (), strict=True)

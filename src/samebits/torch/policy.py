@@ -20,7 +20,7 @@ from samebits.precision.policy import Policy, run_layer
 M = TypeVar("M", bound=nn.Module)
 
 _FUSED = nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder
-"""Under any mode these would give up their fused kernels, and so change their bits."""
+"""Under any function mode these would give up their fused kernels, and so change their bits."""
 
 
 def apply_policy(
@@ -49,7 +49,7 @@ def apply_policy(
         overrides: Other policies for submodules and all that is in them. A key is a pattern for
             names, a type or a tuple of types, as in `{nn.LayerNorm: "float32"}`. A later key wins.
         defer_casts: If True, a module leaves its inputs as they are when it contains a submodule
-            with another `compute` dtype. Otherwise they are rounded before they reach that one.
+            with another `compute` dtype. Otherwise the outer module rounds them first.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"apply_policy takes an nn.Module, got a {type(module).__name__}.")
@@ -100,7 +100,7 @@ def _matches(key: Any, name: str, module: nn.Module) -> bool:
 def _layers(
     name: str, module: nn.Module, policy: Policy, overrides: Mapping[Any, Policy], is_top: bool
 ) -> Iterator[tuple[str, nn.Module, Policy]]:
-    """Each module with its policy. One that only inherits it has no floating `output`."""
+    """Each module with its policy. An inherited one has `output="bool"`, so it casts no result."""
     for key, override in overrides.items():
         if _matches(key, name, module):
             policy, is_top = override, True
@@ -140,7 +140,7 @@ def _convert(tensor: torch.Tensor, dtype: str) -> None:
 
 
 class _Layer:
-    """Comes before a module's own class."""
+    """A mixin, before a module's own class, that reads parameters in the dtype of the scope."""
 
     _original: type[nn.Module]
 

@@ -16,7 +16,7 @@ from samebits.torch.recording import record
 from samebits.torch.scope import reproducible
 
 _RECORDING = "SAMEBITS_RECORDING"
-"""Names the nearest process above this one that records."""
+"""The environment variable with the id, rank and file of the nearest ancestor that records."""
 
 
 def cover(is_stock: bool, allow: list[str], record_to: str | None) -> None:
@@ -41,7 +41,7 @@ def _hold(context: contextlib.AbstractContextManager[Any]) -> None:
 
 
 def _claim(path: Path) -> Path | None:
-    """The file of this process, if it is the first of its rank and no worker of a pool."""
+    """The record file of this process. None for a pool's worker, or if its rank already has one."""
     rank = os.environ.get("RANK", os.environ.get("LOCAL_RANK"))
     process, its_rank, its_path = json.loads(os.environ.get(_RECORDING, "[null, null, null]"))
     if process == os.getpid():  # The script has started itself again.

@@ -28,7 +28,7 @@ from samebits.torch.frames import callers, frames
 from samebits.torch.scope.tables import name_of
 
 _MOST_NODES = 1 << 18
-"""For so many of autograd's latest nodes it is kept where they were made."""
+"""How many of autograd's latest nodes have their module and source line remembered."""
 _PLACEMENT = "device", "layout", "pin_memory", "non_blocking", "memory_format"
 _OPTION = int | float | complex | str | torch.dtype | None
 _Place = tuple[str | None, str | None]
@@ -40,7 +40,7 @@ def record(path: PathLike) -> Iterator[None]:
 
     It works with and without `reproducible`. Each line is written as its operation ends, so the
     record of a run that was killed can be read. Hashing every tensor makes a run several times
-    slower. So that no hash is one of garbage, `torch.empty` gives zeros while it records.
+    slower. While it records, `torch.empty` gives zeros, so that no hash covers garbage.
     """
     with open(path, "w", buffering=1, encoding="ascii", newline="\n") as file:
         about = records.header(samebits=samebits.__version__, torch=torch.__version__)
@@ -86,7 +86,7 @@ class _Recorder(TorchDispatchMode):
         inputs, result = _hashes(read), op(*args, **kwargs)
         written = [given.get(x.name) for x in op._schema.arguments if x.is_write]
         results = _hashes({id(x): x for x in tree_leaves([result, written])}.values())
-        if op.namespace == "samebits":  # Its texts hold names that change from run to run.
+        if op.namespace == "samebits":  # Its strings hold names that change from run to run.
             name = f"samebits::{name_in(args[0])}" if name == "samebits::function" else name
             read = []
         options = repr([x for x in read if isinstance(x, _OPTION)])

@@ -1,4 +1,4 @@
-"""Gradient release: steps each parameter as soon as its gradient exists, and frees that."""
+"""Gradient release: steps each parameter as soon as its gradient exists, and frees the gradient."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ class Release:
                 self._handles.append(_hooks[p])
 
     def take(self, g: int, i: int, name: str, bare_name: str, weight: torch.Tensor) -> None:
-        """Step a parameter whose gradient is complete. If it has lost its place, `step` decides."""
+        """Step a parameter whose gradient is complete. If the groups have changed, `step` will."""
         step = self._step()
         param_groups = step.__self__.param_groups if step else ()  # type: ignore[attr-defined]
         if not step or _sizes(param_groups) != self._sizes:

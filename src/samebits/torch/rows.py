@@ -38,7 +38,7 @@ def resize(one: FlatState, keep: Any, append: torch.Tensor | None) -> None:
         )
     if state:
         plain = moments_of(one)
-        # One row more shows which arrays have a row for each of the weight's.
+        # The specs for a weight with one more row show which arrays grow with its rows.
         recipe = one.recipes[one.choices[0]].recipe
         longer = Spec(before.dtype, (len(weight) + 1, *weight.shape[1:]))
         specs = leaf_specs(recipe, one.run.flags, longer, label)

@@ -48,7 +48,7 @@ class ScheduleLR(lr_scheduler.LRScheduler):
         return self._claim([dtypes.rounded(x, "float32") for x in scaled])
 
     def _claim(self, written: list[float]) -> list[float]:
-        """Tell the groups that must know which rates are a schedule's."""
+        """Note the written rate in each group whose `overrides` set an lr, which must ignore it."""
         for group, rate in zip(self.optimizer.param_groups, written, strict=False):
             if groups.overrides_lr(group):
                 group[groups.SCHEDULE] = rate
@@ -68,7 +68,7 @@ class ScheduleLR(lr_scheduler.LRScheduler):
             group["lr"] = group["lr"].fill_(rate) if torch.is_tensor(group["lr"]) else rate
         super().load_state_dict(state)
         if self.last_epoch >= 0:
-            self.get_lr()  # It claims the rates of this step.
+            self.get_lr()  # For its call of `_claim`.
 
 
 class ReduceLROnPlateau(lr_scheduler.ReduceLROnPlateau):

@@ -1,6 +1,6 @@
 """DTensors: each process steps its own rows, and all of them agree on the norm and on overflow.
 
-A shard of rows is one run of the whole tensor's row-major order, so one offset keys its noise.
+A shard of rows is contiguous in the whole tensor's row-major order, so one offset keys its noise.
 A leaf whose rule sees all of it is stepped by one process instead.
 """
 
@@ -36,7 +36,7 @@ def flat_type(weights: Sequence[torch.Tensor]) -> type[FlatState]:
 
 
 class ShardedState(FlatState):
-    """Some of its weights are DTensors, as are the arrays of their states that have their rows."""
+    """A flat state in which some weights are DTensors. Their buffers are sharded as they are."""
 
     def _layout(self, i: int) -> RowSplit:
         return RowSplit.of(self.weights[i], f"The parameter {self.names[i]!r}")
@@ -48,7 +48,7 @@ class ShardedState(FlatState):
         return {slot: self._spread(i, slot, array) for slot, array in state.items()}
 
     def _spread(self, i: int, slot: str, part: torch.Tensor) -> Any:
-        """An array of a weight's state, or another one of its shape, laid out as the weight is."""
+        """Wrap a slot's local shard as a DTensor. Counts and `moments.shaped` stay plain."""
         weight, layout = spec_of(self.weights[i]), self._layout(i)
         slots = leaf_slots(self.recipe(i), self.run.flags, dtypes.real(weight.dtype))
         level = slots[slot][1] if slot in slots else Level.ELEMENT
@@ -137,7 +137,7 @@ class ShardedState(FlatState):
     def _measure(
         self, stages: list[str], active: Sequence[bool], grads: Sequence[Any], numbers: Any
     ) -> None:
-        """Leave the measures of all processes in the run's state. As integers they add exactly."""
+        """Put `control.MEASURES`, reduced over processes, in the run's state. Sums are exact."""
         device = self.run_state["step"].device
         peaks = torch.zeros(len(control.PEAKS), dtype=torch.int32, device=device)
         totals = torch.zeros(2, len(control.FIRST_TOTALS), dtype=torch.int64, device=device)

@@ -1,4 +1,4 @@
-"""DTensors: how their rows are dealt out to processes."""
+"""DTensors: how their rows are sharded over processes."""
 
 from __future__ import annotations
 
@@ -67,14 +67,17 @@ def assign(target: Any, source: Any, label: str) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class RowSplit:
-    """How the rows of a tensor are dealt out. A plain tensor has no mesh."""
+    """How a tensor's rows are sharded: this process has shard `part` of `parts`.
+
+    A plain tensor has no mesh.
+    """
 
     mesh: Any = None
     placements: tuple[Any, ...] = ()
     parts: int = 1
     part: int = 0
     axis: int | None = None
-    """That of the mesh along which the rows are dealt out."""
+    """The axis of the mesh along which the rows are sharded."""
 
     @staticmethod
     def of(x: Any, label: str) -> RowSplit:
@@ -93,7 +96,7 @@ class RowSplit:
         return RowSplit(mesh, placements, mesh.size(axes[0]), mesh.get_local_rank(axes[0]), *axes)
 
     def rows(self, count: int, part: int | None = None) -> slice:
-        """The rows of a part, by default this one, as torch.chunk deals them."""
+        """The rows of a part, by default this one, as torch.chunk splits them."""
         each, part = -(-count // self.parts), self.part if part is None else part
         return slice(min(each * part, count), min(each * (part + 1), count))
 
@@ -103,7 +106,7 @@ class RowSplit:
         return not any(place and (p is None or p.is_replicate()) for p, place in pairs)
 
     def local(self, x: Any, label: str) -> Any:
-        """This process's part of a tensor that is laid out so, or of a whole one."""
+        """This process's shard of a DTensor with this layout, or of a plain, whole tensor."""
         if not is_distributed(x):
             return x[self.rows(len(x))] if self.parts > 1 and x is not None and x.ndim else x
         if (x.device_mesh, tuple(x.placements)) != (self.mesh, self.placements):

@@ -22,14 +22,14 @@ class Stepper:
 
     def __init__(self) -> None:
         self._unread: dict[str, frozenset[Any]] = {}
-        """By name, the keys of a parameter's state that are none of the step's."""
+        """For each parameter's name, the keys in its state that the step does not read."""
         self._fitting: list[Any] = []
         """The outline of the last sharded states that needed no mending."""
 
     def step(
         self, flat: FlatState, grads: Sequence[Any], states: States, is_probe: Callable[[], bool]
     ) -> None:
-        """Step on the states as they are. Only if that is refused are they looked at in Python.
+        """Try the step on the states as they are. If it refuses them, mend them and step again.
 
         A sharded step cannot be tried so: one process might refuse while another waits for it.
         """
@@ -92,7 +92,7 @@ def _update(
     flat = dataclasses.replace(flat, states=list(flat.states))
     new = allocate(flat, [grad is not None for grad in grads])
     only_allocates = not states and is_probe()
-    add(states, new)  # Before any weight moves: a state of zeros is a whole one too.
+    add(states, new)  # Before any weight moves, so that an interrupt finds valid states.
     try:
         if not only_allocates:
             flat.step(grads, 1.0, in_place=True)

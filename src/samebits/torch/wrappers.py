@@ -22,7 +22,7 @@ def is_within_zero() -> bool:
 
 
 def require_no_overview(flat: FlatState, param_groups: Sequence[Group]) -> None:
-    """Raise ValueError if a share of the parameters would not be stepped as in the whole."""
+    """Raise ValueError for options that need all parameters or their names, which ZeRO hides."""
     flags = flat.run.flags
     for needs, option in (
         (flags.clips, "max_grad_norm"),
@@ -64,7 +64,7 @@ def unscale_for_scaler() -> torch.Tensor | None:
 
 
 def spoiled(grads: Sequence[Any], overflows: torch.Tensor) -> list[Any]:
-    """The gradients, one of them NaN after an overflow, which clipping may since have hidden."""
+    """The gradients, one of them NaN if GradScaler saw an overflow, which clipping can hide."""
     grads, factor = list(grads), torch.where(overflows == 0, 1.0, math.nan)
     given = [i for i, grad in enumerate(grads) if grad is not None and grad.numel()]
     for i in sorted(given, key=lambda i: grads[i].numel())[:1]:

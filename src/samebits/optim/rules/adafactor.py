@@ -23,7 +23,7 @@ def _scales(
 ) -> tuple[Value, dict[str, Value]]:
     """One over the root of the running mean of squares, and the moments that it comes from.
 
-    With `axes`, that mean is the product of one along each, over its own mean or `least`.
+    With `axes` the mean is factored: `row_var * col_var / max(mean(row_var), least)`.
     """
     if not axes:
         variance = average(squares, moments["variance"], share)
@@ -35,7 +35,7 @@ def _scales(
 
 
 def _rms(x: Value) -> Value:
-    """Rows first, so that no array has to hold a factored `x`."""
+    """The root mean square. Rows are averaged first, so that a factored `x` need not be stored."""
     return ops.sqrt(((x * x).mean(-1) if x.ndim else x * x).mean())
 
 

@@ -26,7 +26,7 @@ _FACTORS: dict[str, Callable[[int, int], float]] = {
     "match_rms_adamw": lambda outputs, inputs: 0.2 * math.sqrt(max(outputs, inputs)),
 }
 _OTHERS_KEYS = {"betas": "adamw_betas (and adamw_eps)", "use_muon": "algorithm='muon' or 'adamw'"}
-"""What the parameter groups of other implementations hold."""
+"""Group keys of other Muon implementations, which are refused, and what to set instead."""
 PRECONDITIONINGS: dict[str, Callable[[Value, Value], Value]] = {
     "frobenius": lambda x, eps: x.norm(axis=(-2, -1)) + eps,
     "schatten": lambda x, eps: ops.sqrt(ops.maximum((x @ x.mT).norm(axis=(-2, -1)), eps)),
@@ -41,7 +41,7 @@ def _orthogonalized(
     divisor: Callable[[Value], Value],
     rounded: Callable[[Value], Value] = lambda x: x,
 ) -> Value:
-    """The Newton-Schulz iteration, on matrices that are turned so that they are wide."""
+    """The Newton-Schulz iteration, on matrices that are transposed if they are tall."""
     is_tall = x.shape[-2] > x.shape[-1]
     x = x.mT if is_tall else x
     x = rounded(x / divisor(x))
@@ -131,7 +131,7 @@ def _optax_muon(
     adam_eps_root: Any = None,
     consistent_rms: Any = None,
 ) -> tuple[Value, Mapping[str, Value]]:
-    """`axes` are a matrix's inputs and its outputs. A leaf that has none gets AdamW."""
+    """`axes` are the weight's input axes and its output axes. With None, the leaf gets AdamW."""
     if axes is None:
         options = {"decoupled_weight_decay": True, "eps_root": adam_eps_root, "nesterov": nesterov}
         return ADAM.formula(
@@ -155,7 +155,7 @@ def _optax_muon(
 
 
 def _as_matrices(x: Value, *sides: Sequence[int]) -> tuple[Value, Callable[[Value], Value]]:
-    """A batch of matrices with some axes for rows and some for columns, and the way back."""
+    """`x` as a batch of matrices with `sides` for rows and columns, and the inverse function."""
     try:
         named = normalize_axis_tuple([axis for side in sides for axis in side], x.ndim)
     except ValueError:
@@ -192,7 +192,7 @@ def muon(
 ) -> Optimizer:
     """Muon (Jordan and others, 2024), with the arguments and maths of `torch.optim.Muon`.
 
-    For a matrix of the shape [outputs, inputs], turned so that x is wide::
+    For a matrix of the shape [outputs, inputs], with x transposed if it is tall::
 
         m = m + (1 - momentum) * (g - m)
         x = g + momentum * (m - g) if nesterov else m

@@ -89,8 +89,8 @@ def rmsprop(
         b = momentum * b + g / (sqrt(v) + eps)
         w = w - lr * b
 
-    `centered` takes the square of the running mean of g from v. Where rounding leaves nothing of
-    v, and torch would give NaN or divide by `eps` alone, that step is not centered. It needs
-    `moments="float32"`.
+    `centered` subtracts the square of the running mean of g from v, and needs `moments="float32"`.
+    Where the difference is not positive, v is used uncentered; torch would give NaN there, or
+    divide by `eps` alone.
     """
     return RMSPROP(lr, alpha, eps, weight_decay, momentum, centered, maximize, **options)

@@ -23,7 +23,7 @@ def objective(weight: Value, grad: Value, maximize: bool, weight_decay: Value | 
 
 
 def average(old: Value, new: Value, beta: Value) -> Value:
-    """beta * old + (1 - beta) * new, reached from the nearer end, which rounds least."""
+    """beta * old + (1 - beta) * new, as a lerp from the nearer end, which rounds least."""
     near_old = beta > 0.5
     return ops.where(near_old, old, new) + ops.where(near_old, 1 - beta, -beta) * (new - old)
 

@@ -22,17 +22,17 @@ from samebits.targets.machine import Machine
 
 STRIP = 4
 """The most tiles in a strip."""
-_AHEAD = 8  # Rows of memory.
+_AHEAD = 8  # How many positions along the rows to prefetch ahead.
 
 
 def partial_bytes(kernel: Kernel, depth: int) -> int:
-    """The room that the partial results of any one pass take."""
+    """The bytes that the partial results of any one pass may need."""
     widths = [sum(dtypes.itemsize(n.dtype) for n in p.reductions) for p in rows.passes(kernel)]
     return max(widths) * depth * TILE * STRIP * TILE
 
 
 class Across(RowWriter):
-    """A piece is a range of strips."""
+    """Writes the stage. Its `begin` and `end` count strips."""
 
     def __init__(self, kernel: Kernel, machine: Machine, variant: Variant) -> None:
         super().__init__(kernel, machine, variant)
@@ -87,7 +87,7 @@ class Across(RowWriter):
         return (self.shared(node),) * 2
 
     def _per_row(self, step: Pass) -> None:
-        """Compute the values of the rows that precede a pass, and before the last, write them."""
+        """Compute the per-row values that a pass needs. Before the last, store per-row outputs."""
         f = self.f
         outputs = [o for o in self.kernel.element_outputs if o.level is Level.GROUP]
         with self._each_tile() as tile:

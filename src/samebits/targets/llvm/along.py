@@ -20,12 +20,14 @@ from samebits.targets.llvm.tiles import Halves
 from samebits.targets.walks import SEGMENT
 
 _TOGETHER = {16: (4, 2, 1), 8: (2, 1), 4: (1,)}
-"""How many tiles' instructions alternate, by the lanes of a register. An exponential is one long
-chain, too long for a CPU to look past it for other work."""
+"""How many tiles to interleave, keyed by the lanes of a register.
+
+An exponential is one long dependency chain, too long for a CPU to look past it for other work.
+"""
 
 
 class Along(RowWriter):
-    """A piece is a range of rows."""
+    """Writes the stage. Its `begin` and `end` count rows."""
 
     def write(self) -> Stage:
         f = self.f
@@ -54,7 +56,10 @@ class Along(RowWriter):
 
     @contextlib.contextmanager
     def _each_batch(self) -> Iterator[tuple[Local, Local]]:
-        """The first row of each, and how many it has. In stacks, 16 in turn lie 32 rows apart."""
+        """Loop over batches: the first row of each, and how many rows it has.
+
+        In stacks, 16 consecutive batches lie 32 rows apart.
+        """
         f = self.f
         with f.loop(f.begin, f.end, self.batch) as first:
             if self.variant.in_stacks:
@@ -174,10 +179,10 @@ class Along(RowWriter):
         return a, b
 
     def _prefetch(self, step: Pass, places: dict[Buffer, Local]) -> None:
-        """While the longest pass computes, memory brings what the others would wait for.
+        """Prefetch, during the longest pass, the memory that the other passes would wait for.
 
-        Of only two, the first brings the outputs and the second the next inputs, so that reads and
-        writes overlap.
+        With only two passes, the first prefetches the outputs and the second the next inputs, so
+        that reads and writes overlap.
         """
         f, number = self.f, self.passes.index(step)
         work = [[*self.nodes_of(other)[0], *other.outputs] for other in self.passes]
@@ -198,13 +203,13 @@ class Along(RowWriter):
                 self.tiling.prefetch(f, later, dtype, ahead=0, cache=1 if are_two else 2)
 
     def _fold(self, reduction: Node, vectors: Local) -> Local:
-        """Reduce a vector of each row to a lane of each. Every round halves the lanes of a row."""
+        """Reduce 16 vectors, one for each row, to one vector with a lane for each row."""
         f, size = self.f, LANES * dtypes.itemsize(reduction.dtype)
         loaded = (
             f.load(f.at(vectors, i * size), element_of(reduction.dtype), LANES)
             for i in range(LANES)
         )
-        rest = [f.let(x.element, LANES, f"freeze {x}") for x in loaded]  # Some may be of no row.
+        rest = [f.let(x.element, LANES, f"freeze {x}") for x in loaded]  # Some are uninitialised.
         for distance in LANE_STEPS[1:]:
             near = [i for i in range(TILE) if i % distance < distance // 2]
             far = [i + distance // 2 for i in near]
@@ -214,7 +219,7 @@ class Along(RowWriter):
 
 
 class Segments(Along):
-    """A piece is a range of segments, each of which gives a tile of every sum."""
+    """Writes a stage whose `begin` and `end` count segments. Each gives a tile of every sum."""
 
     def write(self) -> Stage:
         f, whole, step = self.f, self.length, self.passes[0]

@@ -14,9 +14,9 @@ from samebits.targets.program import Launch
 from samebits.targets.walks import SEGMENT, Walk
 
 _BATCH = 2048
-"""Elements in a batch of short rows: they and what is kept of them fit the first cache."""
+"""Elements in a batch of short rows. With the values kept between passes, they fit the L1 cache."""
 _MAX_KEPT = 1 << 19
-"""Bytes that a thread may keep. Longer rows compute their elements again instead."""
+"""Bytes that a thread may keep between passes. Longer rows compute their elements again."""
 
 
 class Batching(NamedTuple):

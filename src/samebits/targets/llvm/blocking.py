@@ -1,4 +1,4 @@
-"""Decides how a product is turned, packed and cut into work. None of it changes a bit."""
+"""Decides how a product is oriented, packed and cut into work. None of it changes a bit."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ _CYCLES_A_CHUNK = 100_000
 _MOST_ROWS = 22 * BAND
 _TERMS = 384
 _RIGHT = 11 << 10
-"""Floats in a panel of the right factor, for each lane: most of such a CPU's second cache."""
+"""Floats in a panel of the right factor, for each lane of a vector: most of the L2 cache."""
 _STREAMED, _STREAM_SUMS = 1 << 12, 1 << 15
-"""Terms and sums in a block of a stream."""
+"""The most terms, and the most sums, in one block of a stream."""
 
 
 def add_product(tables: Tables, product: Product) -> None:
@@ -89,7 +89,7 @@ def _blocks(how: _Ways, machine: Machine, threads: int) -> _Blocks:
         return [min(block, _up(-(-whole // count), unit)) for count in counts]
 
     def cycles(block: tuple[int, int]) -> float:
-        """Smaller blocks leave threads idle for less long, but need more packing."""
+        """The estimated cost. Smaller blocks balance threads better, but need more packing."""
         units = batch * -(-rows // block[0]) * -(-columns // block[1])
         return -(-units // threads) * (math.prod(block) / 2 + 12 * sum(block))
 
@@ -100,7 +100,10 @@ def _blocks(how: _Ways, machine: Machine, threads: int) -> _Blocks:
 
 
 def _places(how: _Ways, blocks: _Blocks, itemsize: int) -> tuple[list[int], int]:
-    """The end of a `Record`, and the size of the workspace. A mover may write a vector too far."""
+    """The last fields of a `Record`, which lay out the workspace, and the workspace's size.
+
+    It has room to spare, since a mover may write one vector too far.
+    """
     groups, vector = -(-blocks.columns // how.size), how.size * itemsize
     height = how.rows if how.streams else BAND
     table_size = 8 * _up(max(blocks) + SLACK, 8)
@@ -114,7 +117,7 @@ def _places(how: _Ways, blocks: _Blocks, itemsize: int) -> tuple[list[int], int]
 
 
 class _Ways:
-    """The tile and the movers for a layout, with a guess at the cycles that an item takes."""
+    """The tile and the movers for a layout, and the estimated cycles for one item of the batch."""
 
     def __init__(self, layout: Layout, terms: int, wide: str, machine: Machine) -> None:
         self.terms, self.size = terms, (size := lanes_of(machine, wide))
@@ -132,7 +135,7 @@ class _Ways:
         self.ways = [way for _, way in moves]
         groups = -(-columns // size)
         tiles = -(-rows // self.rows) * -(-groups // self.vectors)
-        steps = max(_up(rows, self.rows) * groups / 2, 4 * tiles)  # Each waits for the one before.
+        steps = max(_up(rows, self.rows) * groups / 2, 4 * tiles)  # 4 cycles: an FMA's latency.
         packing = (moves[A][0] + moves[B][0]) * terms / max(1, size_of(layout.terms))
         self.cycles = 200 + steps * terms + packing + moves[OUT][0]
 
@@ -140,7 +143,7 @@ class _Ways:
 def _way(
     view: int, lines: Group, lanes: Group, size: int, transposes: bool = True
 ) -> tuple[float, Way]:
-    """The best way to move a block, and its cycles."""
+    """The estimated cycles of the fastest way to move a block, and that way."""
 
     def vectors(group: Group, spacing: int) -> float:
         run = 1

@@ -16,21 +16,21 @@ from samebits.targets.machine import Machine
 BAND = 48
 """The rows of a panel of the left factor, and of one of sums."""
 _UNROLLED = 2
-"""With more, LLVM runs out of registers."""
+"""Terms in one turn of a tile's loop. With more, LLVM runs out of registers."""
 _AHEAD = 512
-"""Bytes by which the right panel is called from the second cache."""
+"""How many bytes ahead the right panel is prefetched from the L2 cache."""
 
 
 class Tile(NamedTuple):
-    """A function that takes some terms into a tile of sums."""
+    """A function that adds some terms to a tile of sums."""
 
     rows: int
     vectors: int
     wide: str
     pitch: int
-    """From row to row of the left panel. If that is 1, it is a `BAND` from term to term."""
+    """The left panel's stride from row to row. If that is 1, its terms lie `BAND` apart."""
     skips: str
-    """The factor, "left" or "right", whose zeros leave a term out. Or nothing."""
+    """The factor, "left" or "right", whose zeros leave a term out. Empty if neither's do."""
 
     def routines(self, machine: Machine) -> list[Routine]:
         """Its code."""
@@ -62,7 +62,7 @@ class _Writer:
                 self._step(term + i)
         with f.each(whole, self.count) as term:
             self._step(term)
-        if self.tile.skips:  # To leave out a zero changes a chain only if that has become NaN.
+        if self.tile.skips:  # Skipping zeros matters only if a sum has become NaN. Then start over.
             with f.when(self._has_nan()):
                 self._start()
                 with f.each(0, self.count) as term:
@@ -111,7 +111,7 @@ def left_of(f: Routine, tile: Tile, panel: Word, row: int, term: Word, lanes: in
 
 
 def step(f: Routine, sums: Cell, left: Local, right: Local, skips: str) -> None:
-    """Take a term into a vector of chains."""
+    """Add one term to a vector of chains, by a fused multiply-add."""
     new = f.intrinsic("fma", left, right, old := sums.get())
     if skips:
         factor = left if skips == "left" else right

@@ -183,7 +183,7 @@ def _ahead(machine: Machine, streams: int) -> int:
 def _each_tile(
     f: Routine, first: Local, last: Local, sums: list[tuple[Cell, Cell]]
 ) -> Iterator[Local]:
-    """A loop over tiles. It empties each narrow sum into its wide one before it can wrap."""
+    """A loop over tiles. It adds each 32-bit sum to its 64-bit total before it can wrap."""
     run = 2**32 // (2 * 2**24) if sums else 2**62
     with f.loop(first, last, run) as start:
         with f.loop(start, f.intrinsic("smin", f.op("add", start, run), last)) as tile:
@@ -194,7 +194,7 @@ def _each_tile(
 
 
 def _publish(f: Routine, output: Output, partial: Cell, target: Local) -> None:
-    """Combine this thread's share of a reduction with the slot. Integers commute, so any order."""
+    """Add this thread's share of a reduction to its slot, atomically. Integers need no order."""
     if output.node.op == "peak":
         peak = f.intrinsic("vector.reduce.smax", partial.get(), lanes=0)
         f.let("i32", 0, f"atomicrmw max {target}, {peak} monotonic")

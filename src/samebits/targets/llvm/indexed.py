@@ -26,7 +26,7 @@ class Record(NamedTuple, Generic[T]):
     indices: T
     rows: T
     links: T
-    """For each row of the table, the first index that names it. Then, for each index, the next."""
+    """Linked lists: for each table row the first index that names it, then each index's next."""
     table_rows: T
     count: T  # type: ignore[assignment]
     width: T
@@ -87,7 +87,7 @@ class Gathering(NamedTuple):
 
 
 class Linking(NamedTuple):
-    """Makes a list of the indices that name each row, in their order. -1 ends it."""
+    """Links the indices that name each row into a list, in their order. -1 ends a list."""
 
     def routines(self, machine: Machine) -> list[Routine]:
         """Its code."""
@@ -102,7 +102,7 @@ class Linking(NamedTuple):
 
 
 class Summing(NamedTuple):
-    """Adds up the lists of some rows of the table. The workspace holds two rows of sums."""
+    """For some rows of the table, sums the rows in their lists. The workspace has two rows."""
 
     source: str
     wide: str

@@ -101,7 +101,7 @@ class Routine:
         return self.let(element, x.lanes, f"{instruction} {x} to {type_of(element, x.lanes)}")
 
     def reshape(self, x: Local, element: str, lanes: int) -> Local:
-        """The same bits as another number of lanes."""
+        """A bitcast to a type that may have another number of lanes."""
         return self.let(element, lanes, f"bitcast {x} to {type_of(element, lanes)}")
 
     def select(self, condition: Local, a: Local, b: Local) -> Local:
@@ -147,7 +147,7 @@ class Routine:
         self.effect("memset.p0.i64", target, literal(byte, "i8"), size, literal(0, "i1"))
 
     def prefetch(self, pointer: Local, cache: int) -> None:
-        """Ask for a line in the first or second cache. No address can make this hint fault."""
+        """Prefetch a line into the L1 or L2 cache. No address can make this hint fault."""
         flags = (literal(x, "i32") for x in (0, 4 - cache, 1))  # To read, how near, data.
         self.effect("prefetch.p0", pointer, *flags)
 
@@ -180,7 +180,7 @@ class Routine:
     def store_array(
         self, value: Local, pointer: Local, count: Local | None = None, every: int = 1
     ) -> None:
-        """The inverse of `load_array`. With a count, it can leave out all but `every` so many."""
+        """The inverse of `load_array`. With a count, it stores only lanes that `every` divides."""
         if value.element == "i1":
             value = self.cast("zext", value, "i8")
         if count is None:
@@ -241,7 +241,7 @@ class Routine:
 
     @contextlib.contextmanager
     def either(self, condition: Local) -> Iterator[Callable[[], None]]:
-        """Code for when the condition holds, then, after a call of the result, for when not."""
+        """An if-else. Calling what it yields ends the first branch and begins the second."""
         label = f"either{next(self._counter)}"
         self.do(f"br {condition}, label %{label}, label %{label}.else\n{label}:")
         yield lambda: self.do(f"br label %{label}.end\n{label}.else:")

@@ -20,7 +20,7 @@ class Record(NamedTuple, Generic[T]):
     entries: T
     axes: T
     threads: T
-    """For the stages of an item."""
+    """How many threads share the stages of one item."""
 
 
 class Items(NamedTuple):

@@ -1,8 +1,9 @@
 """Moves blocks between arrays of any layout and the panels on which tiles work.
 
-A block is lines of lanes. Its element lies at `array + lines[l] + lanes[i]`, by two tables of byte
-offsets, which go on past their end with their last entry. In a panel the lanes lie in groups of one
-vector, at `panel + group * group_step + l * line_step`, in the compute dtype.
+A block is a matrix, whose rows we call lines and whose columns lanes. In the array, element `(l,
+i)` lies at `array + lines[l] + lanes[i]`. Those two tables hold byte offsets, and are padded with
+their last entry. In a panel the lanes lie in groups of one vector, at `panel + group * group_step +
+l * line_step`, in the compute dtype.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from samebits.targets.llvm.words import Procedure, Word
 from samebits.targets.machine import Machine
 
 _LINES = 16
-"""So many are read side by side, which keeps as many reads from memory on their way."""
+"""How many lines are read side by side, to keep that many reads from memory in flight."""
 
 
 class Way(enum.Enum):
@@ -42,10 +43,10 @@ class Job(enum.Enum):
 
     LOAD = enum.auto()
     ADD = enum.auto()
-    """It is added to what the panel holds."""
+    """The block is added to what the panel holds."""
     STORE = enum.auto()
     FINISH = enum.auto()
-    """It is stored as finished sums."""
+    """The block is stored as finished sums: one that is zero or subnormal becomes +0."""
 
 
 class Mover(NamedTuple):
@@ -136,7 +137,11 @@ class MoverWriter:
                 self._write(self._widened(f.gather(start, offsets, element)), own, None)
 
     def runs(self, table: Word, end: Word, in_groups: bool) -> Iterator[tuple[Word, Word | None]]:
-        """Code for each run of neighbours: once for a whole vector, and once with a length."""
+        """Loop over the runs of evenly spaced offsets in a table, and yield each start and length.
+
+        It yields twice, so the body is written twice: for a whole vector, with None as the length,
+        and for a shorter run.
+        """
         f, size, cell = self.f, self.size, self.f.variable(literal(0))
         step = self.spacing * dtypes.itemsize(self.mover.stored)
         with f.until(cell, end) as i:
@@ -199,12 +204,15 @@ def _count(run: Word | None) -> Local | None:
 
 
 def transposed(f: Routine, vectors: list[Local]) -> list[Local]:
-    """Rounds that interleave pairs: within 128 bits first, where every CPU has instructions."""
+    """Transpose a square of vectors, by rounds that interleave pairs.
+
+    The first rounds stay within 128 bits, for which every CPU has instructions.
+    """
     size = len(vectors)
     block = min(size, 4 if vectors[0].element == "float" else 2)
 
     def zipped(some: list[Local], unit: int, span: int) -> list[Local]:
-        """Each of the first half with its like in the second, `unit` lanes at a time."""
+        """Interleave vector `i` of the first half with `i` of the second, by `unit` lanes."""
         found = []
         for a, b in zip(some, some[len(some) // 2 :], strict=False):
             for half in (0, span // 2):

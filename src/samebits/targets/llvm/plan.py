@@ -52,11 +52,12 @@ def _compile(kernel: Kernel, machine: Machine, variant: Variant | None) -> Compi
 
 
 class Plan:
-    """A program for arrays that all lie in row-major order, or leaf by leaf in one same order.
+    """A program for arrays that are row-major, or share one memory order within each leaf.
 
-    Its `words` hold no address at all, so they serve every call with these shapes, from any place.
-    `strides` has the exceptions: inputs whose rows are packed, but lie apart or repeat, and those
-    that only views reach. Products are cut for so many `threads`, but any number can run them.
+    `strides` has the exceptions: inputs whose rows are contiguous but lie apart or repeat, and
+    those that only views reach. Products are blocked for so many `threads`, but any number can run
+    them. The plan's `words` hold no address, so they serve every call with these shapes, and may be
+    copied anywhere.
     """
 
     def __init__(

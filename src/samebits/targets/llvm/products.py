@@ -22,7 +22,7 @@ from samebits.targets.machine import Machine
 T = TypeVar("T")
 
 SLACK = 32
-"""Entries by which a table goes on past its end."""
+"""How many entries pad a table of offsets. They repeat its last one."""
 _MOST_AXES = 64
 
 
@@ -58,7 +58,7 @@ class Record(NamedTuple, Generic[T]):
     sums: T
     sums_step: T
     band_step: T
-    """From the sums of a band to those of the next: 0 if each is finished at once."""
+    """Bytes from the sums of a band to those of the next: 0 if each band is finished at once."""
 
 
 class Driver(NamedTuple):
@@ -141,7 +141,7 @@ class _Writer:
         mover(*panel, self._array(view), *lines, *lanes)
 
     def _block(self, term: Word, depth: Word) -> None:
-        """Takes some terms into all sums of the unit."""
+        """Add `depth` terms, from `term` on, to all sums of the unit."""
         f, r = self.f, self.r
         with f.provided((depth > 0) & (self.item.equals(0) | (depth < r.terms))):
             self._fill("terms", r.term_axes, r.first_term + term, depth)
@@ -201,10 +201,11 @@ def fill_offsets(f: Routine, *arguments: Word | int) -> None:
 
 
 def offsets_routine() -> Routine:
-    """Fills a table with the offsets of some places along axes, and then repeats the last.
+    """A function that fills a table with a view's offsets of `count` positions, from `first` on.
 
-    The axes are their count and the words in each; then for each, the last first, its length and
-    its stride in every view.
+    It pads the table with the last offset. `axes` is as `Tables.add_axes` writes it: the number of
+    axes, the words for each, and then for each, innermost first, its length and its stride in every
+    view.
     """
     f = Procedure("offsets", "table axes view first count", internal=True)
     table, axes, view, first, count = f.words

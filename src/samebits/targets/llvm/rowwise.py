@@ -1,4 +1,4 @@
-"""What the code for rows and the code for columns share: their variants, and a tile's work."""
+"""What `along` and `across` share: the variants of a kernel over rows, and the work on a tile."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Variant(NamedTuple):
     lanes: tuple[int, ...]
     """For each tensor, its stride from lane to lane."""
     cached: tuple[bool, ...]
-    """For each tensor, whether rows share its elements, which so need no prefetch."""
+    """For each tensor, whether rows share its elements, so that it needs no prefetch."""
     in_segments: bool
     in_stacks: bool
 
@@ -48,7 +48,7 @@ class Geometry(NamedTuple):
     length: int
     inner: int
     batch: int
-    """How many rows, or across them how many tiles, go through each pass together."""
+    """How many rows go through each pass together. If `across`, how many tiles of rows."""
     outer: int
 
 
@@ -56,7 +56,7 @@ class Tile(NamedTuple):
     """A tile that is about to be worked on."""
 
     values: dict[Node, Halves]
-    """At first the values of its rows, and the index."""
+    """The nodes computed so far. At first, the per-row values and the index."""
     places: dict[Buffer, Local]
     number: Local
     """Which of the tiles in the workspace is its own."""
@@ -110,7 +110,7 @@ class RowWriter(abc.ABC):
         return self.f.table(self.f.word(self.geometry, column))
 
     def offset(self, axes: Local, number: Local) -> Local:
-        """How many elements from the first one lies that has this number in a table's axes."""
+        """The offset, in elements, of the position `number` along a table's flattened axes."""
         f = self.f
         count, rest, total = f.word(axes, 0), f.variable(number), f.variable(literal(0))
         with f.loop(literal(1), count) as axis:
@@ -158,7 +158,7 @@ class RowWriter(abc.ABC):
         return values[kernel.roots[0]]
 
     def nodes_of(self, step: Pass) -> tuple[list[Node], tuple[Node, ...]]:
-        """What a pass computes or reads, and which of that it finds kept."""
+        """The nodes that a pass computes or reads, and those that an earlier pass has kept."""
         earlier = self.passes[: self.passes.index(step)]
         seen = rows.walk([root for other in earlier for root in other.roots])
         found = tuple(node for node in self.kept if node in seen)

@@ -67,7 +67,7 @@ class Runtime:
         signature = ctypes.CFUNCTYPE(ctypes.c_bool, *[_POINTER] * 6, ctypes.c_int64, _POINTER)
         self.run = signature(self.code.address("run"))
         """Takes a plan, its functions, inputs, results, two lists of numbers, threads and `pool`.
-        It frees the GIL."""
+        It releases the GIL."""
         self._workers = np.zeros((MAX_THREADS - 1, 4), np.uint64)
         self._pool = np.zeros(4, np.uint64)
         self.pool: int = self._pool.ctypes.data
@@ -83,7 +83,7 @@ class Runtime:
         self._started = 0
 
     def reserve(self, threads: int) -> int:
-        """Start workers until `threads` can work at once, the caller among them; returns that."""
+        """Start workers until `threads` can work at once, with the caller. Returns how many can."""
         threads = min(threads, MAX_THREADS)
         if threads > self._started + 1:
             with self._growing:

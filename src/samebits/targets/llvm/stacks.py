@@ -20,13 +20,13 @@ from samebits.targets.program import Launch, Program
 from samebits.targets.walks import Walk, cut
 
 SPAN = TILE * RADIX
-"""The rows of 32 stacks that interleave."""
+"""How many consecutive rows make up 32 interleaved stacks."""
 _SMALL = 1 << 22
 """The stacks' sums may take so many bytes, or an eighth of what the largest tensor does."""
 
 
 def with_stacks(whole: Program) -> Program:
-    """The same program, with its first sum over all rows moved into the launch over those."""
+    """The same program, with its first sum across rows fused into an earlier launch along them."""
     for first, second in _candidates(whole):
         assert first.rows
         fused, rest = _fuse(first.kernel, second.kernel, _needed(whole, first, second))
@@ -72,7 +72,10 @@ def _needed(program: Program, first: Launch, second: Launch) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=64)
 def _fuse(first: Kernel, second: Kernel, needed: frozenset[str]) -> tuple[Kernel, Kernel]:
-    """Both kernels name a register by the same slot."""
+    """`first` extended to add up the stacks of `second`'s sums, and the kernel that ends those.
+
+    Both given kernels must name a register by the same slot.
+    """
     sums, rest = cut(second)
     written = {output.slot: output.node for output in first.outputs}
     known = {node: written[node.attr] for node in sums.inputs if node.attr in written}
@@ -85,7 +88,7 @@ def _fuse(first: Kernel, second: Kernel, needed: frozenset[str]) -> tuple[Kernel
 
 
 def stacked(walk: Walk, kernel: Kernel, launch: Launch) -> Walk:
-    """A walk in which each row finds the sum of its stack."""
+    """The walk, changed so that in the slots of `launch.stacks` a row addresses its stack's sum."""
     axes = [(TILE, walk.length), (RADIX, 0), (-(-walk.outer // SPAN), TILE * walk.length)]
     pairs = zip(walk.tensors, kernel.tensor_slots, strict=True)
     return walk._replace(

@@ -8,8 +8,11 @@ from samebits.targets.llvm.ir import Local, Routine, element_of
 from samebits.targets.llvm.words import Procedure, Word
 
 FRAME, NOWHERE, WORKSPACE, PLAN, FUNCTIONS, POOL, RUN, FIRST_INPUT = 0, 1, 4, 6, 7, 8, 9, 10
-"""Entries of a call's address table: its working memory, a null pointer, the threads' workspaces,
-which the size of one follows, the plan, and what it takes to run another plan."""
+"""Entries of a call's address table, which `run_in` of runtime.ll fills.
+
+They are the call's working memory, a null pointer, the threads' workspaces (the next entry has the
+size of one), the plan, its functions, the pool of threads, `run_in` itself, and the first input.
+"""
 
 
 class Columns:
@@ -17,7 +20,7 @@ class Columns:
 
     A record is 64-bit words: where the leaf's carried scalars lie in the frame, its rank, the
     offset of its rows' geometry, and then entries of the address table: one for each input, and
-    two for each output, the slot's old place and its new one, which are one in a call in place.
+    two for each output, the slot's old and new place. For an update in place those are equal.
     """
 
     SCRATCH, RANK, GEOMETRY = range(3)

@@ -12,14 +12,15 @@ from samebits.targets.llvm.words import Word
 from samebits.targets.machine import Machine
 
 _LINES, _AHEAD = 8, 256
-"""A stream along the lanes reads so many lines side by side, and asks for memory so far ahead."""
+"""How many lines a stream along the lanes reads side by side, and the bytes it prefetches ahead."""
 _CACHE_LINE = 64
 
 
 class Stream(NamedTuple):
-    """A mover that takes the lines that it loads, as terms, into a panel of sums.
+    """A mover for the right factor that adds each line it loads, as a term, to a panel of sums.
 
-    In place of the panel's step from line to line, which is one vector, it takes the left panel.
+    Its `line_step` argument carries the address of the left panel, since that step is always one
+    vector.
     """
 
     mover: Mover
@@ -72,7 +73,7 @@ class _Writer(MoverWriter):
             self._keep(sums, lane, None)
 
     def _ask_for(self, group: Word, lanes: Cell, offsets: Cell) -> None:
-        """As much of the next group as was just read, but lane after lane, as memory likes it."""
+        """Prefetch as much of the next group as was just read, in the order of its memory."""
         f, itemsize = self.f, dtypes.itemsize(self.mover.stored)
         whole = self.size * self.size * itemsize
         for _ in range(0, whole, piece := min(whole, 4 * _CACHE_LINE)):

@@ -9,7 +9,7 @@ from samebits.targets.kinds import Product
 from samebits.targets.views import Name, View
 
 _STRIP = 96
-"""Columns. In narrower strips, packing the left factor again costs what their shape saves."""
+"""Columns in a strip. With fewer, packing the left factor again costs more than is saved."""
 
 
 def in_parts(product: Product) -> list[Product]:

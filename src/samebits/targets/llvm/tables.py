@@ -71,7 +71,7 @@ class Tables:
         self.chunks = 1
         """The most threads that can be of use."""
         self.needed: int | None = None
-        """The register of a flag without which the next stages are left out."""
+        """The register of a flag. While that is false, the stages added next are skipped."""
         self._tables: list[np.ndarray[Any, Any]] = []
         self._stages: list[tuple[int, int, int, int]] = []
         self._derived: list[tuple[int, int]] = []
@@ -124,7 +124,7 @@ class Tables:
         return offset
 
     def need_workspace(self, size: int) -> None:
-        """See that each thread has so many bytes of its own."""
+        """Make each thread's workspace at least so many bytes."""
         self._workspace = max(self._workspace, _whole_lines(size))
 
     def entry(self, register: int) -> int:
@@ -153,7 +153,7 @@ class Tables:
         return tuple(x * itemsize for x in self.program.strides(register, self.strides))
 
     def number(self, part: Part) -> int:
-        """That by which a function is called."""
+        """The number by which the plan calls a part's function."""
         return self.called.setdefault(_compile(part, self.machine), len(self.called))
 
     def stage(self, function: Called, leaves: Sequence[tuple[int, int]], chunk: int) -> None:

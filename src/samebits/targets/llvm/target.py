@@ -46,7 +46,7 @@ class _Call(Binding):
         )
         self._plan_for = functools.cache(lambda threads: plan(threads=threads))
         self._plan = plan() if program.kernels == program.launches else None
-        """That of a program of kernels serves any number of threads as well."""
+        """A program of only kernels has one plan for any number of threads."""
 
     def allocator(self, spec: Spec) -> Callable[[], Array]:
         return self._library.allocator(spec.shape, spec.dtype)

@@ -49,7 +49,7 @@ class Tiling:
     def prefetch(
         self, f: Routine, pointer: Local, dtype: str, *, ahead: int = 2048, cache: int = 1
     ) -> None:
-        """Ask for the tile that lies some bytes ahead: the CPU's prefetcher stops at each page."""
+        """Prefetch the tile that lies some bytes ahead: the CPU's own prefetcher stops at pages."""
         for line in range(0, self.size * dtypes.itemsize(dtype), 64):
             f.prefetch(f.at(pointer, ahead + line), cache)
 

@@ -35,7 +35,7 @@ class Word:
         return (self < other).choose(self, other)
 
     def choose(self, if_true: Word | int, if_false: Word | int) -> Word:
-        """One of two, by this comparison."""
+        """`if_true` where this comparison holds, else `if_false`."""
         a, b = (literal(x) if isinstance(x, int) else x.local for x in (if_true, if_false))
         return Word(self.f, self.f.select(self.local, a, b))
 
@@ -81,7 +81,7 @@ class Procedure(Routine):
 
     @contextlib.contextmanager
     def until(self, cell: Cell, end: Word | int) -> Iterator[Word]:
-        """Code that runs with a cell's value while that is below `end`. It must move the cell."""
+        """A loop that yields a cell's value while it is below `end`. The body advances it."""
         label = f"until{next(self._counter)}"
         self.do(f"br label %{label}\n{label}:")
         current = Word(self, cell.get())

@@ -57,7 +57,7 @@ class Assembly(NamedTuple):
     fused: int
     """How many multiply-adds the machine code has, apart from those of quotients and roots."""
     registers: int
-    """For each thread."""
+    """How many registers each thread uses."""
     spilled: int
     """Bytes of stack and local memory for each thread."""
     shared: int
@@ -91,7 +91,7 @@ def assemble(source: Source, capability: int) -> Assembly:
 
 
 def _fused(compiled: Any) -> int:
-    """An exact quotient or root is made of multiply-adds, so assemble the PTX without those."""
+    """Count multiply-adds. Exact quotients and roots are made of them, so replace those first."""
     ptx = re.sub(r"\bdiv\.rn\.", "max.", compiled.asm["ptx"])
     ptx = re.sub(r"\b(sqrt|rcp)\.rn\.", "abs.", ptx)
     target = compiled.metadata.target

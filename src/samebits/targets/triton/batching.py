@@ -35,13 +35,13 @@ class Variant(NamedTuple):
     packed: bool
     """Whether the elements of a row lie side by side."""
     across: bool
-    """Whether the rows of a block do."""
+    """Whether the rows of a block lie side by side."""
     unit: int
     """Divides every length and stride. Above 1, every tensor begins at a multiple of 16 bytes."""
     axes: tuple[tuple[int, int], ...]
-    """For each tensor, how many axes its rows lie along, and how many each row does."""
+    """For each tensor, how many axes number its rows, and how many lie along a row."""
     lanes: tuple[int, ...]
-    """For each tensor, its stride in the direction in which `packed` or `across` is true."""
+    """For each tensor, its stride along a row if `packed`, and else from row to row."""
     in_segments: bool
     warps: int
 

@@ -29,7 +29,10 @@ def function_of(source: Source, **names: Any) -> Callable[..., None]:
 
 
 def _unpacked_product(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    """From sm_100 on, LLVM packs products in pairs, which ptxas 12.9 fuses in spite of `.rn`."""
+    """`x * y` as an instruction of its own, which is never fused with a sum.
+
+    From sm_100 on, LLVM packs products in pairs, which ptxas 12.9 fuses in spite of `.rn`.
+    """
     return tl.inline_asm_elementwise(
         "mul.rn.f32 $0, $1, $2;", "=f,f,f", [x, y], tl.float32, is_pure=True, pack=1
     )

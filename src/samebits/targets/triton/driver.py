@@ -15,7 +15,7 @@ from samebits.targets.triton.source import Source
 from samebits.targets.triton.stages import word_writer
 
 _FEW, _MANY = 16, 128
-"""How many words one launch writes by value."""
+"""How many words the small and the large upload kernel take, by value, in one launch."""
 _KERNELS = 512
 """How many kernels a device keeps for later. Triton may unload one that nothing refers to."""
 _captured: set[Any] = set()
@@ -91,6 +91,6 @@ class Cuda(Driver):
             memory[: len(words)].copy_(torch.from_numpy(words).pin_memory(), non_blocking=True)
 
     def warm_up(self) -> None:
-        """Load the kernels that a capture may be the first to need."""
+        """Load the upload kernels now, as their first use may be in a CUDA graph's capture."""
         with self.current():
             _ = self._writers

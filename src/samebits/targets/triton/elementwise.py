@@ -21,7 +21,7 @@ WARPS = 4
 TILE = 8 * WARP * WARPS
 """Elements that a program works on at a time: eight a thread, which are 128 bits of a half."""
 MAX_CHUNK = 16 * TILE
-"""So few that no thread's share of a `total` can leave an int32."""
+"""The most elements for a program: so few that no thread's share of a `total` overflows int32."""
 _RAGGED_TILE = TILE // 2
 _SPANS = {Level.ELEMENT: 1, Level.GROUP: BLOCK}
 
@@ -35,7 +35,7 @@ class _Tile(NamedTuple):
     lanes: dict[Level, str]
     """The positions of the elements and blocks in the tile."""
     masks: dict[Level, str]
-    """Which of them are real, if not all."""
+    """Which elements and blocks lie within the leaf. Empty if all do."""
 
     def place(self, address: str, level: Level, dtype: str) -> str:
         """Pointers to its part of an array."""
@@ -44,7 +44,7 @@ class _Tile(NamedTuple):
         return f"{base} + ({start} + {self.lanes[level]})"
 
     def real(self, x: str) -> str:
-        """An integer at each element, and 0 past the end of the leaf."""
+        """`x`, an integer for each element, with 0 past the end of the leaf."""
         return f"tl.where({self.masks[Level.ELEMENT]}, {x}, 0)" if self.masks else x
 
 
@@ -74,7 +74,7 @@ class _Writer:
         self.given = f.given()
 
     def _find_leaf(self, program: str) -> None:
-        """Bisect for the last leaf that starts at or before a program. An empty one never is."""
+        """Bisect for the last leaf that starts at or before a program. That leaf is not empty."""
         f = self.f
         low, high = f.let("tl.full((), 0, tl.int64)"), f.let(f.parameter("leaves"))
         with f.block(f"while {high} - {low} > 1"):

@@ -46,7 +46,7 @@ class Interpreted(Driver):
 
 
 def _fused(a: Any, b: Any, c: Any) -> Any:
-    """The eager target's multiply-add. That of Triton 3.6 would round the product."""
+    """A fused multiply-add, as the eager target builds it. Triton 3.6's would round the product."""
     wide, call = c.handle.data.dtype.name, _EVALUATOR.call
     apart = [
         part for x in (a, b, c) for part in call(chains.unpacking(wide, wide), {"x": x.handle.data})
@@ -60,7 +60,7 @@ def _fused(a: Any, b: Any, c: Any) -> Any:
 def _dot(a: Any, b: Any, c: Any, *, input_precision: str) -> Any:
     """A GPU's dot of float32. The interpreter's own is NumPy's, which adds in any order.
 
-    A product is exact in float64, and a sum that is rounded to odd there can be rounded again.
+    A product is exact in float64. Its sum is rounded to odd there, so float32 rounds it correctly.
     """
     sums = c.handle.data
     for term in a.handle.data.T[:, :, None].astype(np.float64) * b.handle.data[:, None, :]:
@@ -74,7 +74,7 @@ def _dot(a: Any, b: Any, c: Any, *, input_precision: str) -> Any:
 
 
 def _range(*bounds: Any) -> range:
-    """Triton 3.6 would call `int` on an array of one element, which NumPy 2.4 refuses."""
+    """`range` for kernels. Triton 3.6's calls `int` on a 1-D array, which NumPy 2.4 refuses."""
     return range(*(x.handle.data.item() if isinstance(x, tl.tensor) else x for x in bounds))
 
 

@@ -1,6 +1,6 @@
-"""Lowers kernels for a GPU, where the subnormal rule is most of the work.
+"""Lowers kernels for a GPU. Most of this is about flushing subnormal results cheaply.
 
-NVIDIA's `.ftz` instructions are not documented to decide the edge as x86 does, so flushes are
+NVIDIA's `.ftz` instructions are not documented to flush the same results as x86, so flushes are
 written out. The portable form allows for hardware that flushes too early. A GPU without `.ftz`
 underflows gradually, and there shorter forms give the same bits.
 """

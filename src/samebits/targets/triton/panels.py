@@ -1,7 +1,7 @@
-"""Turns a product so that it suits a dot, and copies a factor first where that is not enough.
+"""Transposes a product so that it suits a dot, or copies a factor first if that is not enough.
 
 Triton keeps a factor in shared memory in the order in which it was read. The threads of a warp take
-different columns, so unless those of the second factor lie side by side, they meet in one bank.
+different columns, so there are bank conflicts unless the second factor's columns lie side by side.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _PITCH = 32
 
 
 def arranged(product: Contraction, room: Callable[[int], tuple[int, int]]) -> list[Contraction]:
-    """What to launch for a product. `room` lends so many bytes, until it is next called."""
+    """The launches for a product. `room(size)` lends that many bytes until its next call."""
     if B not in product.operands:
         return [product]
     by_size = sorted([product, product.transposed()], key=lambda x: len(x.spans[ROWS]))
@@ -42,7 +42,7 @@ def arranged(product: Contraction, room: Callable[[int], tuple[int, int]]) -> li
 
 
 def _with_panel(product: Contraction, room: Callable[[int], tuple[int, int]]) -> list[Contraction]:
-    """A widening copy of the second factor with its columns packed, and the product on that."""
+    """Two launches: copy the second factor, widened and with contiguous columns; then multiply."""
     groups, spans, itemsize = product.groups, product.spans, dtypes.itemsize(product.dtype)
     pitch = -(-size_of(groups[COLUMNS]) // _PITCH) * _PITCH
     steps = {BATCH: len(spans[TERMS]) * pitch, ROWS: 0, COLUMNS: 1, TERMS: pitch}
@@ -65,7 +65,7 @@ def _with_panel(product: Contraction, room: Callable[[int], tuple[int, int]]) ->
 
 
 def _packed(group: Group, step: int) -> Group:
-    """With the places of the group `step` apart in the second factor."""
+    """A group whose positions lie `step` elements apart in the second factor."""
     return tuple(
         Run(length, (*strides[:B], step * size_of(group[:k]), *strides[B + 1 :]))
         for k, (length, strides) in enumerate(group)

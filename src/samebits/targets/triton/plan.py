@@ -35,11 +35,11 @@ from samebits.targets.views import View
 from samebits.targets.walks import walk_of, with_segments
 
 _PROGRAMS = 4096
-"""Enough to fill any GPU several times over. Only with more do chunks grow."""
+"""Enough programs to fill any GPU several times over. Chunks grow only if there would be more."""
 
 _ZERO, _TABLE, _FRAME, _ROOM, _FIRST_ARRAY = range(5)
 _Word: TypeAlias = tuple[int, int]
-"""Which of a call's base addresses, and what is added to it."""
+"""The number of one of a call's base addresses, and an offset that is added to it."""
 _Words: TypeAlias = dict[str, Sequence[_Word]]
 """Words by name, one for each leaf."""
 
@@ -54,7 +54,7 @@ class Job(NamedTuple):
 
 
 def alignment_matters(program: Program) -> set[int]:
-    """The registers for whose alignment code is specialised. Other kernels look for themselves."""
+    """The registers for whose alignment code is specialised. Other kernels test it as they run."""
     found = {alias.view.register for alias in program.aliases.values()}
     for launch in program.launches:
         if isinstance(launch, Product):
@@ -69,8 +69,8 @@ def alignment_matters(program: Program) -> set[int]:
 class Plan:
     """A program for arrays that lie as `Binding` leaves them. It holds no address of any array.
 
-    `strides` has the inputs whose rows lie apart. `askew` has those registers whose alignment
-    matters that do not begin at a multiple of 16 bytes.
+    `strides` has the inputs whose rows lie apart. `askew` has the registers, among those of
+    `alignment_matters`, that do not begin at a multiple of 16 bytes.
     """
 
     def __init__(
@@ -148,7 +148,7 @@ class Plan:
         return self._now[register]
 
     def _whole(self, register: int) -> _Word:
-        """Where a register is that may be written part by part. No argument is."""
+        """The place of a register. Unless it is an argument, launches may write it in parts."""
         if register in self._next:
             self._now.setdefault(register, self._next[register])
         return self._place(register, zeroed=True)

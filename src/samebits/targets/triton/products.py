@@ -28,7 +28,7 @@ class _Writer:
         self.accesses = {access.view: access for access in variant.accesses}
         self.shape = tile[ROWS if tile.batch == 1 else BATCH : TERMS]
         self.places: dict[int, str] = {}
-        """Those of the tile in each group, counted from the first that the product takes."""
+        """The tile's positions in each group, counted from the first that the product takes."""
         program = f.let("tl.program_id(0).to(tl.int64)")
         for group in (COLUMNS, ROWS, BATCH):
             number = program
@@ -50,7 +50,7 @@ class _Writer:
             self._term_by_term(sums)
         elif A in self.accesses:
             self._dots(sums)
-            if variant.skips is not None:  # A term that is to be left out can only have made NaN.
+            if variant.skips is not None:  # Skipping zeros matters only if a sum has become NaN.
                 with f.block(f"if tl.reduce(({sums} != {sums}).to(tl.int32), None, larger) != 0"):
                     f.do(f"{sums} = {self._start()}")
                     self._term_by_term(sums)
@@ -92,7 +92,7 @@ class _Writer:
         return self.f.inline(widening, self.f.load(place, stored, mask))
 
     def _locate(self, view: int, places: dict[int, str]) -> tuple[str, str]:
-        """Pointers to a view's elements at some places, and which of those it has."""
+        """Pointers to a view's elements at some positions, and a mask of those within bounds."""
         f, (_, dtype, lane, unit) = self.f, self.accesses[view]
         place, masks = pointer(f.parameter(f"view.{view}"), dtype, aligned=unit > 1), []
         for group in sorted(GROUPS_OF[view]):
@@ -106,7 +106,7 @@ class _Writer:
         return f.let(place), f.let(" & ".join(masks))
 
     def _offset(self, view: int, group: int, number: str) -> str:
-        """Where the place of a group that has this number lies in a view."""
+        """The offset in a view, in elements, of the position `number` of a group."""
         f, (_, _, lane, unit), index = self.f, self.accesses[view], self.variant.places
         parts, axes = [], self.variant.axes[group]
         for axis in range(axes):

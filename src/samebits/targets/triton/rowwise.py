@@ -18,7 +18,7 @@ from samebits.targets.walks import SEGMENT
 
 @functools.lru_cache(maxsize=512)
 def row_stage(kernel: Kernel, variant: Variant) -> Source:
-    """The stage for a lowered kernel. A value of a row is a column, with one entry for each."""
+    """The stage for a lowered kernel. It holds per-row values as tensors of shape `[rows, 1]`."""
     return _Writer(kernel, variant).write()
 
 
@@ -40,7 +40,7 @@ class _Writer:
         else:
             outer = self.row = f.let(f"{program} * {variant.rows} + {place}")
             inner, self.live = "0", f.let(f"{self.row} < {f.parameter('rows')}")
-        if variant.in_segments:  # A program has just one.
+        if variant.in_segments:  # Each program takes one segment.
             count = f"(({self.length} + {SEGMENT - 1}) // {SEGMENT})"
             self.length = f.let(
                 f"tl.minimum({self.length} - {program} % {count} * {SEGMENT}, {SEGMENT})"

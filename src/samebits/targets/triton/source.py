@@ -32,7 +32,7 @@ class Source(NamedTuple):
     columns: tuple[str, ...] = ()
     """The words that each leaf has in the table, one column after another."""
     stages: int = 1
-    """For how many turns of a loop around a dot the loads are under way at once."""
+    """Triton's `num_stages`: how many turns of a loop around a dot have their loads in flight."""
 
 
 def type_of(dtype: str) -> str:
@@ -186,7 +186,7 @@ def _expression(node: Node, values: Mapping[Node, str]) -> str:
 
 
 def _fused(node: Node, values: Mapping[Node, str]) -> str | None:
-    """A multiply-add by name: Triton's own switch would fuse those of `exp` and `log` as well."""
+    """An explicit `tl.fma`, if one fits. `enable_fp_fusion` would fuse in `exp` and `log` too."""
     signs = "", "-" * (node.op == "sub")
     for i, product in enumerate(node.args):
         if product.op == "mul" and product.attr == LOOSE:

@@ -24,7 +24,10 @@ _LEAVES_AT_ONCE = 256
 
 
 def needs_scalar_stage(kernel: Kernel) -> bool:
-    """Whether the scalars need a launch. If it changes none, each program computes its own."""
+    """Whether the scalars need a launch of their own, as they do if the kernel writes any.
+
+    Otherwise each program computes them for itself.
+    """
     written = {output.slot for output in kernel.outputs}
     return bool(kernel.scalar_outputs) or any(
         node.op == "input" and node.attr in written for node in kernel.scalar_nodes

@@ -28,11 +28,11 @@ class Sums(NamedTuple):
 
     @property
     def level(self) -> int:
-        """How many times the tiles of one block can be summed in full sixteens."""
+        """How many levels of the sum's tree, each of which adds 16 tiles, fit within one block."""
         return ((self.width // self.lanes).bit_length() - 1) // (RADIX.bit_length() - 1)
 
     def terms(self, block: str, dtype: str) -> list[str]:
-        """The tiles that are left of a block when all its full sixteens are summed."""
+        """The tiles that are left of a block once those levels are summed."""
         tiles = self.width // self.lanes
         for _ in range(self.level):
             tiles //= RADIX

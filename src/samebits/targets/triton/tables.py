@@ -1,12 +1,12 @@
 """The code that gathers the rows of a table, and that adds rows back into it.
 
-For the way back the indices are sorted, as keys: an index in the high half of an int64, and its
+For a scatter the indices are sorted, as keys: an index in the high half of an int64, and its
 position in the low half. The kernels ask for these words:
 
     table, indices, rows   the addresses of the launch's registers
     height, count, width   how many rows the table has, how many indices, and a row's length
     keys, merged           the addresses of the keys, and of where they go
-    run                    how many keys in a row are in order
+    run                    the length of the runs of keys that are sorted already
     chain                  the most terms in a chain
 """
 
@@ -37,12 +37,12 @@ class Patch(NamedTuple):
 
     @staticmethod
     def of(width: int, dtype: str, aligned: bool) -> Patch:
-        """That for rows of some length, of which `dtype` is the narrowest."""
+        """The patch for rows of `width` elements. `dtype` is the narrower of the two arrays'."""
         lanes, unit = 8 if width <= 16 else 128, VECTOR_BYTES // dtypes.itemsize(dtype)
         return Patch(_ELEMENTS // lanes, lanes, unit if aligned and not width % unit else 1)
 
     def programs(self, rows: int, width: int) -> int:
-        """How many cover an array."""
+        """How many patches cover an array."""
         return -(-rows // self.rows) * -(-width // self.width)
 
 
@@ -89,7 +89,7 @@ def runs(count: int) -> list[int]:
 
 @functools.cache
 def merge_stage(is_first: bool) -> Source:
-    """Moves each key past the smaller ones in the runs that it joins. The first makes the keys."""
+    """One round of a merge sort, which joins `WAYS` runs. The first round makes the keys."""
     f = Routine("merge", _WARPS)
     count, run = f.parameter("count"), f.parameter("run")
     own = f.let(f"tl.program_id(0).to(tl.int64) * {KEYS} + tl.arange(0, {KEYS})[:, None]")
@@ -145,7 +145,7 @@ def _key(f: Routine, at: str, live: str, from_indices: bool = False) -> str:
 def _bisect(
     f: Routine, key: str, begin: str, end: str, most: str, from_indices: bool = False
 ) -> str:
-    """Where the keys that are smaller end, in runs of no more than `most`."""
+    """The first position in each sorted run whose key is not below `key`. Runs are up to `most`."""
     low, high, left = f.let(begin), f.let(end), f.let(most)
     with f.block(f"while {left} > 0"):
         middle, is_open = f.let(f"({low} + {high}) >> 1"), f.let(f"{low} < {high}")

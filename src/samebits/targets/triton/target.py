@@ -99,5 +99,5 @@ class _Call(Binding):
 
 
 def _is_on_device(number: Any) -> bool:
-    """A CPU tensor counts as a Python number: copying it would wait for the device."""
+    """Whether a number is a tensor on a GPU. One on the CPU is passed by value, to avoid a wait."""
     return isinstance(number, torch.Tensor) and not TORCH.is_readable(number)

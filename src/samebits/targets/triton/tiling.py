@@ -1,6 +1,6 @@
 """Decides how a product is cut into tiles, and which words describe where its elements lie.
 
-first.G, size.G   which places of the group G of axes it takes
+first.G, size.G   the first position that it takes in the group of axes G, and how many
 count.G.K         the length of the group's Kth axis, from the last
 stride.V.G.K      that axis's stride in the view V, in elements
 view.V            the address from which those strides count
@@ -26,20 +26,20 @@ class Operand(NamedTuple):
 
     dtype: str
     base: int
-    """Which of a call's addresses it counts from."""
+    """The number of the call's base address from which `offset` counts."""
     offset: int
     """In bytes."""
     aligned: bool
-    """Whether that address is a multiple of 16 bytes."""
+    """Whether the register under the view begins at a multiple of 16 bytes."""
 
 
 class Contraction(NamedTuple):
-    """A `Product` on memory."""
+    """A `Product` with its views resolved to addresses and strides."""
 
     operands: dict[int, Operand]
     groups: tuple[Group, ...]
     spans: tuple[range, ...]
-    """Which places of each group it takes."""
+    """The positions that it takes in each group."""
     dtype: str
     finishes: bool = False
     skips: int | None = None
@@ -66,7 +66,7 @@ class Contraction(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """What a program works on at a time. With several terms it takes a dot, for one batch."""
+    """The block that a program works on at a time. With several terms it is a dot, of batch 1."""
 
     batch: int
     rows: int
@@ -81,7 +81,7 @@ _SQUARES = Tile(1, 128, 128, 16, 8, 3), Tile(1, 64, 64, 16, 4, 3), Tile(1, 32, 3
 _STRIPS = Tile(1, 1, 32, 64, 1, 4), Tile(1, 4, 32, 64, 1, 4), Tile(1, 16, 32, 64, 4, 4)
 FEW_ROWS = _STRIPS[-1].rows
 _PROGRAMS = 256
-"""A tile is too large if it leaves fewer."""
+"""A tile is too large if it gives fewer programs than this."""
 _FEW_TERMS, _SMALL_MATRIX, _MANY_MATRICES = 16, 64, 4096
 _ELEMENTS = 1024
 
@@ -102,16 +102,16 @@ class Variant(NamedTuple):
     tile: Tile
     accesses: tuple[Access, ...]
     axes: tuple[int, ...]
-    """How many each group has."""
+    """How many axes each group has."""
     places: str
-    """The dtype in which a place in a group is divided among its axes."""
+    """The integer dtype in which a position in a group is split into an index for each axis."""
     dtype: str
     finishes: bool
     skips: int | None
 
 
 def tile_for(product: Contraction) -> Tile:
-    """The tile for a product that, if it has few rows or few columns, has few rows."""
+    """The tile for a product, which `arranged` has turned so that any short side is the rows."""
     batch, rows, columns, terms = map(len, product.spans)
     if (
         product.dtype == "float64"  # Its dot would run on tensor cores.

@@ -11,12 +11,12 @@ import jax
 
 
 def is_export(context: Any) -> bool:
-    """Whether it may run in another process."""
+    """Whether the code is lowered for export, and so may run in another process."""
     return bool(context.module_context.lowering_parameters.for_export)
 
 
 def is_mapped(context: Any) -> bool:
-    """Whether it lies within a `shard_map`."""
+    """Whether the code lies within a `shard_map`."""
     return hasattr(context.module_context.axis_context, "manual_axes")
 
 
@@ -31,7 +31,7 @@ def is_one(context: Any) -> bool:
 
 @functools.cache
 def warn_of_emulation() -> None:
-    """For a product that is lowered for an accelerator."""
+    """Warn, once, that a product is being lowered for an accelerator."""
     warnings.warn(
         "samebits has no native products for JAX on an accelerator, so it emulates each fused "
         "multiply-add with XLA's operations. That gives the same bits, but is hundreds of times "

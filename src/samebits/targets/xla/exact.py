@@ -2,7 +2,7 @@
 
 On an NVIDIA GPU XLA divides with `div.full`, which may be 2 ulps off, and libdevice's root is
 `sqrt.approx`. Each function here takes the platform's answer for the mantissas as a guess, and
-corrects it by the exact remainder. That is so small that int32 arithmetic may wrap on the way.
+corrects it by the exact remainder. That fits an int32, so the products that lead to it may wrap.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from samebits.arrays.library import Array
 _FRACTION, _BIAS, _TOP = 23, 127, 255
 _ONE = 1 << _FRACTION
 _REACH = 4
-"""How many last places a guess may be off. Past a power of two, an ulp is two of them."""
+"""How many units of the last place a guess may be off. Above a power of two, one ulp is two."""
 _STEPS = range(-_REACH, _REACH)
 
 
@@ -82,5 +82,8 @@ def _float(digits: Array) -> Array:
 
 
 def _corrected(digits: Array, is_above: list[Array]) -> Array:
-    """A guess, given whether the true value lies above each midpoint around it. It is on none."""
+    """The rounded digits, from a guess and whether the true value is above each nearby midpoint.
+
+    A quotient or a root never lies on a midpoint, so there are no ties.
+    """
     return sum((above.astype(jnp.int32) for above in is_above), digits - _REACH)

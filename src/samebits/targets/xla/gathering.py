@@ -1,6 +1,6 @@
-"""A step on a mesh of CPU devices, whose rule sees whole tensors.
+"""Runs, on a mesh of CPU devices, a step whose rule sees whole tensors.
 
-As operations, its products would take far too long to run, and its sums to compile.
+As JAX operations, its products would take far too long to run, and its sums to compile.
 """
 
 from __future__ import annotations

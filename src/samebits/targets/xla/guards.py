@@ -46,7 +46,7 @@ def _fence(node: Node) -> Node:
 
 
 def _invites_rewrite(node: Node, arg: Node) -> bool:
-    """XLA leaves a sum alone, unless another sum follows and both have a constant to merge."""
+    """Whether `arg` needs a fence. A sum does only within another, if both have a constant."""
     if arg.op not in ("add", "sub"):
         return True
     return node.op in ("add", "sub") and all(
@@ -58,7 +58,7 @@ def _guard(node: Node) -> Node:
     if not _is_exact_arithmetic(node):
         return node
     args = [_fence(arg) if _invites_rewrite(node, arg) else arg for arg in node.args]
-    if node.op == "div":  # A divisor that is one number for many would become a reciprocal.
+    if node.op == "div":  # XLA would multiply by the reciprocal of a broadcast divisor.
         dividend = Value(args[0])
         args[1] = where(dividend == dividend, Value(args[1]), dividend).node
     return node.with_args(args)
@@ -72,13 +72,13 @@ def _guarded(kernel: Kernel, compiled: bool) -> Kernel:
 
 
 def _split_like(new: Array, streams: list[Array]) -> Array:
-    """A new array starts replicated, but on an explicit mesh must be split as its sources are."""
+    """A new array starts replicated. On an explicit mesh, shard it as an input of its shape."""
     layouts = [jax.typeof(x).sharding for x in streams if x.shape == new.shape]
     return next((jax.sharding.reshard(new, x) for x in layouts if any(x.spec)), new)
 
 
 class _JaxInterpreter(Interpreter):
-    """What JAX needs of an interpreter in any case: no tracer in a cache, and no int64."""
+    """The base of the interpreters for JAX. It keeps no tracer in a cache, and uses no int64."""
 
     def __init__(self) -> None:
         super().__init__(JAX)
@@ -93,7 +93,7 @@ class _JaxInterpreter(Interpreter):
     def operation(self, node: Node) -> Callable[..., Array]:
         if node.op == "const":
             constant = self._host(node.attr, node.dtype)
-            if node.dtype in dtypes.WIDE and node.attr == 0:  # -0 + 0 is not -0, as XLA has it.
+            if node.dtype in dtypes.WIDE and node.attr == 0:  # XLA would simplify x + 0 to x.
                 return lambda: jax.lax.optimization_barrier(jnp.asarray(constant))
             return lambda: jnp.asarray(constant)
         if node.op == "shr":
@@ -133,7 +133,7 @@ class Guarded(_JaxInterpreter):
     def __init__(self, compiled: bool) -> None:
         super().__init__()
         self._compiled = compiled
-        # A loop of operations is compiled in any case, and so had better be only once.
+        # These use `scan`, which JAX compiles in any case. Under `jit` it does so only once.
         self.chains = jax.jit(self.chains, static_argnums=0)  # type: ignore[method-assign]
         self.scatter = jax.jit(self.scatter, static_argnums=0)  # type: ignore[method-assign]
         if compiled:  # Leaves of one shape then share one trace.
@@ -159,7 +159,7 @@ class Guarded(_JaxInterpreter):
         layouts = [jax.typeof(x).sharding for x in old]
         mesh = max((layout.mesh for layout in layouts), key=lambda mesh: len(mesh.explicit_axes))
         if mesh.explicit_axes and any(node.level is Level.GROUP for node in kernel.nodes):
-            with jax.sharding.use_abstract_mesh(mesh):  # Blocks may cross shards: XLA finds a way.
+            with jax.sharding.use_abstract_mesh(mesh):  # Blocks may cross shards; XLA places them.
                 specs = [layout.spec for layout in layouts]
                 return jax.sharding.auto_axes(compute, out_sharding=specs)(carried, streams, old)  # type: ignore[no-any-return]
         return compute(carried, streams, old)
@@ -182,13 +182,13 @@ class Guarded(_JaxInterpreter):
 
 
 class Smooth(_JaxInterpreter):
-    """Gives the function that a step or a schedule rounds, for JAX's own autodiff to follow."""
+    """Runs kernels without lowering them, so that JAX can differentiate a step or a schedule."""
 
     def lower(self, kernel: Kernel) -> Kernel:
         return kernel
 
     def product(self, product: Product, program: Program, registers: Any) -> None:
-        """A step's products take and give whole registers."""
+        """Run a product by `einsum`. In a step, a product's views are whole registers."""
 
         def array(view: View, spans: Mapping[Name, range] = {}) -> tuple[Array, list[int]]:
             own = sorted(view.axes, key=lambda name: view.axes[name].source)

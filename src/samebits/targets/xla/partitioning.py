@@ -39,7 +39,7 @@ def pack(x: Array) -> Packed:
 def partitioned(
     part: Part, operands: Sequence[Packed], axes: Sequence[Axes], label: str
 ) -> Sequence[Array]:
-    """The results of `part`, split as XLA wants the first. The operands are moved to suit that.
+    """Run `part` on each device's shards. XLA shards the first result, and the rest follows that.
 
     `axes` are the operands' and then the results'. Nothing is ever reduced across devices.
     `label` tells the function from others in JAX's persistent cache, which cannot see into it.
@@ -83,7 +83,7 @@ def partitioned(
 def gathered(
     function: Callable[[Sequence[Array]], Sequence[Array]], operands: Sequence[Array]
 ) -> Sequence[Array]:
-    """In a `shard_map` that leaves some axes to XLA, the results for arrays whole along those."""
+    """Within a `shard_map`, run `function` on arrays that are gathered along any unmapped axes."""
     mesh = jax.sharding.get_abstract_mesh()
     rest = frozenset(mesh.axis_names) - frozenset(mesh.manual_axes)
     stored, returned = [x.dtype for x in operands], list[Any]()
@@ -122,9 +122,9 @@ def _rule(axes: Sequence[Axes], count: int) -> tuple[str, tuple[str, ...]]:
 
 
 def _layout(sharding: Any, axes: Axes) -> tuple[Any, dict[Name, tuple[str, ...]]]:
-    """A mesh for a sharding that has none, and the mesh's axes that split each named one.
+    """A mesh for a sharding that has none, and for each named axis the mesh axes that shard it.
 
-    An axis of the mesh is a run of devices whose parts lie at even steps.
+    A run of devices whose shards begin at evenly spaced indices makes one axis of the mesh.
     """
     devices = jax.devices("cpu")[: sharding.num_devices]
     slices = sharding.devices_indices_map((len(devices),) * len(axes))

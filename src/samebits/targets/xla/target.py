@@ -62,7 +62,10 @@ class Xla(Target):
 
 
 def _placed_freely(function: Any, program: Program, *operands: Array) -> Sequence[Array]:
-    """On an explicit mesh, XLA places all that lies between. A result lies as its like does."""
+    """Call `function`. On an explicit mesh, XLA chooses the shardings of its temporaries.
+
+    Each result is sharded as the argument that `program.results` names for it.
+    """
     layouts = [jax.typeof(x).sharding for x in operands[: program.arity]]
     mesh = max((layout.mesh for layout in layouts), key=lambda mesh: len(mesh.explicit_axes))
     if not mesh.explicit_axes:
@@ -92,7 +95,10 @@ def _interpret(interpreter: Interpreter, program: Program, *operands: Array) -> 
 
 
 def _behind_barriers(operands: Sequence[Array]) -> tuple[Array, ...]:
-    """One barrier for each way of varying in `shard_map`: one for all would make all vary."""
+    """Put operands behind optimization barriers, one for each set of varying axes.
+
+    In `shard_map`, a single barrier would make each operand vary along all those axes.
+    """
     groups: dict[object, dict[int, Array]] = {}
     for i, operand in enumerate(operands):
         groups.setdefault(JAX.varying_axes(operand), {})[i] = operand
@@ -105,7 +111,7 @@ def _differentiable(function: Callable[..., list[Array]], program: Program) -> A
     wrapped = jax.custom_jvp(lambda *operands: function(*operands))
 
     def jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> Any:
-        # What does not move stays out of it: its tangent of 0 times a masked -inf would be NaN.
+        # Leave out operands without a tangent: 0 times a masked -inf would be NaN.
         moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
 
         def smooth(changed: dict[int, Array]) -> list[Array]:
@@ -131,7 +137,7 @@ def _bind(program: Program, *operands: Array) -> list[Array]:
 
 
 def _is_local(program: Program, operands: Sequence[Array]) -> bool:
-    """Whether each device of a `shard_map` runs it alone, and all results vary as all operands."""
+    """Whether each device in `shard_map` can run a program alone, and all operands vary alike."""
     return (
         jax.sharding.get_abstract_mesh().are_all_axes_manual
         and len(set(map(JAX.varying_axes, operands))) == 1
@@ -162,7 +168,7 @@ def _lower_on_cpu(context: Any, *operands: Any, program: Program) -> Any:
     is_spread = not (native or devices.is_export(context) or devices.is_mapped(context))
     if is_spread and program.has_parts and ffi.works():
         context, function = devices.with_stand_ins(context), _with_native_parts
-    # Tracing has checked the dtypes. XLA has a device's part lowered later, under other settings.
+    # Tracing has checked the dtypes. A shard's call is lowered later, when x64 may be off.
     with jax.enable_x64(native or jax.enable_x64.value):
         return mlir.lower_fun(function, multiple_results=True)(context, *operands, program=program)
 

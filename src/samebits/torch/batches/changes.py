@@ -29,13 +29,13 @@ def _is_plain(x: Tensor) -> bool:
 
 
 def own_saved_buffers(module: nn.Module) -> dict[str, Tensor]:
-    """Those that a `state_dict` has, without its children's."""
+    """A module's buffers that are in its `state_dict`, without those of its children."""
     unsaved = module._non_persistent_buffers_set
     return {key: x for key, x in module._buffers.items() if x is not None and key not in unsaved}
 
 
 def saved_buffers(model: nn.Module, *, plain: bool = True) -> dict[str, tuple[nn.Module, str]]:
-    """The module and the key of each, by name."""
+    """The module and the key of each persistent buffer that is `plain`, or is not, by name."""
     return {
         f"{prefix}.{key}".lstrip("."): (module, key)
         for prefix, module in model.named_modules()
@@ -52,9 +52,9 @@ def require_initialised(model: nn.Module) -> None:
 
 
 class Snapshot:
-    """A model before the step, which is how every micro-batch must find it.
+    """A model's state before the step. Every micro-batch must start from it.
 
-    `wholes` has the parameter that FSDP2 gathers from each shard.
+    `wholes` maps each of FSDP2's shards to its unsharded parameter.
     """
 
     def __init__(self, model: nn.Module, wholes: Mapping[Tensor, Tensor]) -> None:
@@ -62,23 +62,26 @@ class Snapshot:
         self._buffers = {name: _Buffer(*x) for name, x in saved_buffers(model).items()}
         self._keys = {module: set(module._buffers) for module in model.modules()}
         self.sums = [x.change for x in self._buffers.values() if x.change]
-        """A statistic moves by the mean of what the micro-batches did to it."""
+        """The changes of the running statistics. Each moves by its mean over the micro-batches."""
 
     def end_micro_batch(self) -> None:
-        """Take what it has done to the statistics, and undo that. Raise for any other buffer."""
+        """Record and undo changes to the running statistics. Raise if another buffer changed."""
         for name in saved_buffers(self._model) | self._buffers:
             if name not in self._buffers or not self._buffers[name].note():
                 _refuse("buffer", name)
 
     def require_same_parameters(self) -> None:
-        """And the buffers that are not plain. This reads them all, so it is done once in a step."""
+        """Raise if a parameter, or a buffer that is not plain, has changed.
+
+        This reads them all, so it is called once in a step.
+        """
         marks = _marks(self._model, self._wholes)
         for key in marks | self._marks:
             if marks.get(key) != self._marks.get(key):
                 _refuse(*key)
 
     def restore_buffers(self) -> None:
-        """Make them what they were."""
+        """Put the buffers back as they were before the step."""
         for name, (module, key) in saved_buffers(self._model).items():
             if key not in self._keys.get(module, ()):
                 delattr(module, key)
@@ -88,7 +91,7 @@ class Snapshot:
             buffer.restore()
 
     def move_statistics(self, means: dict[Sum, Tensor]) -> None:
-        """Add their mean changes. A count stays whole."""
+        """Add its mean change to each running statistic. A counter's is rounded up."""
         for buffer in self._buffers.values():
             if buffer.change in means:
                 mean = means.pop(buffer.change)
@@ -116,7 +119,7 @@ def mark(x: Tensor) -> Hashable:
 
 
 def _checksum(x: Tensor) -> int | None:
-    """A write through `.data` leaves the version as it was.
+    """The sum of a tensor's bits, to catch a write through `.data`, which leaves the version as is.
 
     The sum is exact. One that wrapped would miss a halving, which changes only high bits.
     """
@@ -138,7 +141,7 @@ class _Buffer:
             self.change = Sum(self._before.shape, self._before.device, wide, wide)
 
     def note(self) -> bool:
-        """Whether it is as before, once a statistic's change has become a term."""
+        """Make a statistic's change a term, and undo it. Returns False if the buffer differs."""
         now = self._module._buffers.get(self._key)
         if now is None or not self.change:
             return now is not None and _is_same(now, self._before)

@@ -18,7 +18,7 @@ def _grad_dtype(weight: Any) -> torch.dtype:
 
 
 def require_ready(name: str, weight: Tensor) -> None:
-    """Raise ValueError if a parameter's gradient could not be the mean and nothing else."""
+    """Raise ValueError if a parameter has a gradient, a hook, or an unsupported sharding."""
     sharding.RowSplit.of(weight, f"The parameter {name!r}")
     if weight.grad is not None and sharding.local_part(weight.grad).any():
         raise ValueError(
@@ -33,7 +33,7 @@ def require_ready(name: str, weight: Tensor) -> None:
 
 
 class Gradient:
-    """That of `weight`. Autograd computes with `whole`, which under FSDP2 is another tensor."""
+    """The gradient of `weight`. Autograd gives it to `whole`: under FSDP2, the unsharded tensor."""
 
     def __init__(self, name: str, weight: Tensor, whole: Tensor) -> None:
         self.name, self.weight, self._whole = name, weight, whole
@@ -41,10 +41,10 @@ class Gradient:
         layout = sharding.RowSplit.of(weight, name)
         self.sum = Sum(weight.shape, whole.device, dtype, _grad_dtype(weight), layout)
         self.is_sent = False
-        """Whether this round's term has gone."""
+        """Whether this round's term has been sent to the other processes."""
 
     def taken(self, refuse: Callable[[str], NoReturn]) -> RemovableHandle:
-        """Until the handle is removed, the gradient goes to the sum."""
+        """Install the hook that moves each gradient from `.grad` to the sum's term."""
 
         def take(whole: Any) -> None:
             term, whole.grad = whole.grad, None
@@ -65,6 +65,6 @@ class Gradient:
         return self._whole.register_post_accumulate_grad_hook(take)  # type: ignore[no-any-return]
 
     def set(self, mean: Tensor) -> None:
-        """Make this process's shard of the mean the gradient, laid out as the parameter is."""
+        """Set `.grad` from this process's shard of the mean, laid out as the parameter is."""
         own = torch.empty_like(sharding.local_part(self.weight), dtype=mean.dtype).copy_(mean)
         self.weight.grad = self.sum.layout.spread(own, self.weight.shape)

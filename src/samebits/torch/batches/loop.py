@@ -58,7 +58,7 @@ def micro_batches(model: nn.Module, count: int) -> Iterable[int]:
 
 @dataclasses.dataclass(frozen=True)
 class _MicroBatches:
-    """Only the `for` statement holds a step, so leaving it ends the step, whoever holds this."""
+    """An iterable that keeps no reference to its generator, so leaving a `for` ends the step."""
 
     model: nn.Module
     count: int
@@ -76,7 +76,7 @@ class _Step:
     def run(self) -> Iterator[int]:
         own_state, peers = torch.get_rng_state(), self._peers
         owners = {x for x in self._model.modules() if x._parameters}
-        if owners & _IN_A_LOOP:  # The other processes may still be in it, so they are not told.
+        if owners & _IN_A_LOOP:  # The others may still be in that loop, so they are not told.
             raise ValueError(
                 "An earlier loop over micro_batches is still open on this model. Run it to its "
                 "end, or call close() on its iterator."
@@ -90,7 +90,7 @@ class _Step:
                     if (index := start + peers.index) < self._count:
                         with quietly():
                             seeds.begin_micro_batch(state, index, self._device)
-                        torch.clear_autocast_cache()  # An old cast changes autograd's order.
+                        torch.clear_autocast_cache()  # A cached cast reorders autograd's sums.
                         yield index
                         self._end_micro_batch(index)
                     self._end_round()
@@ -175,7 +175,7 @@ class _Step:
             )
 
     def _before_gathering(self, name: str) -> None:
-        """Send the gradients that all processes have, so that few are ever whole at once."""
+        """Reduce the gradients that every process has by now, so that few are unsharded at once."""
         module = repr(name) if name else "the root module"
         lacking = self._peers.meet(
             f"gathers the weights of {module}.", [x.term is None for x in self._sums]
@@ -187,7 +187,7 @@ class _Step:
             sums.add_terms([x.sum for x in ready], self._peers)
 
     def _end_micro_batch(self, index: int) -> None:
-        if self._refusal:  # The loop's body has caught it.
+        if self._refusal:  # The loop's body has caught this error, so raise it again.
             raise RuntimeError(self._refusal)
         for name, weight in self._weights.items():
             if weight.grad is not None:

@@ -1,4 +1,4 @@
-"""Modules that a loop calls and was not given. They may neither communicate nor change."""
+"""Outsiders: modules that the loop calls but was not given. They may not communicate or change."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ def _hook(module: nn.Module, _: Any) -> None:
 
 
 def _install() -> None:
-    """`register_module_forward_pre_hook` has a new key each time, so each step would compile."""
+    """Install the hook under a fixed key.
+
+    `register_module_forward_pre_hook` takes a new key each time, so each step would recompile.
+    """
     base = nn.modules.module
     base._global_forward_pre_hooks[-1] = _hook
     _installed.callback(base._global_forward_pre_hooks.pop, -1, None)
@@ -37,7 +40,7 @@ def _install() -> None:
 
 
 class Outsiders:
-    """Those of one step."""
+    """The outsiders of one step."""
 
     def __init__(self, model: nn.Module, refuse: Callable[[str], NoReturn]) -> None:
         self._known, self._refuse, self._thread = (
@@ -61,7 +64,7 @@ class Outsiders:
                 _installed.close()
 
     def note(self, module: nn.Module) -> None:
-        """Before a forward pass."""
+        """Before an outsider's first forward pass, mark its buffers. Refuse a wrapper."""
         if module in self._known or threading.get_ident() != self._thread:
             return
         kind = type(module).__name__
@@ -73,7 +76,7 @@ class Outsiders:
                 self._buffers.append((f"{key!r} of a {kind}", x, changes.mark(x)))
 
     def require_unchanged(self) -> None:
-        """Raise if a micro-batch has written to one of their buffers."""
+        """Raise if a micro-batch has written to an outsider's buffer."""
         for name, x, before in self._buffers:
             if changes.mark(x) != before:
                 self._refuse(

@@ -28,12 +28,12 @@ def _is_sharded(module: nn.Module) -> bool:
 
 
 def is_wrapper(module: nn.Module) -> bool:
-    """Whether its forward pass may call on other processes."""
+    """Whether a module is DDP's or FSDP2's, so that its forward pass may communicate."""
     return isinstance(module, DistributedDataParallel) or _is_sharded(module)
 
 
 def sharded_modules(model: nn.Module) -> dict[str, Any]:
-    """Those to which `fully_shard` has been applied, by name."""
+    """The modules to which `fully_shard` has been applied, by name."""
     return {name: x for name, x in model.named_modules() if _is_sharded(x)}
 
 
@@ -56,12 +56,12 @@ def groups_of(model: nn.Module) -> Sequence[Any]:
 
 
 def device_of(model: nn.Module) -> torch.device:
-    """Where it computes, even if FSDP2 keeps its shards on the CPU."""
+    """The device on which a model computes, even if FSDP2 offloads its shards to the CPU."""
     return next(x.device for x in (*_units(model), *model.parameters()))
 
 
 def prepare(model: nn.Module) -> None:
-    """Raise ValueError for what is not data parallelism. Leave FSDP2's shards in the modules."""
+    """Reshard FSDP2's modules. Raise ValueError for a setup that is not plain data parallelism."""
     for module in sharded_modules(model).values():
         module.reshard()  # A forward pass alone leaves the root gathered.
     if any(ddp.static_graph for ddp in _replicated(model)):
@@ -82,7 +82,7 @@ def prepare(model: nn.Module) -> None:
         ):
             raise ValueError(
                 f"{name!r} is a SyncBatchNorm, which mixes the micro-batches that run at once. "
-                "Use BatchNorm, which keeps to its own."
+                "Use BatchNorm, which sees only one micro-batch."
             )
     for name, weight in model.named_parameters():
         sharding.refuse_flattened(weight, name)
@@ -92,11 +92,14 @@ def prepare(model: nn.Module) -> None:
                 "micro_batches serves only DDP and FSDP2, and needs the whole model."
             )
         if weight.requires_grad and weight in ignored:
-            raise ValueError(f"DDP ignores {name!r}, so it may differ by process. Let DDP have it.")
+            raise ValueError(f"DDP ignores {name!r}, so it may differ by process. Let DDP sync it.")
 
 
 def share_buffers(model: nn.Module, saved: Container[Tensor]) -> None:
-    """What DDP would do before a forward pass. Caches are left out, since their shapes may vary."""
+    """Broadcast the `saved` buffers, as DDP would before a forward pass.
+
+    Other buffers are caches, whose shapes may differ by process.
+    """
     for ddp in _replicated(model):
         ddp._assign_modules_buffers()
         if ddp.forward_sync_buffers and (own := [x for x in ddp.modules_buffers if x in saved]):
@@ -128,7 +131,7 @@ def _own_parameters(module: Any) -> list[Any]:
 
 @dataclasses.dataclass
 class _AllGather:
-    """FSDP2's own, after a call on the stream that computes."""
+    """Wraps FSDP2's all-gather, to call `before` first, on the compute stream."""
 
     own: Any
     before: Callable[[], None]
@@ -145,7 +148,7 @@ class _AllGather:
 
 @contextlib.contextmanager
 def taken_over(model: nn.Module, before_gathering: Callable[[str], None]) -> Iterator[None]:
-    """Within this context the wrappers send nothing but FSDP2's weights, and announce those.
+    """Within this context DDP sends nothing, and FSDP2 only weights, after `before_gathering`.
 
     FSDP2 finds no gradients to reduce, since the loop takes them first.
     """

@@ -23,7 +23,10 @@ _LONGEST_PLACE = 1024
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Sums and quotients are exact in stock torch, and a record has no use for them."""
+    """A context without autograd, autocast or modes, for the loop's own arithmetic.
+
+    Torch's sums and quotients of two numbers are the same everywhere, and need not be recorded.
+    """
     with torch.no_grad(), unwatched(), torch._C._DisableAutocast():
         yield
 
@@ -44,13 +47,16 @@ class Peers:
         self._parting = ""
 
     def require_together(self) -> None:
-        """Raise again if they have parted, since the loop's body may have caught that."""
+        """Raise again if an exchange has failed, since the loop's body may have caught that."""
         if self._parting:
             raise RuntimeError(self._parting)
 
     @contextlib.contextmanager
     def exchanging(self) -> Iterator[None]:
-        """After a failure in here, a meeting would land in one of the others' collectives."""
+        """The context for collectives. After a failure in it, every later exchange raises.
+
+        A meeting would otherwise be paired with whatever collective the others are still in.
+        """
         self.require_together()
         try:
             with quietly():
@@ -60,7 +66,10 @@ class Peers:
             raise
 
     def meet(self, place: str, flags: Sequence[bool] = ()) -> list[bool]:
-        """For each flag, whether any process has set it. Raises unless all are at one place."""
+        """Wait for all processes, and return for each flag whether any of them has set it.
+
+        Raises RuntimeError unless all give the same `place`, a text that says what they are doing.
+        """
         with self.exchanging():
             if self.size == 1:
                 return list(flags)
@@ -99,7 +108,7 @@ class Peers:
         return own.to(x.device)
 
     def swap(self, rows: Tensor) -> Tensor:
-        """From a row for each process, the row that each process had for this one."""
+        """An all-to-all: send row `i` to process `i`, and return the row that each process sent."""
         x = rows.view(*self._shape, rows.shape[1])
         for axis, group in enumerate(self._groups):
             if group.size() > 1:
@@ -109,7 +118,10 @@ class Peers:
         return x.reshape(rows.shape)
 
     def gather(self, row: Tensor, parts: int) -> Tensor:
-        """The rows of all that hold this process's shard. `parts` is 1, or the last axis."""
+        """An all-gather of `row` over the processes that hold the same shard as this one.
+
+        `parts` is the number of shards: 1, or the length of the grid's last axis.
+        """
         x = row
         for group in reversed(self._groups[:-1] if parts > 1 else self._groups):
             if group.size() > 1:

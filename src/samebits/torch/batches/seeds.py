@@ -28,7 +28,7 @@ def begin_micro_batch(state: Tensor, index: int, device: torch.device) -> None:
 
 
 def end_step(state: Tensor, count: int, device: torch.device) -> None:
-    """Leave the CPU's generator one draw after that state."""
+    """Leave the CPU's generator one draw after `state`, and seed the device's from that state."""
     torch.set_rng_state(state)
     torch.empty((), dtype=torch.int32, device="cpu").random_()
     _seed(device, state, count)

@@ -18,7 +18,7 @@ BUCKET = 16 << 20
 
 @dataclasses.dataclass(eq=False)
 class Sum:
-    """That of one tensor."""
+    """The sum of one tensor over the micro-batches."""
 
     shape: torch.Size
     device: torch.device
@@ -26,16 +26,16 @@ class Sum:
     mean_dtype: torch.dtype
     layout: RowSplit = dataclasses.field(default_factory=RowSplit)
     term: Tensor | None = None
-    """This process's, until it is sent."""
+    """This process's term, until it is sent."""
     total: Tensor | None = None
-    """This process's slice."""
+    """This process's slice of the sum so far."""
 
     def nbytes(self) -> int:
-        """Those of a term."""
+        """The bytes of one term."""
         return self.shape.numel() * self.term_dtype.itemsize
 
     def shard(self, part: int | None = None) -> torch.Size:
-        """The shape of a part of the layout, by default this process's."""
+        """The shape of one shard, by default this process's."""
         if self.layout.parts == 1:
             return self.shape
         rows = self.layout.rows(self.shape[0], part)
@@ -65,7 +65,7 @@ def _joined(tensors: Sequence[Tensor]) -> Tensor:
 def _buckets(
     sums: Sequence[Sum], peers: Peers, kind: Callable[[Sum], Hashable]
 ) -> Iterator[list[Sum]]:
-    """A lone process sends nothing, and so has no reason to join tensors."""
+    """Group sums of one kind and device into buckets. A lone process has no need to join any."""
     filling: dict[Hashable, tuple[list[Sum], int]] = {}
     for x in sums:
         bucket, size = filling.get(key := (kind(x), x.device), ([], 0))

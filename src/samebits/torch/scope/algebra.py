@@ -1,4 +1,4 @@
-"""Factors of matrices, and Fourier transforms."""
+"""Matrix factorizations, triangular solves and Fourier transforms."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def _qr(a: Tensor, mode: str = "reduced") -> Any:
 
 
 def _is_square(a: Tensor) -> bool:
-    """If not, torch raises its own error, or has nothing to compute."""
+    """Whether `a` holds square matrices of floats. If not, torch raises or has nothing to do."""
     return a.ndim > 1 and a.shape[-1] == a.shape[-2] and a.numel() > 0 and not is_integral(a.dtype)
 
 

@@ -1,6 +1,6 @@
 """Collectives. For a sum, a process gathers the terms, and adds them in the order of the ranks.
 
-Each has ended when it returns. A callback would otherwise run on a thread that has no scope.
+Each waits for its work to end. A callback would otherwise run on a thread that has no scope.
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ def _reduction(name: str) -> Callable[[Handler], Handler]:
 
 
 def _total(x: Tensor, group: Any, how: Any, parts: int = 1) -> Tensor:
-    """Flat, and over all processes: of `x`, or of this process's part of it."""
+    """`x` reduced over all processes, flat. With several `parts`, only this process's part."""
     if how.op() not in (_SUM, _MEAN, _MIN, _MAX):
         raise Unsupported("with this ReduceOp")
     group, own = dist.ProcessGroup.unbox(group), x.reshape(-1).contiguous()
@@ -73,7 +73,7 @@ def _ended(results: Sequence[Tensor]) -> Any:
 
 @_reduction("allreduce_coalesced_")
 def _all_reduce_each(tensors: Sequence[Tensor], group: Any, how: Any, *_: Any) -> Any:
-    for x, total in [(x, _total(x, group, how)) for x in tensors]:  # One may stand twice.
+    for x, total in [(x, _total(x, group, how)) for x in tensors]:  # A tensor may be listed twice.
         x.copy_(total.view(x.shape))
     return _ended(tensors)
 
@@ -83,7 +83,7 @@ def _all_reduce(tensors: Sequence[Tensor], group: Any, how: Any, *_: Any) -> Any
     if len(tensors) > 1:
         raise Unsupported("of several tensors in one process")
     _all_reduce_each(tensors, group, how)
-    # This changes nothing. DDP's own hooks read the result from the future of a real work.
+    # The broadcast changes no value. DDP's own hooks need the future of a real `Work`.
     return torch.ops.c10d.broadcast_([tensors[0].contiguous()], group, 0, 0, True)
 
 

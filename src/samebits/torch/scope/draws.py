@@ -131,7 +131,7 @@ def _multinomial(
     weights: Tensor, count: int, replaces: bool = False, *, generator: Any = None
 ) -> Any:
     x = weights.to(wide(weights.dtype))
-    require(x.ndim in (1, 2) and count > 0 and x.shape[-1], "one or two axes, and a sample")
+    require(x.ndim in (1, 2) and count > 0 and x.shape[-1], "1-D or 2-D input, and num_samples > 0")
     require(replaces or count <= x.shape[-1], "no more samples than categories")
     require((x >= 0) & (x < math.inf), "probabilities without inf, nan or an element < 0")
     require(x.amax(-1) > 0, "a sum of probabilities above 0")

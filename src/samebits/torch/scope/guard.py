@@ -15,15 +15,15 @@ _OVERLAPPING = "expand", "unfold", "as_strided"
 """The views whose gradients are sums."""
 _MOST_KEYS = 1 << 16
 _KEYS: collections.OrderedDict[tuple[int, ...], None] = collections.OrderedDict()
-"""Those of the latest draws within any scope."""
+"""The keys of the latest random draws within any scope."""
 
 
 class Guard:
-    """That of an outermost scope. `is_open` tells whether any scope is open when it is called."""
+    """The guard of an outermost scope. `is_open()` tells whether any scope is open."""
 
     def __init__(self, is_open: Callable[[], object]) -> None:
         self._results: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        """Autograd gives them their nodes only after we have seen them."""
+        """Results that still need the hook. Autograd sets a `grad_fn` only after `note` has run."""
 
         def require_scope(grads: object) -> None:
             if not is_open():
@@ -36,7 +36,7 @@ class Guard:
         self._hook = require_scope
 
     def note(self, op: OpOverload, args: Any, result: Any) -> None:
-        """See to it that no gradient flows through a result outside the scope."""
+        """Note an operation's results, so that a backward pass through them needs an open scope."""
         if not torch.is_grad_enabled():
             # Otherwise this is the forward pass of an autograd.Function, such as a checkpoint.
             if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
@@ -52,7 +52,7 @@ class Guard:
                 self._results[id(x)] = x
 
     def hook_results(self) -> None:
-        """Call it also when the scope has ended."""
+        """Put the hook on the `grad_fn` of each noted result. Call it also when the scope ends."""
         results = [x for x in self._results.values() if x.requires_grad]
         self._results.clear()
         for x in results:
@@ -62,7 +62,7 @@ class Guard:
 
 
 def note_draw(key: tuple[int, ...]) -> None:
-    """A checkpoint restores the generator, so it must draw a key that its forward pass drew."""
+    """Remember a draw's key. Raise if a checkpoint is recomputed with one that is not known."""
     is_recomputing = torch._C._current_autograd_node() is not None and torch.is_grad_enabled()
     if not is_recomputing:
         _KEYS.pop(key, None)

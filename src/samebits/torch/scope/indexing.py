@@ -1,4 +1,4 @@
-"""Writes to places that indices name. The last write wins, and sums go in the indices' order."""
+"""Indexed writes. Of writes to one element the last wins, and sums go in the indices' order."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _BLOCK = 1 << 20
 
 
 def _places(indices: Sequence[Tensor], lengths: Sequence[int], wraps: bool = False) -> Tensor:
-    """Row-major positions, from an index along each axis. Those broadcast."""
+    """Row-major positions, from one index tensor for each axis. The indices broadcast."""
     places = indices[0].new_zeros((), dtype=torch.int64)
     for index, n in zip(indices, lengths, strict=True):
         if index.dtype not in (torch.int32, torch.int64):
@@ -42,7 +42,7 @@ def _write(
 ) -> Any:
     """A copy of `x` with a row written or added at each place along some axes.
 
-    Unless it `keeps` them, the elements that rows are added to count as absent.
+    `keeps` is torch's `include_self`: whether a sum or a mean includes the old element.
     """
     moved = torch.atleast_1d(x).movedim(tuple(axes), tuple(range(len(axes))))
     count, width = math.prod(moved.shape[: len(axes)]), math.prod(moved.shape[len(axes) :])
@@ -67,7 +67,7 @@ def _write(
 
 
 def _is_free(x: Tensor, values: Any, how: str) -> bool:
-    """Whether no order can matter, or torch refuses the values."""
+    """Whether torch's kernel will do: no order of writes can matter, or it rejects the values."""
     if isinstance(values, Tensor) and (values.dtype is not x.dtype or not values.numel()):
         return True
     if how == "last":

@@ -30,7 +30,7 @@ from samebits.torch.scope.tables import (
 
 
 def _activation(function: Function, x: Tensor) -> Any:
-    """Torch would derive the gradient from the result, where ours keeps more digits."""
+    """As a layer, its gradient comes from the input. Torch's, from the result, loses digits."""
     return Pointwise(function, [x], {}, x.dtype).result() if x.dtype in FLOATS else STOCK
 
 
@@ -93,7 +93,7 @@ def _with_heads(x: Tensor, count: int) -> Tensor:
 def _attention_with_dropout(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, scale: float | None
 ) -> Tensor:
-    """It holds all the scores, as torch's does on a CPU."""
+    """Attention that holds the whole matrix of scores, as torch's does on a CPU."""
     with torch.autocast(q.device.type, enabled=False):
         dtype, heads = wide(q.dtype), q.shape[-3]
         scores = q.to(dtype) @ _with_heads(k, heads).to(dtype).mT

@@ -16,7 +16,7 @@ from samebits.torch.scope.tables import LAYERS, STOCK, layer
 
 _NONE, _MEAN, _SUM = range(3)
 _MOST_PAIRS = 4096
-"""The differences of so many rows are held at once, unless a gradient needs them."""
+"""How many pairs of rows `cdist` subtracts at once. Autograd may still keep all the differences."""
 
 
 @layer("cross_entropy_loss")
@@ -48,7 +48,7 @@ def _cross_entropy(
 
 @layer("nll_loss_nd")
 def _nll(x: Tensor, labels: Tensor, *rest: Any) -> Any:
-    """Two forms of labels that torch's kernel takes, and its decomposition does not."""
+    """Convert two forms of labels that torch's kernel takes, but its decomposition does not."""
     if labels.dtype is torch.uint8:
         return torch.ops.aten.nll_loss_nd(x, labels.long(), *rest)
     is_single = x.ndim == 1 and labels.shape == (1,)
@@ -89,7 +89,7 @@ def _ctc(
         alpha = alpha.clamp(min=never)
     ends = torch.stack([2 * counts, 2 * counts + 1], 1)
     loss = -torch.constant_pad_nd(alpha, (1, 0), never).gather(1, ends).logsumexp(1)
-    # Torch's gradient has the probabilities added, which a log_softmax before it takes away.
+    # Torch's gradient has exp(log_probs) added, which cancels in a log_softmax. So add it too.
     is_frame = torch.arange(len(x), device=x.device)[:, None, None] < frames[:, None]
     mass = torch.where(is_frame, x, -math.inf).exp().sum((0, 2))
     loss = (loss + (mass - mass.detach())).masked_fill(
@@ -111,7 +111,7 @@ def _distances(a: Tensor, b: Tensor, order: float = 2.0) -> Any:
 
 @layer("cdist")
 def _cdist(a: Tensor, b: Tensor, order: float = 2.0, how: int | None = None) -> Any:
-    """Torch chooses its method by the number of rows. A row must not depend on that."""
+    """Torch chooses its method by the number of rows. Here no distance depends on that number."""
     if order != 2 or how == 2 or (not how and a.dtype is torch.float64):
         return _distances(a[..., None, :], b[..., None, :, :], order)
     x, y = a.double(), b.double()

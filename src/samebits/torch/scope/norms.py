@@ -15,7 +15,7 @@ from samebits.functions import pointwise as f
 from samebits.torch.scope.operands import each, laid_out_like, wide
 from samebits.torch.scope.tables import STOCK, Handler, kernel, layer
 
-# Torch sets no limit to eps.
+# The formulas without our checks of eps, since torch accepts any.
 layer_norm, rms_norm = (Function(x.formula) for x in (norms.layer_norm, norms.rms_norm))
 
 
@@ -25,8 +25,8 @@ def _over_last(
     shapes = [x.shape[x.ndim - len(shape) :], *(w.shape for w in weights if w is not None)]
     if not shape or any(list(own) != shape for own in shapes):
         raise RuntimeError(
-            f"normalized_shape is {shape}, but the input ends in and the weights have the shapes "
-            f"{[list(own) for own in shapes]}."
+            f"normalized_shape is {shape}, but the shapes of the input's last axes and of the "
+            f"weights are {[list(own) for own in shapes]}. All must be equal."
         )
     if len(shape) == 1:
         return norm(x, *weights, eps=eps)
@@ -66,12 +66,12 @@ def _weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Any:
 
 @layer("batch_norm")
 def _batch_norm(x: Tensor, *args: Any) -> Any:
-    """Never cuDNN's, which the last argument would allow."""
+    """Always `native_batch_norm`. The last argument, which would allow cuDNN, is dropped."""
     return torch.native_batch_norm(x, *args[:-1])[0] if x.numel() else STOCK
 
 
 def _planes(x: Tensor) -> Tensor:
-    """[samples, channels, positions]. Without positions, the samples take their place."""
+    """`x` as [samples, channels, positions], or as [1, channels, samples] with one position."""
     planes = x.reshape(*x.shape[:2], -1)
     return planes if planes.shape[2] > 1 else planes.transpose(0, 2)
 
@@ -87,7 +87,10 @@ def _normalise(
 ) -> Any:
     for own in (weight, bias, mean, var):
         if own is not None and own.shape != x.shape[1:2]:
-            raise ValueError(f"There are {x.shape[1]} channels, but a tensor of {list(own.shape)}.")
+            raise ValueError(
+                f"The input has {x.shape[1]} channels, but a weight, bias or running statistic "
+                f"has shape {list(own.shape)}."
+            )
     if not training:
         if mean is None or var is None:
             raise ValueError("running_mean and running_var must be given in evaluation mode.")

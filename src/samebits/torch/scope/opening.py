@@ -15,7 +15,7 @@ from samebits.arrays.library import within_compile
 
 
 class _ProcessSettings:
-    """What torch sets for all threads at once. They hold while any scope is open."""
+    """Torch's process-wide settings that the scope changes. They hold while any scope is open."""
 
     def __init__(self) -> None:
         self._lock, self._count, self._undo = threading.Lock(), 0, contextlib.ExitStack()

@@ -109,7 +109,7 @@ def _memory_order(layouts: tuple[tuple[Any, Any], ...]) -> list[int]:
 
 
 class Pointwise(NamedTuple):
-    """A function of single elements, with its arguments. The operation's form decides the rest."""
+    """An element-wise call that is yet to run, so that an in-place form can skip the temporary."""
 
     function: Function
     arrays: list[Any]
@@ -132,7 +132,7 @@ class Pointwise(NamedTuple):
         return function.along(None, turned, options, dtype).movedim(tuple(range(len(order))), order)
 
     def overwrites(self, target: Tensor) -> bool:
-        """Write with no temporary, if the target is the first operand and nothing hinders."""
+        """Compute in place if `target` is the first operand and that is safe, and return True."""
         first, *others = (x for x in self.arrays if x is not None)
         if first is not target or target.dtype is not self.dtype or not target.is_contiguous():
             return False
@@ -151,7 +151,10 @@ def each(
     to_float: bool = False,
     **options: Any,
 ) -> Any:
-    """A `Pointwise` with torch's dtype, or STOCK for integers. `factors` have no say in that."""
+    """A `Pointwise` in the dtype to which torch promotes `operands`, or STOCK for integers.
+
+    `factors` are further arguments, such as `alpha`, that take no part in the promotion.
+    """
     dtype = promoted(operands, to_float=to_float)
     if is_integral(dtype):
         return STOCK
@@ -162,7 +165,7 @@ def each(
 
 
 def device_of(operands: Sequence[Any]) -> torch.device:
-    """That of an operation. Beside a tensor on another, one without axes may lie on the CPU."""
+    """The device of an operation. A tensor without axes may be on the CPU beside any other."""
     return next((x.device for x in operands if isinstance(x, Tensor) and not x.is_cpu), _CPU)
 
 

@@ -38,7 +38,7 @@ def _step(
 
 
 def _counting(plain: Handler, *lists: Any, **options: Any) -> None:
-    """The caller of a fused step has counted it already."""
+    """Call a plain optimizer with the step count less 1: a fused one's caller has added 1."""
     plain(*lists[:-1], [lists[-1][0] - 1], **options)
 
 

@@ -29,7 +29,7 @@ def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool =
 
 
 def _ranked(x: Tensor, ranks: Any, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
-    """For each row, its element of some rank, and the first index at which that stands."""
+    """Each row's element of some rank in sorted order, and the first index that has its value."""
     values, indices = x.sort(stable=True, dim=dim)
     chosen = values.gather(dim, ranks)
     before = ((values < chosen) | (chosen.isnan() & ~values.isnan())).sum(dim, keepdim=True)
@@ -45,7 +45,7 @@ def _kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
 
 
 def _median(skips: bool, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
-    """The lower of the middle two. Unless it `skips` NaN, a row that has one gives that."""
+    """The lower median. Unless it `skips` NaN, a row that has a NaN gives NaN."""
     if not x.ndim or not x.numel():
         return STOCK
     if dim is None:

@@ -32,7 +32,7 @@ for _name in ("sigmoid", "tanh", "silu"):
 
 
 def _rounds_once(a: Any, b: Any) -> bool:
-    """Whether torch's kernel is one IEEE operation. Beside a half, a number's rounding varies."""
+    """Whether torch's kernel is one IEEE operation. With a half, it may round a scalar first."""
     if isinstance(a, Tensor) and isinstance(b, Tensor) and a.dtype is b.dtype:
         return True
     return promoted((a, b)) not in (torch.bfloat16, torch.float16)
@@ -83,7 +83,7 @@ def _narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _with_rest(function: Handler, a: Any, b: Any) -> Any:
-    """A function of two numbers and their `fmod`, which is exact in float64."""
+    """`function(a, b, fmod(a, b))`, computed in float64, in which `fmod` is exact."""
     if is_integral(dtype := promoted((a, b))):
         return STOCK
     x, y = (operand(z, dtype, device_of((a, b))).double() for z in (a, b))
@@ -136,13 +136,13 @@ def _hardtanh(x: Tensor, low: Any = -1, high: Any = 1) -> Any:
 
 @composed("hardshrink_backward softshrink_backward")
 def _shrink_backward(grad: Tensor, x: Tensor, limit: Any) -> Any:
-    """Torch's kernels treat a NaN by its position."""
+    """In torch's kernels, the gradient at a NaN depends on the element's position."""
     return torch.where(x.abs() <= limit, 0, grad)
 
 
 @kernel("neg")
 def _negate(x: Tensor) -> Any:
-    """Torch's complex kernel gives a zero its sign by its position."""
+    """In torch's complex kernel, the sign of a zero depends on the element's position."""
     return torch.complex(-x.real, -x.imag) if x.is_complex() else STOCK
 
 
@@ -186,7 +186,7 @@ def _silu_backward(grad: Tensor, x: Tensor) -> Any:
 
 
 def _in_the_widest(function: Function, x: Tensor) -> Any:
-    """For functions that lose digits near their zeros."""
+    """Compute in float64, for a function that loses digits near its zeros."""
     return _narrowed(function(x.double()), promoted([x], to_float=True))
 
 
@@ -233,7 +233,7 @@ def _round(x: Tensor, *, decimals: int = 0) -> Any:
 
 
 def _convertible(x: Tensor, dtype: torch.dtype | None) -> Tensor:
-    """`x`, or what has its values in `dtype` and is converted to that alike on every machine."""
+    """`x`, or a stand-in for it, that torch converts to `dtype` alike on every machine."""
     if dtype is None or dtype is x.dtype or not x.dtype.is_floating_point:
         return x
     if dtype.is_floating_point or dtype.is_complex or dtype is torch.bool:

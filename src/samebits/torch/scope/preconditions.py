@@ -1,4 +1,4 @@
-"""What torch's kernels reject, and what takes their place would accept."""
+"""The checks of arguments that torch's kernels make, and that their replacements lack."""
 
 from __future__ import annotations
 

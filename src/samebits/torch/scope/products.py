@@ -17,7 +17,7 @@ from samebits.torch.scope.tables import KERNELS, STOCK, composed, kernel, layer
 
 
 def _meet(a: Tensor, b: Tensor, axis: int = -2) -> bool:
-    """If not, torch's kernel is exact or raises its own error."""
+    """Whether `a` and `b` are floats that can be multiplied. If not, torch is exact or raises."""
     if is_integral(a.dtype) or a.dtype is not b.dtype or not (a.ndim and b.ndim):
         return False
     return a.shape[-1] == b.shape[max(axis, -b.ndim)]
@@ -63,7 +63,7 @@ def _register_product(name: str, with_addend: str | None, *ranks: int) -> None:
         if beta == alpha == 1 and b.ndim == 2 and x.shape == b.shape[1:] and dtype is None:
             return linear(a, b.T, x)
         y = matmul(a, b, dtype=wide(a.dtype))
-        addend = x.expand(y.shape) if beta else 0  # A NaN that has no weight is left out.
+        addend = x.expand(y.shape) if beta else 0  # With beta=0, even a NaN in `x` is ignored.
         return each(f.combine, y, addend, factors=[alpha, beta]).result().to(dtype or a.dtype)
 
     KERNELS.update({name: product} | ({with_addend: added} if with_addend else {}))
@@ -124,7 +124,7 @@ def _convolution(
     steps, margins, gaps, more = per_axis(rank, stride, padding, dilation, extra)
     axes = zip(x.shape[2:], weight.shape[2:], steps, margins, gaps, more, strict=True)
     lengths = [(n - 1) * s - 2 * p + d * (k - 1) + e + 1 for n, k, s, p, d, e in axes]
-    # It is the gradient of the convolution that leads back, which may have a few more windows.
+    # A transposed convolution is the input gradient of a plain one, which may have more windows.
     unused = [n for e, s in zip(more[::-1], steps[::-1], strict=True) for n in (0, e // s)]
     windows = torch.constant_pad_nd(x, unused) if any(unused) else x
     like = torch.empty((), dtype=x.dtype, device=x.device)

@@ -15,7 +15,7 @@ from samebits.torch.scope.tables import LAYERS
 
 _State: TypeAlias = Sequence[Tensor]
 _Cell: TypeAlias = Callable[[Tensor, Tensor, _State], _State]
-"""From the products with the input and with the hidden state, and the state, to the next state."""
+"""Takes the input's and the hidden state's linear projections, and the state. Returns the next."""
 
 
 def _gru(x: Tensor, h: Tensor, state: _State) -> _State:
@@ -29,7 +29,7 @@ def _lstm(x: Tensor, h: Tensor, state: _State) -> Any:
 
 
 def _kept(x: Tensor, state: _State) -> torch.dtype:
-    """Under autocast, a state stays wider than the gates."""
+    """The dtype of the next state. Under autocast, it stays wider than the gates."""
     return torch.promote_types(x.dtype, state[-1].dtype)
 
 

@@ -24,7 +24,7 @@ def _kept(x: Tensor, axes: tuple[int, ...], keepdim: bool, result: Tensor) -> Te
 
 
 def _as(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Torch converts before it reduces. Our functions widen by themselves."""
+    """`x` converted to `dtype`, as torch does before it reduces. Floats need no widening."""
     wide(dtype)
     return x if x.dtype.is_floating_point and x.itemsize < dtype.itemsize else x.to(dtype)
 
@@ -88,7 +88,7 @@ def _logsumexp(x: Tensor, dim: Any, keepdim: bool = False) -> Any:
 
 def _extreme(op: Handler, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Which of 0 and -0 torch finds depends on the threads. Adding 0 makes it +0."""
-    if is_integral(x.dtype) or (op in (torch.max, torch.min) and args):  # Those take the first.
+    if is_integral(x.dtype) or (op in (torch.max, torch.min) and args):  # With dim, the first wins.
         return STOCK
     found = op(x, *args, **kwargs)
     return found + 0 if isinstance(found, Tensor) else tuple(y + 0 for y in found)
@@ -101,7 +101,7 @@ for _name in ("max", "min", "amax", "amin", "aminmax"):
 def _running(combine: Function, x: Tensor, dim: int, *, dtype: Any = None) -> Any:
     if is_integral(dtype := dtype or x.dtype):
         return STOCK
-    # A product of some middle terms can overflow where none from the start does.
+    # Products take float64: `scan` multiplies runs of terms, which can overflow if no prefix does.
     terms = torch.atleast_1d(
         _as(x, dtype).to(torch.float64 if combine is f.multiply else wide(dtype))
     )

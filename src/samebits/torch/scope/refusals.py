@@ -17,7 +17,7 @@ from samebits.torch.scope.tables import Handler, Unsupported, name_of
 
 
 def stem(name: str) -> str:
-    """What an operation's forms and its gradient have in common."""
+    """An operation's name without outer underscores or `_backward`, as `allow` compares it."""
     *namespace, own = name.split("::")
     return "::".join([*namespace, own.strip("_").partition("_backward")[0]])
 
@@ -62,7 +62,10 @@ def refusal(op: OpOverload, case: str = "") -> NotImplementedError:
 
 
 def explained(op: OpOverload, handler: Handler, args: Any, kwargs: Any) -> Any:
-    """Call a handler. Torch would swallow a TypeError within an operator, and raises no others."""
+    """Call a handler. Its Unsupported, TypeError or ValueError becomes a refusal or RuntimeError.
+
+    Within an operator torch would swallow a TypeError, and its own kernels raise RuntimeError.
+    """
     try:
         return handler(*args, **kwargs)
     except Unsupported as error:

@@ -44,7 +44,7 @@ _IMPLICIT, _EXPLICIT = DispatchKey.CompositeImplicitAutograd, DispatchKey.Compos
 
 @functools.cache
 def route_of(op: OpOverload) -> Route | None:
-    """None for an operation that is exact whatever it is given."""
+    """The route of an operation, or None if it is exact whatever it is given."""
     name = t.name_of(op)
     has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
     names = [name, name[:-1]] if name.endswith("_") and not name.endswith("__") else [name]
@@ -72,7 +72,7 @@ def route_of(op: OpOverload) -> Route | None:
 
 
 def functional_overloads(name: str) -> list[OpOverload]:
-    """Those of an operation that write to no argument."""
+    """The overloads of an operation that write to no argument."""
     packet = getattr(torch.ops.aten, name)
     overloads = (getattr(packet, overload) for overload in packet.overloads())
     known = (op for op in overloads if torch._C._dispatch_has_kernel(op.name()))
@@ -102,7 +102,7 @@ def within(handler: t.Handler) -> Route:
 
 
 def _in_form(op: OpOverload, name: str, compute: Route) -> Route:
-    """From the route of the operation `name`, that of its plain, in-place or `out=` form."""
+    """The route of `op`, the plain, in-place or `out=` form of `name`. `compute` runs the plain."""
     outs = [argument.name for argument in op._schema.arguments if argument.is_out]
     is_in_place, check = name != t.name_of(op), t.PRECONDITIONS.get(name)
 
@@ -146,7 +146,7 @@ def _written(op: OpOverload, target: Tensor, result: Tensor) -> Tensor:
 
 
 def _only_on_integers(op: OpOverload, mode: Any, args: Any, kwargs: Any, case: str = "") -> Any:
-    """An operation that no table has. Arithmetic on integers is exact, and meta has no values."""
+    """Run an operation that no table has, if it is on integers or meta tensors. Else refuse it."""
     given = tree_leaves((args, kwargs))
     if any(isinstance(x, Tensor) and x.is_meta for x in given):
         return op._op(*args, **kwargs)

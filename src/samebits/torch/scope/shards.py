@@ -1,4 +1,4 @@
-"""Operations on DTensors that would depend on how the shards are cut. They see the whole."""
+"""Operations whose results would depend on how a DTensor is sharded. They run on it gathered."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def _by_name(op: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
 
 
 def route_of(op: OpOverload, args: Any, kwargs: Any) -> Callable[..., Any] | None:
-    """What computes an operation on tensor subclasses, if they cannot be left to it."""
+    """The handler for an operation on sharded DTensors, or None to leave it to the subclass."""
     name = getattr(op, "_opname", "")
     if not (name and any(map(_split_axes, tree_leaves((args, kwargs))))):
         return None
@@ -67,7 +67,7 @@ def _drawn_whole(op: OpOverload, args: Any, kwargs: Any) -> Any:
 
 
 def _spread(x: torch.Tensor, like: Any) -> Any:
-    """Laid out as `like` is. With another shape, every process keeps all of it."""
+    """`x` sharded as `like` is, or replicated if their shapes differ."""
     if not is_distributed(like):
         return x
     return imported("torch.distributed.tensor").distribute_tensor(

@@ -24,20 +24,20 @@ class Unsupported(Exception):
 
 
 def name_of(op: OpOverload | HigherOrderOperator) -> str:
-    """That by which the tables, a refusal and `allow` know an operation."""
+    """The name by which the tables, a refusal and `allow` know an operation."""
     if isinstance(op, HigherOrderOperator):
         return f"higher_order::{op.name()}"
     return op._schema.name.removeprefix("aten::")
 
 
 KERNELS: dict[str, Handler] = {}
-"""They run with the scope off, and so call only our functions and exact operations."""
+"""Handlers that run with the scope off, and so call only our functions and exact operations."""
 COMPOSED: dict[str, Handler] = {}
-"""They run with the scope on."""
+"""Handlers that run with the scope on, so that the operations they call are routed in turn."""
 LAYERS: dict[str, Handler] = {}
-"""They run with the scope on and above autograd, which derives their gradients."""
+"""Handlers that run with the scope on and above autograd, which derives their gradients."""
 PRECONDITIONS: dict[str, Handler] = {}
-"""They take an operation's positional arguments first, and raise ValueError where torch would."""
+"""Checks that run before a handler, on the positional arguments. They raise ValueError."""
 
 
 def _registering(table: dict[str, Handler]) -> Callable[[str], Callable[[_H], _H]]:

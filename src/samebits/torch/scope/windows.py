@@ -1,4 +1,4 @@
-"""Average pooling, padding and resizing, as gathers from which autograd finds the way back."""
+"""Average pooling, padding and resizing, written as gathers that autograd differentiates."""
 
 from __future__ import annotations
 
