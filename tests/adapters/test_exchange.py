@@ -152,3 +152,12 @@ def test_a_stock_state_keeps_our_names_and_cannot_restart_a_schedule():
     scheduled = samebits.torch.SGD(model.parameters(), sb.schedules.constant(0.1, 5), 0.9)
     with pytest.raises(ValueError, match="no count of steps"):
         scheduled.load_state_dict(stock.state_dict())
+
+
+def test_to_stock_leaves_the_loss_scale_as_it_is():
+    weight = torch.nn.Parameter(torch.ones(3))
+    weight.grad, optimizer = torch.ones(3), samebits.torch.AdamW([weight], loss_scale=4.0)
+    optimizer.step()
+    optimizer.param_groups[0]["loss_scale"] = 8.0
+    samebits.torch.to_stock(optimizer)
+    assert optimizer.loss_scale == 4.0

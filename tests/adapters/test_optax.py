@@ -191,3 +191,11 @@ def test_updates_are_split_as_their_weights_on_an_explicit_mesh(options):
     tx, w = sbo.sgd(0.1, 0.9, **options), jax.device_put(jnp.ones((4, 32)), layout)
     with jax.set_mesh(layout.mesh):
         assert jax.eval_shape(tx.update, w, tx.init(w), w)[0].sharding.spec == layout.spec
+
+
+def test_a_state_without_the_plateau_is_refused():
+    params = jnp.ones(3)
+    with pytest.raises(ValueError, match="made without plateau="):
+        sbo.sgd(0.1, plateau=sb.plateau()).update(
+            params, sbo.sgd(0.1).init(params), params, value=1.0
+        )

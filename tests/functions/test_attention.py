@@ -226,3 +226,11 @@ MISTAKES = [
 def test_mistakes(q, k, v, mask, error, message):
     with pytest.raises(error, match=message):
         sb.attention(*(np.ones(shape, np.float32) for shape in (q, k, v)), mask=mask)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "bfloat16"])
+def test_a_mask_of_numpy_keeps_its_digits_beside_tensors(rng, dtype):
+    x, mask = (as_dtype(rng.normal(size=shape), dtype) for shape in [(1, 3, 4), (3, 3)])
+    tensor = HOSTS[-1].put(x)
+    found = sb.attention(tensor, tensor, tensor, mask=mask)
+    assert_same_bits(found, sb.attention(x, x, x, mask=mask))

@@ -307,3 +307,7 @@ def test_bad_values_that_are_traced_make_their_row_nan():
     assert_same_bits(traced(np.int32([4, 1]), 1.0), np.float32([[np.nan] * 3, [1, 0, 0]]))
     assert np.isnan(traced(np.int32([-1, 3]), 1.0)[0]).all()
     assert np.isnan(traced(np.int32([3, 3]), -1.0)).all()
+
+
+def test_one_bool_as_the_mask_of_empty_rows():
+    assert sb.softmax(np.zeros((2, 0), np.float32), mask=True).shape == (2, 0)

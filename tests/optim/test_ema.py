@@ -1,6 +1,7 @@
 """The moving average, in its functional and its torch form."""
 
 import copy
+import gc
 import io
 
 import jax
@@ -291,3 +292,19 @@ def test_a_stock_optimizer_is_refused_with_a_remedy():
         samebits.torch.EMA(model, optimizer=torch.optim.SGD(model.parameters()))
     with pytest.raises(TypeError, match="Pass the model itself"):
         samebits.torch.EMA(model.parameters())
+
+
+@pytest.mark.parametrize("ending", ["frozen", "collected"])
+def test_swapping_weights_that_are_no_longer_released(ending):
+    model = torch.nn.Linear(2, 2)
+    optimizer = samebits.torch.SGD(model.parameters(), release_gradients=True)
+    ema = samebits.torch.EMA(model)
+    ema.update()
+    if ending == "frozen":
+        model.requires_grad_(False)
+    else:
+        del optimizer
+        gc.collect()
+    with ema.swapped():
+        model(x := torch.ones(2, requires_grad=True)).sum().backward()
+    assert_same_bits(x.grad, model.weight.detach().sum(0))

@@ -302,3 +302,13 @@ def test_squares_must_be_right_where_int8_depends_on_them():
         with_squares(())(moments="int8").init(weight)
     assert "v_int8" in with_squares(["v", "peak"])(moments="int8").init(weight).buffers
     assert "v" in with_squares("vv")().init(weight).buffers
+
+
+def test_a_moment_may_be_named_as_a_slot_of_the_transfer():
+    @sb.rule
+    def tally(weight, grad, moments, step, lr=0.1):
+        return weight - lr * grad, {"mismatch": moments["mismatch"] + grad}
+
+    master = np.float32([1.001, 2.002])
+    params = as_dtype(master, "bfloat16")
+    assert_same_bits(tally().master_params(params, tally().init(params, master=master)), master)

@@ -488,3 +488,10 @@ def test_torchs_own_samples_are_right_or_refused(arguments):
     assert output.returncode == 0, output.stdout.decode()
     right, refused, _ = map(int, output.stdout.splitlines()[-1].split()[1::2])
     assert right > 0.95 * (right + refused)
+
+
+def test_causal_attention_whose_keys_and_values_have_different_heads():
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn(1, heads, 5, 8, generator=generator) for heads in (4, 2, 1))
+    attend = functools.partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+    torch.testing.assert_close(reproducible()(attend)(q, k, v), attend(q, k, v))

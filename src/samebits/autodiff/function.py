@@ -164,7 +164,7 @@ class Function:
         for i, port in enumerate(() if trace.steps else trace.operands):
             if call.operands[i] is None:
                 found[i] = checks.number(library, port.name, found[i], self.limits.get(port.name))
-            elif port.level is Level.GROUP and port.name in self.indices:
+            elif port.level is Level.GROUP and port.name in self.indices and port.dtype != "bool":
                 if not library.is_traced(found[i]):
                     library.require(found[i], port.name)
                 if library.is_readable(found[i]):

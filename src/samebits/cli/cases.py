@@ -113,7 +113,8 @@ def _rates(x: dict[str, Tree], compiled: bool) -> dict[str, Tree]:
 
 
 def _plateau(x: dict[str, Tree], compiled: bool) -> dict[str, Tree]:
-    return {"state": sb.plateau(0.3, 1, accumulation_size=2).update(x["state"], x["value"])}
+    plateau = sb.plateau(0.3, 1, accumulation_size=2, compiled=compiled)
+    return {"state": plateau.update(x["state"], x["value"])}
 
 
 def _casts(x: dict[str, Tree], compiled: bool) -> dict[str, Tree]:

@@ -16,8 +16,8 @@ def gelu(x: Value, *, approximate: bool = False) -> Value:
 
     Example:
         >>> import numpy as np, samebits as sb
-        >>> [f"{y:.4g}" for y in sb.gelu(np.float32([-10, 1]))]
-        ['-7.62e-23', '0.8413']
+        >>> print(*(f"{y:.4g}" for y in sb.gelu(np.float32([-10, 1]))))
+        -7.62e-23 0.8413
     """
     return activations.gelu_tanh(x) if approximate else activations.gelu(x)
 

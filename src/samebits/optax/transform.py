@@ -120,7 +120,12 @@ class Transformation:
         wrappers.check(flat)
         lr_scale = arguments.hyperparameter("lr_scale", lr_scale, arguments.NOT_NEGATIVE)
         plateau = state.plateau
-        if self._plateau and plateau:
+        if self._plateau:
+            if plateau is None:
+                raise ValueError(
+                    "The state was made without plateau=. Give it one with "
+                    "state._replace(plateau=tx.init(params).plateau)."
+                )
             if value is None:
                 raise TypeError("With plateau=, call update(updates, state, params, value=loss).")
             plateau = self._plateau.update(plateau, value)

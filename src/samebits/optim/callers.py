@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import traceback
 import warnings
@@ -19,7 +20,7 @@ def within(package: str) -> Iterator[Mapping[str, Any]]:
 
 def warn(message: str) -> None:
     """Warn at the nearest caller outside samebits."""
-    ours = str(Path(__file__).parents[1])
+    ours = f"{Path(__file__).parents[1]}{os.sep}"
     frames = enumerate(traceback.walk_stack(sys._getframe()), 1)
     level = next((i for i, (f, _) in frames if not f.f_code.co_filename.startswith(ours)), 1)
     warnings.warn(message, RuntimeWarning, stacklevel=level)

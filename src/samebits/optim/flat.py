@@ -155,6 +155,7 @@ class FlatState:
         self._require_closed_window()
         plain = self.only(range(len(self.weights)))
         plain.recipes = [BoundRecipe(recipe.plain(), numbers) for recipe, numbers in self.recipes]
+        plain.run_state = dict(self.run_state)
         plain.convert()
         return [
             {slot: state[slot] for slot in ("step", *moment_names(self.recipe(i), self.run.flags))}

@@ -23,20 +23,19 @@ class Optimizer:
     Make one with `samebits.adamw` or a sibling, or from your own `samebits.rule`. Beside its
     hyperparameters, each of them takes these keyword arguments.
 
-    Args:
-        weights: How a half-precision weight is kept: "master" (exactly a float32), "kahan",
-            "master24", "stochastic" or "nearest". Wide weights ignore it.
-        moments: How moments are kept: "float32" (the compute dtype), "bfloat16" or "int8".
-        seed: The seed of the rounding noise. `init` puts it in the state.
-        max_grad_norm: Scale the gradients down to this global norm. Pass inf to measure only.
-        loss_scale: A `LossScale`, or a number for a fixed scale. Gradients are divided by it.
-        skip_nonfinite: Skip a step that has an inf or NaN gradient. By default, on if there is a
-            `loss_scale`.
-        accumulate: Average the gradients of this many calls, and step on the last of them.
-        overrides: Hyperparameters or storages for the leaves whose names match a pattern, as in
-            `{"*.bias": {"weight_decay": 0.0}}`. A later pattern wins.
-        compiled: Run fused kernels. False runs one operation at a time, to the same bits.
-        numerics: Shortcuts that compiled kernels may take, at the cost of reproducible bits.
+    - `weights`: How a half-precision weight is kept: "master" (exactly a float32), "kahan",
+      "master24", "stochastic" or "nearest". Wide weights ignore it.
+    - `moments`: How moments are kept: "float32" (the compute dtype), "bfloat16" or "int8".
+    - `seed`: The seed of the rounding noise. `init` puts it in the state.
+    - `max_grad_norm`: Scale the gradients down to this global norm. Pass inf to measure only.
+    - `loss_scale`: A `LossScale`, or a number for a fixed scale. Gradients are divided by it.
+    - `skip_nonfinite`: Skip a step that has an inf or NaN gradient. By default, on if there is a
+      `loss_scale`.
+    - `accumulate`: Average the gradients of this many calls, and step on the last of them.
+    - `overrides`: Hyperparameters or storages for the leaves whose names match a pattern, as in
+      `{"*.bias": {"weight_decay": 0.0}}`. A later pattern wins.
+    - `compiled`: Run fused kernels. False runs one operation at a time, to the same bits.
+    - `numerics`: Shortcuts that compiled kernels may take, at the cost of reproducible bits.
     """
 
     def __init__(self, rule: Rule, given: Mapping[str, Any]) -> None:

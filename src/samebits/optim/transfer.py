@@ -25,6 +25,8 @@ from samebits.optim.weights import (
 )
 from samebits.targets.program import Program, Spec
 
+_MISMATCH = "now.mismatch"
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class MastersTask(LeafTask):
@@ -43,7 +45,7 @@ class MastersTask(LeafTask):
     def build(self, specs: Sequence[Spec]) -> Program:
         program, launches = Program(specs), []
         run, registers = self.registers(specs)
-        run["mismatch"] = program.temporary("int32")
+        run[_MISMATCH] = program.temporary("int32")
         for rank, slots in registers.items():
             recipe = self.recipe(rank, weight := specs[slots["weight"]])
             wanted = self.wanted(specs, rank, slots)
@@ -63,7 +65,7 @@ class MastersTask(LeafTask):
         program.launch_each(launches)
         if self.action == "seed":
             report = program.result(Spec("int32", ()), like=run["run.step"], tag=(None, "mismatch"))
-            program.launch(_report_kernel(), {"mismatch": run["mismatch"], "report": report})
+            program.launch(_report_kernel(), {_MISMATCH: run[_MISMATCH], "report": report})
         return program
 
 
@@ -86,7 +88,7 @@ def _master_kernel(action: str, weights: str, dtype: str, is_shard: bool) -> Ker
         given = cast(t.read("weight", dtype), master.dtype)
         ours, usual = (cast(x, master.dtype) == given for x in (visible, cast(master, dtype)))
         mismatch = where(ours | usual | (is_nan(given) & is_nan(master)), 0, t.rank() + 1)
-        t.write("mismatch", apply("peak", mismatch), Level.SHARED)
+        t.write(_MISMATCH, apply("peak", mismatch), Level.SHARED)
         if remainder is not None:
             remainder = where(ours, remainder, _largest_remainder(remainder, usual))
     if storage.slot and remainder is not None:
@@ -108,7 +110,7 @@ def _largest_remainder(like: Value, wanted: Value) -> Value:
 @functools.cache
 def _report_kernel() -> Kernel:
     t = Tracer()
-    t.write("report", t.read("mismatch", "int32", Level.SHARED), Level.SHARED)
+    t.write("report", t.read(_MISMATCH, "int32", Level.SHARED), Level.SHARED)
     return t.kernel()
 
 

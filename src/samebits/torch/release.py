@@ -21,7 +21,7 @@ _hooks = WeakIdKeyDictionary()
 
 def is_released(p: torch.Tensor) -> bool:
     """Whether `backward` steps a parameter."""
-    return p in _hooks
+    return p.requires_grad and p in _hooks and _hooks[p].id in p._post_accumulate_grad_hooks
 
 
 def check(group: Group, run: RunOptions) -> None:

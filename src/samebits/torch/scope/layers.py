@@ -73,12 +73,15 @@ def _attention(
         (count,) = torch.broadcast_shapes(*(x.shape[-3:-2] for x in (q, k, v)))
         q, k, v = (_with_heads(x, count) for x in (q, k, v))
     queries, keys = q.shape[-2], k.shape[-2]
-    if causal and (dropout or queries != keys):  # In torch, the first query sees the first key.
+    holds_scores = dropout or k.shape[-3] != v.shape[-3]
+    if causal and (
+        holds_scores or queries != keys
+    ):  # In torch, the first query sees the first key.
         seen = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril()
         hidden = False if mask is None or mask.dtype is torch.bool else -math.inf
         mask, causal = seen if mask is None else mask.masked_fill(~seen, hidden), False
-    if dropout or k.shape[-3] != v.shape[-3]:
-        return _attention_with_dropout(q, k, v, mask, dropout, scale)
+    if holds_scores:
+        return _attention_by_scores(q, k, v, mask, dropout, scale)
     y = attention(q, k, v, mask=mask, causal=causal, scale=scale)
     if q.ndim == 4 and y.shape == q.shape and 0 < q.stride(1) < q.stride(2):
         # That is the layout of torch's fused kernel, and models `view` it after a transpose.
@@ -90,7 +93,7 @@ def _with_heads(x: Tensor, count: int) -> Tensor:
     return x if x.shape[-3] == count else x.repeat_interleave(count // x.shape[-3], -3)
 
 
-def _attention_with_dropout(
+def _attention_by_scores(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, scale: float | None
 ) -> Tensor:
     """Attention that holds the whole matrix of scores, as torch's does on a CPU."""

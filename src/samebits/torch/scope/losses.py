@@ -14,7 +14,7 @@ from samebits.functions.losses import cross_entropy
 from samebits.torch.scope.operands import FLOATS
 from samebits.torch.scope.tables import LAYERS, STOCK, layer
 
-_NONE, _MEAN, _SUM = range(3)
+_NONE, _MEAN = range(2)
 _MOST_PAIRS = 4096
 """How many pairs of rows `cdist` subtracts at once. Autograd may still keep all the differences."""
 
@@ -30,7 +30,7 @@ def _cross_entropy(
 ) -> Any:
     is_usual = logits.dtype in FLOATS and labels.dtype is torch.int64 and abs(ignored) < 2**31
     but_classes = logits.shape[:1] + logits.shape[2:] if logits.ndim > 1 else ()
-    if weight is not None or not is_usual or labels.shape != but_classes:
+    if weight is not None or not (is_usual and 0 <= smoothing <= 1) or labels.shape != but_classes:
         return STOCK
     try:
         loss = cross_entropy(
