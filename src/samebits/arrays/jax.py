@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -107,6 +107,11 @@ class Jax(Library):
     def writer(self, target: Array, source: Array) -> Callable[[], object]:
         """A function that rebinds `target`, which must be donated, to the buffer of `source`."""
         return functools.partial(target._replace_with, source)
+
+
+def most_explicit(meshes: Iterable[Any]) -> Any:
+    """The mesh with the most explicit axes, or the first of those."""
+    return max(meshes, key=lambda mesh: len(mesh.explicit_axes))
 
 
 JAX = Jax("JAX", jnp)

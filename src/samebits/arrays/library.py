@@ -98,11 +98,7 @@ class Library:
     def threads(self) -> int:
         """How many threads the user lets this library take."""
         setting = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-        if setting.isdigit() and int(setting) > 0:
-            return int(setting)
-        if hasattr(os, "sched_getaffinity"):
-            return len(os.sched_getaffinity(0))
-        return os.cpu_count() or 1
+        return int(setting) if setting.isdigit() and int(setting) > 0 else cores()
 
     def computing(self) -> contextlib.AbstractContextManager[Any]:
         """A context for our own arithmetic, in which overflow is no cause for a warning."""
@@ -140,6 +136,11 @@ class Library:
         copy = self.xp.asarray(array, copy=True)
         copy[slices] = values
         return copy
+
+    def bits(self, array: Array) -> Array:
+        """An array of real floats as the integers with its bits. Any other as it is."""
+        layout = dtypes.FORMATS.get(dtypes.name_of(array.dtype))
+        return self.bitcast(array, layout.integer) if layout else array
 
     def sqrt(self, array: Array) -> Array:
         """The correctly rounded square root."""
@@ -260,6 +261,11 @@ class NumPy(HostLibrary):
 
 
 NUMPY = NumPy("NumPy", np)
+
+
+def cores() -> int:
+    """How many cores this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def surely(condition: Any) -> bool:

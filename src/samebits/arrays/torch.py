@@ -40,7 +40,7 @@ class Torch(HostLibrary):
     """PyTorch, on any device."""
 
     def flaw(self, array: Array) -> str | None:
-        if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        if torch_modes.has_subclass([type(array)]):
             return f"is a {type(array).__name__}, which is not supported; pass a plain tensor"
         if torch.nn.parameter.is_lazy(array):
             return "is lazy and holds no values yet; run its module once"
@@ -155,9 +155,8 @@ class Torch(HostLibrary):
         return super().zeros(shape, dtype, like)
 
     def openmp(self) -> int | None:
-        return (
-            _gomp_parallel() if os.getpid() == FIRST_PROCESS else None
-        )  # No team survives a fork.
+        # No team survives a fork.
+        return _gomp_parallel() if os.getpid() == FIRST_PROCESS else None
 
     def mark_written(self, arrays: Sequence[Array]) -> None:
         torch.autograd.graph.increment_version(arrays)

@@ -15,6 +15,9 @@ from samebits.arrays.modules import imported
 from samebits.autodiff.tape import untracked
 from samebits.targets.program import Spec
 
+MOST_POSITIONS = 2**31 - 64
+"""An int32 holds this many, and those of a last vector that reaches past them."""
+
 
 def adopt(arrays: dict[str, Any], indices: Collection[str]) -> Library:
     """The library of a call. Raises TypeError for an array of another library.
@@ -141,5 +144,5 @@ def axis_of(name: str, shape: Shape, axis: int) -> int:
 
 def require_countable(name: str, length: int) -> None:
     """Raise ValueError for a row whose positions an int32 cannot hold."""
-    if length > 2**31 - 64:
+    if length > MOST_POSITIONS:
         raise ValueError(f"{name} has rows of {length} elements. Split them to stay below 2^31.")

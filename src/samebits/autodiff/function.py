@@ -53,6 +53,11 @@ class Function:
         self.__signature__ = self.parameters.public
         self.name = names.name_of(self)
 
+    @property
+    def title(self) -> str:
+        """The name of the public function."""
+        return self.__name__.lstrip("_")
+
     def __call__(
         self, /, *arrays: Array, dtype: Any = None, compiled: bool = True, **options: Any
     ) -> Array:

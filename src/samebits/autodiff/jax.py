@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from samebits.arrays.jax import JAX
+from samebits.arrays.jax import JAX, most_explicit
 from samebits.arrays.library import Array
 from samebits.autodiff.call import Call
 from samebits.autodiff.jax_lowering import is_placed, lower_elsewhere, lower_on_cpu, run_whole
@@ -27,7 +27,7 @@ _function_p.multiple_results = True
 def run(call: Call, operands: Sequence[Any]) -> Sequence[Array]:
     """The call's results, on any mesh and under any transformation."""
     meshes = [jax.typeof(x).sharding.mesh for x in operands if isinstance(x, jax.Array)]
-    mesh = max(meshes, key=lambda mesh: len(mesh.explicit_axes))
+    mesh = most_explicit(meshes)
     if not (mesh.explicit_axes or is_placed(call) or any(map(JAX.is_traced, operands))):
         return call.run(operands)
     ports = call.trace.operands

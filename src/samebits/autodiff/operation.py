@@ -85,11 +85,6 @@ class Operation(Function):
             f"A formula sees one element, so it cannot call {self.title}. Call it on arrays."
         )
 
-    @property
-    def title(self) -> str:
-        """The name of the public function."""
-        return self.__name__.lstrip("_")
-
     def prepare(
         self, axes: object, specs: Mapping[str, Spec], flags: Flags, dtype: Any, compiled: bool
     ) -> Call:

@@ -168,7 +168,7 @@ def _parse(key: str) -> tuple[Trace, Any]:
 def name_in(key: str) -> str:
     """The function that an op's key stands for, with a prime for each derivative."""
     trace, _ = _parse(key)
-    return trace.function.__name__.lstrip("_") + "'" * len(trace.steps)  # type: ignore[no-any-return]
+    return trace.function.title + "'" * len(trace.steps)  # type: ignore[no-any-return]
 
 
 def _call_of(key: str, operands: Sequence[Tensor], lengths: Sequence[int]) -> Call:

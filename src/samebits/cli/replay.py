@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import samebits as sb
+from samebits.arrays.library import cores
 from samebits.cli import training
 from samebits.cli.backends import Backend
 from samebits.cli.text import Text
@@ -48,12 +49,11 @@ def replays(found: Iterable[Backend]) -> Iterator[Replay]:
 
     One thread comes first, since the thread count of our calls from JAX can rise but never fall.
     """
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     for backend in found:
         if backend.target == "eager" and backend.library != "torch":
             yield Replay(backend, None)
         elif backend.target in ("eager", "llvm"):
-            yield from (Replay(backend, threads) for threads in sorted({1, cores or 1}))
+            yield from (Replay(backend, threads) for threads in sorted({1, cores()}))
 
 
 @contextlib.contextmanager

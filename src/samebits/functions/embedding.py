@@ -22,8 +22,6 @@ from samebits.targets.kinds import Gather, Scatter
 from samebits.targets.program import Spec
 from samebits.targets.views import View
 
-_MOST_ROWS = 2**31 - 64
-
 
 def _embedding(table: Spec, indices: Spec) -> dict[str, str]:
     if len(table.shape) != 2:
@@ -58,7 +56,7 @@ class _Embedding(Bilinear):
         for view in (table, rows):
             del program.viewed[view.register]
         (stored, shape), flat = program.specs[table.register], program.scratch("int32", work.batch)
-        if max(math.prod(shape[:-1]), program.specs[flat.register].size) > _MOST_ROWS:
+        if max(math.prod(shape[:-1]), program.specs[flat.register].size) > checks.MOST_POSITIONS:
             raise ValueError("embedding takes fewer than 2^31 rows and indices. Split them.")
         tables = [name for name in work.batch if name in table.axes]
         with Sweep(program, work.batch, tables) as sweep:  # One row index across all tables.

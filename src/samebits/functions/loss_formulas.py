@@ -53,11 +53,36 @@ class _Row(NamedTuple):
 
     def loss(self) -> Value:
         """The row's loss: `Target.loss` for an unweighted integer label, with less work."""
-        return _loss(self)
+        summary = _summarize(self)
+        total, log_total = _total_and_log(summary)
+        target = summary.picked
+        if self.smoothing is not None:
+            mean = row_sum(self.shifted(summary.shift)) / convert(row_length(), target.dtype)
+            # A logit of -inf that has no weight must not make a NaN.
+            right = where(self.smoothing == 1, 0, target)
+            spread = where(self.smoothing == 0, 0, mean)
+            target = (1 - self.smoothing) * right + self.smoothing * spread
+        loss = log_total - target
+        if self.z_loss is not None:
+            log_z = summary.shift + log_total
+            loss = loss + self.z_loss * log_z * log_z
+        return where(self.counts, where(total == 0, stop_gradient(loss), loss), 0)
 
     def gradients(self, grad: Value) -> tuple[Value, None, None]:
         """As `Target.gradients`, but only the logits have one."""
-        return _backward(self, grad), None, None
+        summary = _summarize(self)
+        total, log_total = _total_and_log(summary)
+        grad = where(self.counts & (total != 0), grad, 0)
+        unit = grad / nonzero(total)
+        right = -(summary.others * unit)
+        if self.z_loss is not None:
+            extra = 2 * self.z_loss * (summary.shift + log_total) * unit
+            right, unit = right + extra * exp_nonpositive(summary.picked), unit + extra
+        wrong = exp_nonpositive(self.shifted(summary.shift)) * unit
+        if self.smoothing is not None:
+            share = self.smoothing * grad / convert(row_length(), grad.dtype)
+            right, wrong = right + (self.smoothing * grad - share), wrong - share
+        return where(self.is_label, right + 0.0, wrong), None, None
 
 
 def _summarize(row: _Row) -> _Summary:
@@ -75,39 +100,6 @@ def _total_and_log(summary: _Summary) -> tuple[Value, Value]:
     own = exp_nonpositive(summary.picked)
     total = summary.others + own
     return total, log1p(where(total == 0, 0, summary.others + (own - 1)))
-
-
-def _loss(row: _Row) -> Value:
-    summary = _summarize(row)
-    total, log_total = _total_and_log(summary)
-    target = summary.picked
-    if row.smoothing is not None:
-        mean = row_sum(row.shifted(summary.shift)) / convert(row_length(), target.dtype)
-        # A logit of -inf that has no weight must not make a NaN.
-        right, spread = where(row.smoothing == 1, 0, target), where(row.smoothing == 0, 0, mean)
-        target = (1 - row.smoothing) * right + row.smoothing * spread
-    loss = log_total - target
-    if row.z_loss is not None:
-        log_z = summary.shift + log_total
-        loss = loss + row.z_loss * log_z * log_z
-    return where(row.counts, where(total == 0, stop_gradient(loss), loss), 0)
-
-
-def _backward(row: _Row, grad: Value) -> Value:
-    """The gradient of `grad` times the loss of a row."""
-    summary = _summarize(row)
-    total, log_total = _total_and_log(summary)
-    grad = where(row.counts & (total != 0), grad, 0)
-    unit = grad / nonzero(total)
-    right = -(summary.others * unit)
-    if row.z_loss is not None:
-        extra = 2 * row.z_loss * (summary.shift + log_total) * unit
-        right, unit = right + extra * exp_nonpositive(summary.picked), unit + extra
-    wrong = exp_nonpositive(row.shifted(summary.shift)) * unit
-    if row.smoothing is not None:
-        share = row.smoothing * grad / convert(row_length(), grad.dtype)
-        right, wrong = right + (row.smoothing * grad - share), wrong - share
-    return where(row.is_label, right + 0.0, wrong)
 
 
 def _counts(labels: Value, ignore_index: int) -> Value:

@@ -87,16 +87,8 @@ def softmax(
         array([[0.25, 0.25, 0.25, 0.25],
                [0.5 , 0.5 , 0.  , 0.  ]], dtype=float16)
     """
-    return _call(
-        forward,
-        [x, mask, _for_rows(length, x)],
-        axis,
-        dim,
-        temperature,
-        dtype,
-        compiled,
-        name="softmax",
-    )
+    arrays = [x, mask, _for_rows(length, x)]
+    return _call(forward, arrays, axis, dim, temperature, dtype, compiled, name="softmax")
 
 
 def log_softmax(
@@ -111,16 +103,8 @@ def log_softmax(
     compiled: bool = True,
 ) -> Array:
     """The logarithm of `softmax`, accurate near zero too. Masked positions give -inf."""
-    return _call(
-        forward,
-        [x, mask, _for_rows(length, x)],
-        axis,
-        dim,
-        temperature,
-        dtype,
-        compiled,
-        name="log_softmax",
-    )
+    arrays = [x, mask, _for_rows(length, x)]
+    return _call(forward, arrays, axis, dim, temperature, dtype, compiled, name="log_softmax")
 
 
 def softmin(
@@ -135,16 +119,8 @@ def softmin(
     compiled: bool = True,
 ) -> Array:
     """`softmax` of -x."""
-    return _call(
-        forward,
-        [x, mask, _for_rows(length, x)],
-        axis,
-        dim,
-        temperature,
-        dtype,
-        compiled,
-        name="softmin",
-    )
+    arrays = [x, mask, _for_rows(length, x)]
+    return _call(forward, arrays, axis, dim, temperature, dtype, compiled, name="softmin")
 
 
 def logsumexp(
@@ -162,16 +138,8 @@ def logsumexp(
 
     A fully masked row gives -inf.
     """
-    return _call(
-        forward,
-        [x, mask, _for_rows(length, x)],
-        axis,
-        dim,
-        temperature,
-        dtype,
-        compiled,
-        name="logsumexp",
-    )
+    arrays = [x, mask, _for_rows(length, x)]
+    return _call(forward, arrays, axis, dim, temperature, dtype, compiled, name="logsumexp")
 
 
 def softmax_backward(

@@ -100,11 +100,15 @@ def _masked(x: Value, mask: Value | None, length: Value | None) -> tuple[Value, 
     return where(keep, x, -INF), keep
 
 
+def _coldness(temperature: Value | None) -> Value | None:
+    return None if temperature is None else 1 / temperature
+
+
 def _forward(
     x: Value, mask: Any = None, length: Any = None, *, name: str = "", temperature: Any = None
 ) -> Value:
     x, keep = _masked(-x if name == "softmin" else x, mask, length)
-    coldness = None if temperature is None else 1 / temperature
+    coldness = _coldness(temperature)
     if name == "logsumexp":
         return _logsumexp(x, coldness)
     if name == "log_softmax":  # A NaN spreads over its row, but not to what is masked.
@@ -114,14 +118,14 @@ def _forward(
 
 def _from_output(y: Value, grad: Value, *, name: str = "", temperature: Any = None) -> Value:
     formula = _log_softmax_backward if name == "log_softmax" else _softmax_backward
-    coldness = None if temperature is None else 1 / temperature
+    coldness = _coldness(temperature)
     return formula(y, -grad if name == "softmin" else grad, coldness)
 
 
 def _from_input(
     x: Value, grad: Value, mask: Any = None, length: Any = None, *, temperature: Any = None
 ) -> Value:
-    coldness = None if temperature is None else 1 / temperature
+    coldness = _coldness(temperature)
     return _logsumexp_backward(_masked(x, mask, length)[0], grad, coldness)
 
 

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from samebits.arrays import dtypes
 from samebits.graph.elementary import exponent_of, power_of_two
-from samebits.graph.kernel import Kernel, Output
-from samebits.graph.node import Level, make
+from samebits.graph.kernel import Kernel, Output, Tracer
+from samebits.graph.node import Level
 from samebits.graph.pairs import Pair, ordered_sum, two_product, two_sum
 from samebits.graph.rounding import cast
 from samebits.graph.value import (
@@ -39,13 +39,13 @@ NO_EXPONENT = -(1 << 14)
 @functools.cache
 def widening(stored: str, wide: str) -> Kernel:
     """The kernel that converts "x", a stored factor, exactly to the compute dtype."""
-    return _kernel(cast(_read("x", stored), wide))
+    return _kernel(cast(Tracer.read("x", stored), wide))
 
 
 @functools.cache
 def narrowing(wide: str, stored: str, finishes: bool) -> Kernel:
     """The kernel that rounds the sum "x" to `stored`. `finishes` makes -0 and subnormals +0."""
-    x, smallest = _read("x", wide), 2.0 ** dtypes.FORMATS[wide].min_exponent
+    x, smallest = Tracer.read("x", wide), 2.0 ** dtypes.FORMATS[wide].min_exponent
     if finishes:
         x = where(abs(x) < smallest, 0, x)
     return _kernel(cast(x, stored), flushes=wide == "float64" != stored)
@@ -54,7 +54,7 @@ def narrowing(wide: str, stored: str, finishes: bool) -> Kernel:
 @functools.cache
 def unpacking(stored: str, wide: str) -> Kernel:
     """The kernel that splits "x" into its significand and its exponent."""
-    x = cast(_read("x", stored), dtypes.compute_dtype(stored))
+    x = cast(Tracer.read("x", stored), dtypes.compute_dtype(stored))
     layout, bits = dtypes.FORMATS[x.dtype], bits_of(x)
     magnitude = bits & ~_sign_bit(x.dtype)
     is_small = magnitude < 1 << layout.fraction_bits
@@ -143,12 +143,8 @@ def _sign_bit(dtype: str) -> int:
     return -1 << (8 * dtypes.itemsize(dtype) - 1)
 
 
-def _read(slot: str, dtype: str) -> Value:
-    return Value(make("input", dtype, attr=slot, level=Level.ELEMENT))
-
-
 def _read_apart(slot: str, dtype: str) -> _Apart:
-    return _Apart(_read(slot, dtype), _read(f"{slot}.exponent", "int32"))
+    return _Apart(Tracer.read(slot, dtype), Tracer.read(f"{slot}.exponent", "int32"))
 
 
 def _kernel(*results: Value, flushes: bool = False) -> Kernel:

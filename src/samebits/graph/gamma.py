@@ -10,6 +10,7 @@ import math
 import operator
 from fractions import Fraction
 
+from samebits.arrays import dtypes
 from samebits.graph.elementary import INF, NAN, log
 from samebits.graph.pairs import horner
 from samebits.graph.trigonometry import cos, sin
@@ -23,7 +24,7 @@ _BERNOULLI = {2 * k: Fraction(*ratio) for k, ratio in enumerate(_RATIOS, 1)}
 
 def _reflected(x: Value) -> tuple[Value, Value]:
     """A positive argument, and the angle of the reflection formula, from -pi / 2 to pi / 2."""
-    magic = 2.0 ** (23 if x.dtype == "float32" else 52)
+    magic = 2.0 ** dtypes.FORMATS[x.dtype].fraction_bits
     whole = where(x > -magic, (x - magic) + magic, x)
     return where(x > 0, x, 1 - x), math.pi * (x - whole)
 

@@ -129,7 +129,8 @@ class Tracer:
     def __init__(self) -> None:
         self._outputs: dict[str, Output] = {}
 
-    def read(self, slot: str, dtype: str, level: Level = Level.ELEMENT) -> Value:
+    @staticmethod
+    def read(slot: str, dtype: str, level: Level = Level.ELEMENT) -> Value:
         """What a slot holds before the kernel runs."""
         return Value(make("input", dtype, attr=slot, level=level))
 

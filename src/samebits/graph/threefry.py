@@ -42,6 +42,6 @@ class Source(NamedTuple):
         u = self.uniform(stream)
         return 2.0**-60 - log(1 - u)
 
-    def normal(self, stream: int = 0) -> Value:
-        """A standard normal draw, by Box-Muller. It uses `stream` and `stream + 1`."""
-        return sqrt(2 * self.exponential(stream)) * cos(2 * math.pi * self.uniform(stream + 1))
+    def normal(self) -> Value:
+        """A standard normal draw, by Box-Muller. It uses the streams 0 and 1."""
+        return sqrt(2 * self.exponential(0)) * cos(2 * math.pi * self.uniform(1))

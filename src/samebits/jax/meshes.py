@@ -9,6 +9,7 @@ import jax
 from jax.extend.core import ClosedJaxpr
 from jax.sharding import AxisType
 
+from samebits.arrays.jax import most_explicit
 from samebits.arrays.library import Array
 from samebits.jax.jaxprs import Equation
 from samebits.jax.tables import always, composed
@@ -21,7 +22,7 @@ def automatic(
 ) -> list[Array]:
     """Call `function` with all explicit axes automatic. Its results are sharded as `jaxpr`'s."""
     meshes = [x.sharding.mesh for x in _arrays([*jaxpr.in_avals, *jaxpr.out_avals])]
-    mesh = max([jax.sharding.get_abstract_mesh(), *meshes], key=lambda x: len(x.explicit_axes))
+    mesh = most_explicit([jax.sharding.get_abstract_mesh(), *meshes])
     if not mesh.explicit_axes:
         return function(*operands)
     specs = [x.sharding.spec for x in jaxpr.out_avals]

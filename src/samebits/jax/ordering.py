@@ -47,12 +47,12 @@ for _name, _compare in {"lt_to": lax.lt, "le_to": lax.le, "eq_to": lax.eq}.items
     composed(_name)(lambda a, b, compare=_compare: compare(keys(a), keys(b)))
 
 
-def _is_open(eqn: Equation) -> bool:
+def _needs_keys(eqn: Equation) -> bool:
     is_integral = not any(is_inexact(x.aval.dtype) for x in eqn.invars)
     return on_floats(eqn) or (is_integral and not eqn.params["is_stable"])
 
 
-@composed("sort", when=_is_open)
+@composed("sort", when=_needs_keys)
 def _sort(*arrays: Array, dimension: int, num_keys: int, **_: Any) -> Sequence[Array]:
     found = lax.sort([*map(keys, arrays[:num_keys]), *map(bits, arrays)], dimension, True, num_keys)
     return [from_bits(y, x.dtype) for x, y in zip(arrays, found[num_keys:], strict=True)]

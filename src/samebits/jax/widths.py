@@ -97,7 +97,7 @@ def _emit(jaxpr: Jaxpr, operands: Sequence[_Pair], eqns: list[Equation]) -> list
 
     for eqn in jaxpr.eqns:
         given = list(map(read, eqn.invars))
-        if _is_open(eqn):
+        if _is_inlined(eqn):
             given = [_Pair(x.own) if _is_named(x.own) else x for x in given]
             results = _emit(eqn.params["jaxpr"].jaxpr, given, eqns)
         else:
@@ -111,7 +111,7 @@ def _is_named(x: Any) -> bool:
     return _is_scalar(x, "float64") and not x.aval.weak_type and isinstance(x, Literal)
 
 
-def _is_open(eqn: Equation) -> bool:
+def _is_inlined(eqn: Equation) -> bool:
     """Whether it is a `jit` to inline, as that of `jnp.where`, so that twins can pass through."""
     if eqn.primitive.name != "jit" or eqn.params["jaxpr"].consts:
         return False

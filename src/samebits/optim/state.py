@@ -23,6 +23,8 @@ LeafState: TypeAlias = dict[str, Array]
 """A leaf's "step", its "identity" and its buffers."""
 Extent: TypeAlias = Level | Shape
 """How often a slot's value changes within a leaf, or the shape that the rule gave it."""
+BOOKKEEPING = "step", "identity", "grad_sum", "grad_count"
+"""The slots of a leaf that hold neither a moment nor a remainder."""
 
 
 class OptimizerState(NamedTuple):
@@ -117,7 +119,7 @@ def leaf_slots(recipe: Recipe, flags: StepFlags, dtype: str) -> Mapping[str, tup
 def moment_names(recipe: Recipe, flags: StepFlags) -> list[str]:
     """The moments that the rule of a `fitted` recipe keeps."""
     slots = leaf_slots(recipe.plain(), flags, "float32")
-    return [slot for slot in slots if slot not in ("step", "identity", "grad_sum", "grad_count")]
+    return [slot for slot in slots if slot not in BOOKKEEPING]
 
 
 def buffer_spec(weight: Spec, dtype: str, level: Extent = Level.ELEMENT) -> Spec:
@@ -125,7 +127,7 @@ def buffer_spec(weight: Spec, dtype: str, level: Extent = Level.ELEMENT) -> Spec
     if isinstance(level, tuple):
         return Spec(dtype, level)
     if level is Level.GROUP:
-        row = Spec(weight.dtype, weight.shape[1:]).size
+        row = weight.row_size
         if row % BLOCK == 0:  # Then the blocks can be sharded by rows, as the weight is.
             return Spec(dtype, (weight.shape[0], row // BLOCK))
         return Spec(dtype, (-(-weight.size // BLOCK),))

@@ -87,10 +87,6 @@ class Interpreter(Evaluator):
 
     rows, chains, scatter = run_rows, eager_views.run_chains, eager_views.scatter
 
-    def finish(self, array: Array) -> Array:
-        """A result as the caller gets it."""
-        return self.library.finish(array)
-
     def run(
         self, program: Program, arrays: Sequence[Array], numbers: Mapping[tuple[int, str], Array]
     ) -> list[Array]:
@@ -106,7 +102,7 @@ class Interpreter(Evaluator):
         return [
             self.library.join_complex(registers[i], specs[i].dtype)
             if specs[i].dtype in dtypes.COMPONENTS
-            else self.finish(registers[i])
+            else self.library.finish(registers[i])
             for i in program.results
         ]
 

@@ -27,7 +27,7 @@ def read_view(evaluator: Evaluator, array: Array, view: View, names: Sequence[Na
     for name in names:
         steps = xp.arange(view.length(name), device=evaluator.device) * view.stride(name, strides)
         index = index[..., None] + steps
-    return _as(evaluator, xp.reshape(_bits(evaluator, array), (-1,))[index], array)
+    return _as(evaluator, xp.reshape(evaluator.library.bits(array), (-1,))[index], array)
 
 
 def write_view(
@@ -36,7 +36,7 @@ def write_view(
     """A copy of `array` with `values`, which have an axis for each name, written to the view."""
     xp, axes = evaluator.xp, sorted(view.axes.items(), key=lambda x: (x[1].source, -x[1].step))
     own = [name for name in names if name in view.axes]
-    bits = xp.reshape(_bits(evaluator, values), tuple(map(view.length, own)))
+    bits = xp.reshape(evaluator.library.bits(values), tuple(map(view.length, own)))
     bits = xp.permute_dims(bits, tuple(own.index(name) for name, _ in axes))
     shape, slices = [], []
     for source, start in enumerate(view.starts):
@@ -46,7 +46,7 @@ def write_view(
         slices.append(slice(start, start + (shape[-1] - 1) * step + 1, step))
     bits = xp.reshape(bits, tuple(shape))
     if bits.shape != array.shape:
-        bits = evaluator.library.with_part(_bits(evaluator, array), tuple(slices), bits)
+        bits = evaluator.library.with_part(evaluator.library.bits(array), tuple(slices), bits)
     return _as(evaluator, bits, array)
 
 
@@ -102,7 +102,7 @@ def run_chains(
 
 def gather(evaluator: Evaluator, table: Array, indices: Array) -> Array:
     """The rows of a 2-D table that 1-D indices name. The index -1 gives a row of NaN."""
-    xp, bits = evaluator.xp, _bits(evaluator, table)
+    xp, bits = evaluator.xp, evaluator.library.bits(table)
     ones = xp.full((1, table.shape[1]), -1, dtype=bits.dtype, device=evaluator.device)
     return _as(evaluator, xp.take(xp.concat([ones, bits]), indices + 1, axis=0), table)
 
@@ -142,8 +142,19 @@ def scatter(evaluator: Evaluator, how: Chains, rows: Array, indices: Array) -> A
     return xp.where((end > begin)[:, None], found, xp.zeros_like(found))
 
 
+def multiply_add(evaluator: Evaluator, a: Array, b: Array, c: Array) -> Array:
+    """`a * b + c`, rounded once."""
+    a, b, c = (_unpack(evaluator, x, dtypes.name_of(c.dtype)) for x in (a, b, c))
+    return _pack(evaluator, _step(evaluator, a, b, c))
+
+
 def _unpack(evaluator: Evaluator, x: Array, wide: str) -> _Apart:
     return evaluator.call(chains.unpacking(dtypes.name_of(x.dtype), wide), {"x": x})
+
+
+def _pack(evaluator: Evaluator, x: _Apart) -> Array:
+    packing = chains.packing(dtypes.name_of(x[0].dtype))
+    return evaluator.call(packing, dict(zip(_SLOTS[4:], x, strict=True)))[0]
 
 
 def _full(evaluator: Evaluator, shape: Sequence[int], digit: int, wide: str) -> _Apart:
@@ -161,17 +172,11 @@ def _plus(evaluator: Evaluator, a: _Apart, c: _Apart) -> _Apart:
 
 
 def _store(evaluator: Evaluator, sums: _Apart, stored: str, finishes: bool) -> Array:
-    wide = dtypes.name_of(sums[0].dtype)
-    (x,) = evaluator.call(chains.packing(wide), dict(zip(_SLOTS[4:], sums, strict=True)))
-    return evaluator.call(chains.narrowing(wide, stored, finishes), {"x": x})[0]
+    narrowing = chains.narrowing(dtypes.name_of(sums[0].dtype), stored, finishes)
+    return evaluator.call(narrowing, {"x": _pack(evaluator, sums)})[0]
 
 
 _SLOTS = [name + part for name in "abc" for part in ("", ".exponent")]
-
-
-def _bits(evaluator: Evaluator, x: Array) -> Array:
-    layout = dtypes.FORMATS.get(dtypes.name_of(x.dtype))
-    return evaluator.library.bitcast(x, layout.integer) if layout else x
 
 
 def _as(evaluator: Evaluator, bits: Array, like: Array) -> Array:

@@ -29,6 +29,11 @@ class Spec(NamedTuple):
         """How many elements a kernel sees: a complex number counts as two."""
         return math.prod(self.shape) * (2 if self.dtype in dtypes.COMPONENTS else 1)
 
+    @property
+    def row_size(self) -> int:
+        """The number of elements at one index of the first axis."""
+        return math.prod(self.shape[1:])
+
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
 

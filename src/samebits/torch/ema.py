@@ -19,11 +19,12 @@ from samebits.optim.flat import FlatState
 from samebits.optim.state import LeafState, initial_run_state, spec_of
 from samebits.optim.weights import REMAINDERS
 from samebits.torch import entries, release, sharded, sharding
+from samebits.torch.groups import FORMAT_KEY, require_format
 from samebits.torch.optimizer import Optimizer
 
 FORMAT = 1
 _SAVED_OPTIONS = ("decay", "weights", "dtype", "seed")
-_KEYS = ("samebits_format", "names", *_SAVED_OPTIONS, "run_state", "average", "state")
+_KEYS = (FORMAT_KEY, "names", *_SAVED_OPTIONS, "run_state", "average", "state")
 Tensors = dict[str, torch.Tensor]
 
 
@@ -129,7 +130,7 @@ class EMA:
         self._started()
         options = dataclasses.replace(self._options, decay=float(self._options.decay))
         return {
-            "samebits_format": FORMAT,
+            FORMAT_KEY: FORMAT,
             "names": list(self._averages),  # A loader that fills a fresh dict would skip some.
             **{name: getattr(options, name) for name in _SAVED_OPTIONS},
             "run_state": dict(self._run_state),
@@ -141,10 +142,7 @@ class EMA:
         """Take on saved options and averages, bit for bit, whatever dtype the model has now."""
         for key in (key for key in _KEYS if key not in state_dict):
             raise ValueError(f"The state has no {key!r}. Pass what EMA.state_dict returned.")
-        if (version := state_dict["samebits_format"]) > FORMAT:
-            raise ValueError(
-                f"The state has format {version}, newer than {FORMAT}. Upgrade samebits."
-            )
+        require_format(state_dict[FORMAT_KEY], FORMAT)
         saved = {name: state_dict[name] for name in _SAVED_OPTIONS}
         options = AverageOptions.checked(**saved, compiled=self._options.compiled)
         tensors, averages = self._tensors(), Tensors()

@@ -21,13 +21,20 @@ from samebits.graph.kernel import Tracer
 from samebits.optim.flat import FlatState
 from samebits.optim.moments import MOMENT_STORAGES
 from samebits.optim.settings import BoundRecipe, Recipe, StepFlags
-from samebits.optim.state import LeafState, initial_run_state, leaf_specs, moment_names, spec_of
+from samebits.optim.state import (
+    BOOKKEEPING,
+    LeafState,
+    initial_run_state,
+    leaf_specs,
+    moment_names,
+    spec_of,
+)
 from samebits.optim.update import fitted
 from samebits.optim.weights import REMAINDERS, WEIGHT_STORAGES
 from samebits.targets.program import Spec
 from samebits.torch import sharding
 
-NO_MOMENTS = frozenset(["step", "identity", "grad_sum", "grad_count", *REMAINDERS])
+NO_MOMENTS = frozenset([*BOOKKEEPING, *REMAINDERS])
 _AFRESH = "To start afresh, set optimizer.state[p] = {}."
 
 

@@ -238,3 +238,9 @@ def flatten(
         recipes += found
     run, kind = settings.run_options(run_arguments(groups)), sharded.flat_type(weights)
     return kind(run, recipes, choices, names, bare_names, weights, states, run_state)
+
+
+def require_format(version: int, newest: int) -> None:
+    """Raise ValueError for a saved state that a later release has written."""
+    if version > newest:
+        raise ValueError(f"The state has format {version}, newer than {newest}. Upgrade samebits.")

@@ -34,8 +34,7 @@ def restore(
             f"{sizes[1]}. Build the optimizer as the one that was saved."
         )
     version = saved["param_groups"][0].get(FORMAT_KEY)
-    if version is not None and version > FORMAT:
-        raise ValueError(f"The state has format {version}, newer than {FORMAT}. Upgrade samebits.")
+    grouping.require_format(version or FORMAT, FORMAT)
     # What torch.optim's groups lack, such as the storages, stays as this optimizer has it.
     pairs = zip(live, saved["param_groups"], strict=True)
     groups = [{**grouping.to_plain(ours), **configs.resolved(theirs)} for ours, theirs in pairs]

@@ -25,7 +25,6 @@ from samebits.optim.flat import FlatState
 from samebits.optim.leaves import LeafTask
 from samebits.optim.state import LeafState, buffer_spec, initial_leaf_state, leaf_slots, spec_of
 from samebits.optim.step import StepTask, measures
-from samebits.targets.program import Spec
 from samebits.torch import owners
 from samebits.torch.sharding import RowSplit, any_distributed
 
@@ -56,7 +55,7 @@ class ShardedState(FlatState):
             return part
         shape = buffer_spec(weight, dtypes.real(dtypes.name_of(part.dtype)), level).shape
         if level is Level.GROUP and len(shape) == 1 and layout.parts > 1:
-            ours = _row(weight) * layout.rows(weight.shape[0], 0).stop
+            ours = weight.row_size * layout.rows(weight.shape[0], 0).stop
             if ours != BLOCK * layout.rows(shape[0], 0).stop:
                 raise ValueError(
                     f"The {layout.parts} shards of {self.names[i]!r}, {weight}, would not hold "
@@ -184,7 +183,7 @@ class ShardedState(FlatState):
                 k: layout.local(state[k], f"The {k} of {name!r}") for k in state if k not in small
             }
             if state and layout.parts > 1:
-                offset = layout.rows(len(weight)).start * _row(spec_of(weight))
+                offset = layout.rows(len(weight)).start * spec_of(weight).row_size
                 state["offset"] = _int32(offset, weight.device)
             states.append(state)
         local, shapes = FlatState(**vars(self)), tuple(tuple(x.shape) for x in self.weights)
@@ -195,10 +194,6 @@ class ShardedState(FlatState):
             self.states[i].update({slot: self._spread(i, slot, new[slot]) for slot in changed})
             if local.weights[i] is not weights[i]:
                 self.weights[i] = self._spread(i, "weight", local.weights[i])
-
-
-def _row(spec: Spec) -> int:
-    return Spec(spec.dtype, spec.shape[1:]).size
 
 
 @functools.lru_cache(maxsize=4096)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from samebits.arrays import dtypes
+from samebits.graph.kernel import Kernel
 from samebits.graph.lowering import LOOSE
 from samebits.graph.node import Node
 
@@ -18,7 +19,7 @@ _INTEGER = {"add": "add", "sub": "sub", "mul": "mul", "and": "and", "or": "or", 
 _INTEGER |= {"shl": "shl", "shr": "lshr", "sar": "ashr", "floordiv": "udiv"}
 _INTEGER |= {"lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq", "ne": "icmp ne"}
 # No instruction has a fast-math flag, so each rounds once, in the order written.
-_FLOAT = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
+_FLOAT = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _FLOAT |= {"lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq", "ne": "fcmp une"}
 _INTRINSICS = {"sqrt": "sqrt", "abs": "fabs", "copysign": "copysign"}
 
@@ -294,6 +295,16 @@ class Routine:
             return self.let(element, x.lanes, f"fneg {x}")
         instruction = (_FLOAT if is_float else _INTEGER)[node.op]
         return self.op(instruction + (" contract" if node.attr == LOOSE else ""), *args)
+
+    def inline(self, kernel: Kernel, x: Local) -> Local:
+        """The result of a lowered kernel whose only input is `x`."""
+        values: dict[Node, Local] = {}
+        for node in kernel.nodes:
+            if node.op in ("input", "const"):
+                values[node] = x if node.op == "input" else self.constant(node, x.lanes)
+            else:
+                values[node] = self.compute(node, [values[arg] for arg in node.args])
+        return values[kernel.roots[0]]
 
     def _convert(self, x: Local, source: str, target: str) -> Local:
         element, grows = element_of(target), dtypes.itemsize(target) > dtypes.itemsize(source)

@@ -16,7 +16,6 @@ from samebits.arrays import dtypes
 from samebits.graph import chains
 from samebits.graph.kernel import Kernel
 from samebits.graph.lowering import lower
-from samebits.graph.node import Node
 from samebits.targets.llvm.ir import Local, Routine, element_of, literal, vector
 from samebits.targets.llvm.words import Procedure, Word
 from samebits.targets.machine import Machine
@@ -69,14 +68,7 @@ def lanes_of(machine: Machine, wide: str) -> int:
 
 def converted(f: Routine, kernel: Kernel, machine: Machine, x: Local) -> Local:
     """A vector after one of the conversions of `graph.chains`, outside the flush modes."""
-    values: dict[Node, Local] = {}
-    kernel = lower(kernel, compiled=True, native=machine.native)
-    for node in kernel.nodes:
-        if node.op in ("input", "const"):
-            values[node] = x if node.op == "input" else f.constant(node, x.lanes)
-        else:
-            values[node] = f.compute(node, [values[arg] for arg in node.args])
-    return values[kernel.roots[0]]
+    return f.inline(lower(kernel, compiled=True, native=machine.native), x)
 
 
 class MoverWriter:

@@ -16,7 +16,7 @@ from samebits.targets.llvm.chains import BAND, keeping_subnormals
 from samebits.targets.llvm.ir import Routine, literal, vector
 from samebits.targets.llvm.panels import lanes_of
 from samebits.targets.llvm.stages import NOWHERE, WordStage
-from samebits.targets.llvm.words import Procedure, Word
+from samebits.targets.llvm.words import Procedure, Word, call
 from samebits.targets.machine import Machine
 
 T = TypeVar("T")
@@ -196,8 +196,7 @@ class _Writer:
 
 def fill_offsets(f: Routine, *arguments: Word | int) -> None:
     """Call `offsets_routine`, which must be in the same module."""
-    given = [literal(x) if isinstance(x, int) else x.local for x in arguments]
-    f.do(f"call void @offsets({', '.join(map(str, given))})")
+    call(f, "@offsets", *arguments)
 
 
 def offsets_routine() -> Routine:

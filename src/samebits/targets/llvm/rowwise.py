@@ -148,14 +148,7 @@ class RowWriter(abc.ABC):
     def _flushed(self, total: Local, dtype: str) -> Local:
         if self.machine.hardware_flush:
             return total
-        kernel = lower(flush_kernel(dtype), compiled=True)
-        values = {kernel.inputs[0]: total}
-        for node in kernel.nodes:
-            if node.op == "const":
-                values[node] = self.shared(node)
-            elif node.args:
-                values[node] = self.f.compute(node, [values[arg] for arg in node.args])
-        return values[kernel.roots[0]]
+        return self.f.inline(lower(flush_kernel(dtype), compiled=True), total)
 
     def nodes_of(self, step: Pass) -> tuple[list[Node], tuple[Node, ...]]:
         """The nodes that a pass computes or reads, and those that an earlier pass has kept."""

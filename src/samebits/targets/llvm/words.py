@@ -36,8 +36,7 @@ class Word:
 
     def choose(self, if_true: Word | int, if_false: Word | int) -> Word:
         """`if_true` where this comparison holds, else `if_false`."""
-        a, b = (literal(x) if isinstance(x, int) else x.local for x in (if_true, if_false))
-        return Word(self.f, self.f.select(self.local, a, b))
+        return Word(self.f, self.f.select(self.local, local_of(if_true), local_of(if_false)))
 
     @property
     def pointer(self) -> Local:
@@ -52,12 +51,21 @@ class Word:
 
     def __call__(self, *arguments: Word | int) -> None:
         """Call the function at this address."""
-        given = [literal(x) if isinstance(x, int) else x.local for x in arguments]
-        self.f.do(f"call void {self.pointer.name}({', '.join(map(str, given))})")
+        call(self.f, self.pointer.name, *arguments)
 
     def record(self, kind: type[_Record]) -> _Record:
         """The words at this address, as the fields of a named tuple."""
         return kind(*(self[i] for i in range(len(kind._fields))))  # type: ignore[attr-defined]
+
+
+def local_of(x: Word | int) -> Local:
+    """A word or a constant as an operand."""
+    return literal(x) if isinstance(x, int) else x.local
+
+
+def call(f: Routine, callee: str, *arguments: Word | int) -> None:
+    """Call a function that takes words."""
+    f.do(f"call void {callee}({', '.join(str(local_of(x)) for x in arguments)})")
 
 
 class Procedure(Routine):
@@ -76,7 +84,7 @@ class Procedure(Routine):
     @contextlib.contextmanager
     def each(self, begin: Word | int, end: Word) -> Iterator[Word]:
         """Code for each number from `begin` up to `end`."""
-        with self.loop(literal(begin) if isinstance(begin, int) else begin.local, end.local) as i:
+        with self.loop(local_of(begin), end.local) as i:
             yield Word(self, i)
 
     @contextlib.contextmanager

@@ -15,8 +15,8 @@ import triton.language as tl
 from triton.runtime.interpreter import GridExecutor, TensorHandle
 
 from samebits.arrays.library import NUMPY
-from samebits.graph import chains
 from samebits.targets import dispatch
+from samebits.targets.eager_views import multiply_add
 from samebits.targets.evaluator import Evaluator
 from samebits.targets.triton.compiler import function_of
 from samebits.targets.triton.driver import Driver
@@ -47,13 +47,7 @@ class Interpreted(Driver):
 
 def _fused(a: Any, b: Any, c: Any) -> Any:
     """A fused multiply-add, as the eager target builds it. Triton 3.6's would round the product."""
-    wide, call = c.handle.data.dtype.name, _EVALUATOR.call
-    apart = [
-        part for x in (a, b, c) for part in call(chains.unpacking(wide, wide), {"x": x.handle.data})
-    ]
-    slots = [name + part for name in "abc" for part in ("", ".exponent")]
-    apart = call(chains.stepping(wide, False), dict(zip(slots, apart, strict=True)))
-    (sums,) = call(chains.packing(wide), dict(zip(slots[-2:], apart, strict=True)))
+    sums = multiply_add(_EVALUATOR, *(x.handle.data for x in (a, b, c)))
     return tl.tensor(TensorHandle(sums, c.dtype), c.type)
 
 

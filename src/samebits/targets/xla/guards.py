@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from samebits.arrays import dtypes
-from samebits.arrays.jax import JAX
+from samebits.arrays.jax import JAX, most_explicit
 from samebits.arrays.library import Array
 from samebits.graph.kernel import Kernel
 from samebits.graph.lowering import LOOSE, lower
@@ -157,7 +157,7 @@ class Guarded(_JaxInterpreter):
             for output, x in zip(kernel.element_outputs, old, strict=True)
         ]
         layouts = [jax.typeof(x).sharding for x in old]
-        mesh = max((layout.mesh for layout in layouts), key=lambda mesh: len(mesh.explicit_axes))
+        mesh = most_explicit(layout.mesh for layout in layouts)
         if mesh.explicit_axes and any(node.level is Level.GROUP for node in kernel.nodes):
             with jax.sharding.use_abstract_mesh(mesh):  # Blocks may cross shards; XLA places them.
                 specs = [layout.spec for layout in layouts]

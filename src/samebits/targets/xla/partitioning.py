@@ -13,7 +13,6 @@ import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from samebits.arrays import dtypes
 from samebits.arrays.jax import JAX
 from samebits.arrays.library import Array
 from samebits.targets.views import Name
@@ -33,7 +32,7 @@ class Packed(NamedTuple):
 
 def pack(x: Array) -> Packed:
     """An array, ready to be moved."""
-    return Packed(_bits(x), x.dtype)
+    return Packed(JAX.bits(x), x.dtype)
 
 
 def partitioned(
@@ -51,7 +50,7 @@ def partitioned(
     def run(counts: Mapping[Name, int], arrays: Sequence[Array]) -> tuple[Array, ...]:
         # XLA calls back while it compiles, when other settings may hold than did while tracing.
         with jax.enable_x64(has_x64), jax.disable_jit(False), without_mesh():
-            return tuple(map(_bits, part(counts, list(map(_as, arrays, stored)))))
+            return tuple(map(JAX.bits, part(counts, list(map(_as, arrays, stored)))))
 
     def plan(arrays: Sequence[Any], leader: int) -> tuple[Any, dict[Name, int], tuple[Any, ...]]:
         mesh, split = _layout(arrays[leader].sharding, axes[leader])
@@ -92,14 +91,9 @@ def gathered(
     def run(*arrays: Array) -> list[Array]:
         results = function(list(map(_as, arrays, stored)))
         returned[:] = [x.dtype for x in results]
-        return list(map(_bits, results))
+        return list(map(JAX.bits, results))
 
-    return list(map(_as, run(*map(_bits, operands)), returned))
-
-
-def _bits(x: Array) -> Array:
-    layout = dtypes.FORMATS.get(dtypes.name_of(x.dtype))
-    return JAX.bitcast(x, layout.integer) if layout else x
+    return list(map(_as, run(*map(JAX.bits, operands)), returned))
 
 
 def _as(bits: Array, dtype: Any) -> Array:

@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from samebits.arrays import dtypes
-from samebits.arrays.jax import JAX
+from samebits.arrays.jax import JAX, most_explicit
 from samebits.arrays.library import Array
 from samebits.targets.eager import Interpreter
 from samebits.targets.kinds import Product
@@ -67,7 +67,7 @@ def _placed_freely(function: Any, program: Program, *operands: Array) -> Sequenc
     Each result is sharded as the argument that `program.results` names for it.
     """
     layouts = [jax.typeof(x).sharding for x in operands[: program.arity]]
-    mesh = max((layout.mesh for layout in layouts), key=lambda mesh: len(mesh.explicit_axes))
+    mesh = most_explicit(layout.mesh for layout in layouts)
     if not mesh.explicit_axes:
         return function(*operands)  # type: ignore[no-any-return]
     specs = [layouts[like].spec for like in program.results.values()]
