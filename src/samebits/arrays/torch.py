@@ -145,9 +145,14 @@ class Torch(HostLibrary):
         allocate = functools.partial(
             torch.empty, *shape or [()], dtype=self.dtype(dtype), device=_CPU
         )
-        if math.prod(shape) * dtypes.itemsize(dtype) < _HUGE or not hasattr(mmap, "MADV_HUGEPAGE"):
-            return allocate
-        return lambda: _in_huge_pages(allocate())
+        return _paged(allocate, math.prod(shape) * dtypes.itemsize(dtype))
+
+    def allocator_like(self, array: Array) -> Callable[[], Array]:
+        """A function that makes uninitialised CPU tensors in the layout of this dense one."""
+        allocate = functools.partial(
+            torch.empty_strided, array.shape, array.stride(), dtype=array.dtype, device=_CPU
+        )
+        return _paged(allocate, array.nbytes)
 
     def zeros(self, shape: Shape, dtype: str, like: Array) -> Array:
         if like.is_cpu and like.is_contiguous():
@@ -212,6 +217,12 @@ def _copied(array: torch.Tensor) -> np.ndarray[Any, Any]:
     if copy.dtype is torch.bfloat16:
         return copy.view(torch.int16).numpy().view(dtypes.NUMPY["bfloat16"])
     return copy.numpy()
+
+
+def _paged(allocate: Callable[[], torch.Tensor], size: int) -> Callable[[], torch.Tensor]:
+    if size < _HUGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return allocate
+    return lambda: _in_huge_pages(allocate())
 
 
 def _in_huge_pages(array: torch.Tensor) -> torch.Tensor:

@@ -25,10 +25,7 @@ from samebits.targets import dynamo, names
 
 def run(call: Call, operands: Sequence[Any]) -> Sequence[Tensor]:
     """The call's results, with a place in autograd's graph if they need one."""
-    has_grad = torch.is_grad_enabled() and torch._C._any_requires_grad(*operands)
-    has_tangents, is_watched = forward_ad._current_level >= 0, torch_modes.is_watched()
-    if (has_grad or has_tangents) and torch_modes.is_below_autograd():
-        has_grad = has_tangents = False
+    (has_grad, has_tangents), is_watched = _derivatives(operands), torch_modes.is_watched()
     if not (has_grad or has_tangents or is_watched):
         return _directly(call, operands)
     tensors = (x for x in operands if isinstance(x, Tensor))
@@ -41,6 +38,18 @@ def run(call: Call, operands: Sequence[Any]) -> Sequence[Tensor]:
         return _as_op(call, operands)
     rules = _Rules if is_watched else _PlainRules
     return rules.apply(call, *operands)  # type: ignore[no-any-return]
+
+
+def _derivatives(operands: Sequence[Any]) -> tuple[bool, bool]:
+    """Whether reverse mode and forward mode follow a call."""
+    has_grad = torch.is_grad_enabled() and torch._C._any_requires_grad(*operands)
+    found = has_grad, forward_ad._current_level >= 0
+    return (False, False) if any(found) and torch_modes.is_below_autograd() else found
+
+
+def is_direct(operands: Sequence[Any]) -> bool:
+    """Whether nothing in torch needs to hear of a call."""
+    return not (any(_derivatives(operands)) or torch_modes.is_watched())
 
 
 def _directly(call: Call, operands: Sequence[Any]) -> Sequence[Tensor]:

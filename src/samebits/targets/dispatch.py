@@ -25,8 +25,19 @@ class _Prepared(NamedTuple):
     check: Callable[[Arguments], None] | None
 
 
+class Logged(NamedTuple):
+    """A call that has been run."""
+
+    executable: Any
+    arguments: Arguments
+    numbers: Sequence[Any]
+    results: Sequence[Array]
+
+
 _prepared: ByArrays[_Prepared] = ByArrays()
 _diversion: contextvars.ContextVar[Target | None] = contextvars.ContextVar("target", default=None)
+_log: contextvars.ContextVar[list[Logged] | None] = contextvars.ContextVar("log", default=None)
+diversion = _diversion.get
 
 
 def run(
@@ -41,7 +52,10 @@ def run(
     if within_compile():  # This call has no op of its own, so it breaks Dynamo's graph.
         return untraced(run)(task, arrays, numbers, compiled=compiled, in_place=in_place)  # type: ignore[no-any-return]
     tags, call = bind(task, arrays, compiled, in_place)
-    return tags, call(numbers)
+    results = call(numbers)
+    if (log := _log.get()) is not None:
+        log.append(Logged(call.func, *call.args, numbers, results))
+    return tags, results
 
 
 def bind(
@@ -85,6 +99,16 @@ def diverted(target: Target) -> Iterator[None]:
         yield
     finally:
         _diversion.reset(token)
+
+
+@contextlib.contextmanager
+def logged() -> Iterator[list[Logged]]:
+    """Yields a list of the calls that `run` makes within this context."""
+    token = _log.set(log := [])
+    try:
+        yield log
+    finally:
+        _log.reset(token)
 
 
 @functools.cache

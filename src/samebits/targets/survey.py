@@ -47,6 +47,7 @@ class _TorchSurvey:
         from samebits.arrays.torch import plain_keys
 
         self._plain_keys, self._types = plain_keys, (torch.Tensor, torch.nn.Parameter)
+        self._cpu_keys = plain_keys(torch.device("cpu"))
         words = _export(torch.Tensor), *map(id, self._types), *_fields(torch)
         self._torch = all(words) and pack_addresses(words)
         expose_python("PyList_GetItem", "PyObject_Type", "Py_DecRef", "PyErr_Clear")
@@ -58,15 +59,15 @@ class _TorchSurvey:
     def __call__(self, arrays: list[Array]) -> Arguments | None:
         if not self._torch or type(arrays[0]) not in self._types:
             return None
-        count, keys = len(arrays), self._plain_keys(arrays[0].device)
+        count = len(arrays)
+        keys = self._cpu_keys if arrays[0].is_cpu else self._plain_keys(arrays[0].device)
         room = 12 * count + 16  # Five dimensions each, on average.
-        buffer = memoryview(bytearray(8 * (count + room)))
-        start = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
-        used = self._survey(arrays, count, self._torch, keys, start, room)
+        buffer = bytes(8 * (count + room))  # C may fill bytes that nothing else has seen.
+        used = self._survey(arrays, count, self._torch, keys, buffer, room)
         if used < 0:
             return None
-        layout = (_Layouts if count > 16 else bytes)(buffer[8 * count : 8 * (count + used)])
-        return Arguments(arrays, layout, bytes(buffer[: 8 * count]))
+        layout = buffer[8 * count : 8 * (count + used)]
+        return Arguments(arrays, _Layouts(layout) if count > 16 else layout, buffer[: 8 * count])
 
 
 def _export(tensor: Any) -> int:

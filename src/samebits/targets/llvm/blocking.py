@@ -17,7 +17,7 @@ from samebits.targets.llvm.streams import Stream
 from samebits.targets.llvm.tables import Tables
 from samebits.targets.machine import Machine
 
-_CYCLES_A_CHUNK = 100_000
+_CYCLES_A_CHUNK = 50_000
 """Less work than this is not worth waking another thread."""
 _MOST_ROWS = 22 * BAND
 _TERMS = 384

@@ -13,6 +13,8 @@ from samebits.targets.machine import Machine
 
 _LINES, _AHEAD = 8, 256
 """How many lines a stream along the lanes reads side by side, and the bytes it prefetches ahead."""
+_PAGE = 4096
+"""Lines of fewer bytes end too soon for that, so there it prefetches the next lines."""
 _CACHE_LINE = 64
 
 
@@ -46,10 +48,15 @@ class _Writer(MoverWriter):
 
     def _some_lines(self, lines: list[Word]) -> None:
         starts = [self.array + self.lines[line] for line in lines]
+        is_short = self.width * dtypes.itemsize(self.mover.stored) < _PAGE
+        later = [
+            is_short.choose(self.array + self.lines[line + _LINES], start + _AHEAD)
+            for line, start in zip(lines, starts, strict=True)
+        ]
         for lane, run in self.runs(self.lanes, self.width, in_groups=True):
             sums, offset = self._sums(lane), self.lanes[lane]
-            for line, start in zip(lines, starts, strict=True):
-                self.f.prefetch((start + offset + _AHEAD).pointer, 1)
+            for line, start, ahead in zip(lines, starts, later, strict=True):
+                self.f.prefetch((ahead + offset).pointer, 1)
                 self._take(sums, line, self.load(start + offset, run))
             self._keep(sums, lane, run)
 

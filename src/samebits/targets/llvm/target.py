@@ -48,6 +48,11 @@ class _Call(Binding):
         self._plan = plan() if program.kernels == program.launches else None
         """A program of only kernels has one plan for any number of threads."""
 
+    @property
+    def needs_only_addresses(self) -> bool:
+        """Whether `run` does all that a call does, given row-major arrays for its results."""
+        return not (self._strided or self._written)
+
     def allocator(self, spec: Spec) -> Callable[[], Array]:
         return self._library.allocator(spec.shape, spec.dtype)
 

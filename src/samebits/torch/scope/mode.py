@@ -20,7 +20,8 @@ from samebits.arrays.torch_modes import ABOVE, ABOVE_AUTOGRAD, OwnMode, has_subc
 from samebits.torch.scope import refusals, routes, shards
 from samebits.torch.scope.guard import Guard
 from samebits.torch.scope.operands import is_ordinary
-from samebits.torch.scope.tables import LAYERS, PRECONDITIONS, STOCK, Handler, name_of
+from samebits.torch.scope.shortcuts import with_shortcuts
+from samebits.torch.scope.tables import BY_LAYOUT, LAYERS, PRECONDITIONS, STOCK, Handler, name_of
 
 
 class Scope(OwnMode):
@@ -33,7 +34,8 @@ class Scope(OwnMode):
         self.allow, self.outer = allow, outer
         self.guard: Guard = outer.guard if outer else Guard(current)
         self.was_optimizing = torch._C._get_graph_executor_optimize()
-        self._routes: dict[OpOverload, routes.Route | None] = {}
+        self._routes: dict[int, tuple[OpOverload, routes.Route | None]] = {}
+        """By each operation's id, since hashing one runs Python."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -49,13 +51,14 @@ class Scope(OwnMode):
                 return routes.within(whole)(self, (op, args, kwargs), {})
             return NotImplemented
         try:
-            route = self._routes[op]
+            _, route = self._routes[id(op)]
         except KeyError:
             if isinstance(op, HigherOrderOperator):  # It runs its functions with no mode on.
                 if not self.allows(op):
                     raise refusals.refusal(op) from None
                 return op(*args, **kwargs)
-            route = self._routes[op] = None if self.allows(op) else routes.route_of(op)
+            route = None if self.allows(op) else routes.route_of(op)
+            self._routes[id(op)] = op, route
         result = op._op(*args, **kwargs) if route is None else route(self, args, kwargs)
         self.guard.note(op, args, result)
         return result
@@ -66,7 +69,10 @@ class Scope(OwnMode):
 
 def current() -> Scope | None:
     """The innermost scope of this thread."""
-    return next((x for x in _get_current_dispatch_mode_stack() if isinstance(x, Scope)), None)
+    for i in range(torch._C._len_torch_dispatch_stack()):
+        if isinstance(mode := torch._C._get_dispatch_stack_at(i), Scope):
+            return mode
+    return None
 
 
 @contextlib.contextmanager
@@ -111,14 +117,23 @@ def _layer(op: OpOverload, handler: Handler) -> Callable[..., Any]:
     casts = [x for x in ("cpu", "cuda") if has_kernel(op.name(), f"Autocast{x.upper()}")]
     check = PRECONDITIONS.get(name_of(op))
 
+    def computed(scope: Scope, args: Any, kwargs: Any) -> Any:
+        if not all(map(is_ordinary, args)):
+            return STOCK
+        if check:
+            refusals.explained(op, check, args, {})
+        return refusals.explained(op, handler, args, kwargs)
+
+    run = with_shortcuts(computed) if name_of(op) in BY_LAYOUT else computed
+
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         scope = current()
         # Autocast's kernel converts the arguments, and calls the operation again without autocast.
-        is_cast = any(torch.is_autocast_enabled(x) and args[0].device.type == x for x in casts)
-        if scope and not (is_cast or scope.allows(op)) and all(map(is_ordinary, args)):
-            if check:
-                refusals.explained(op, check, args, {})
-            result = refusals.explained(op, handler, args, kwargs)
+        is_cast = torch._C._is_any_autocast_enabled() and any(
+            torch.is_autocast_enabled(x) and args[0].device.type == x for x in casts
+        )
+        if scope and not (is_cast or scope.allows(op)):
+            result = run(scope, args, kwargs)
             if result is not STOCK:
                 scope.guard.note(op, args, result)
                 return result

@@ -84,7 +84,14 @@ def promoted(operands: Sequence[Any], *, to_float: bool = False) -> torch.dtype:
 @functools.lru_cache(maxsize=256)
 def _number(text: str, dtype: torch.dtype, device: torch.device) -> Tensor:
     with unwatched():
-        return torch.tensor(float.fromhex(text), dtype=dtype, device=device)
+        number = torch.tensor(float.fromhex(text), dtype=dtype, device=device)
+    vars(number)["is_constant"] = True
+    return number
+
+
+def is_constant(x: Tensor) -> bool:
+    """Whether `operand` has made a tensor from a Python number. Nothing writes to such a one."""
+    return "is_constant" in vars(x)
 
 
 def operand(x: Any, dtype: torch.dtype, device: torch.device) -> Any:

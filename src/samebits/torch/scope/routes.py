@@ -35,6 +35,7 @@ from samebits.torch.scope import (  # noqa: F401  (They fill the tables.)
 from samebits.torch.scope import tables as t
 from samebits.torch.scope.operands import Pointwise, holds_floats, is_ordinary
 from samebits.torch.scope.refusals import explained, refusal
+from samebits.torch.scope.shortcuts import with_shortcuts
 
 Route: TypeAlias = Callable[[Any, Any, Any], Any]
 """Takes the scope's mode, which is off, and an operation's arguments and keywords."""
@@ -106,12 +107,7 @@ def _in_form(op: OpOverload, name: str, compute: Route) -> Route:
     outs = [argument.name for argument in op._schema.arguments if argument.is_out]
     is_in_place, check = name != t.name_of(op), t.PRECONDITIONS.get(name)
 
-    def route(mode: Any, args: Any, kwargs: Any) -> Any:
-        if sys.float_info.min / 2 == 0:
-            raise RuntimeError(
-                "torch.set_flush_denormal(True) changes the results of only some threads, so it "
-                "cannot be on under samebits.torch.reproducible(). Turn it off."
-            )
+    def computed(mode: Any, args: Any, kwargs: Any) -> Any:
         if not all(map(is_ordinary, args)):
             return _only_on_integers(op, mode, args, kwargs, " on sparse or nested tensors")
         given = {k: x for k, x in kwargs.items() if k not in outs} if outs else kwargs
@@ -121,7 +117,7 @@ def _in_form(op: OpOverload, name: str, compute: Route) -> Route:
             explained(op, check, args, {})
         result = explained(op, compute, (mode, args, given), {})
         if result is t.STOCK:
-            return op._op(*args, **kwargs)
+            return result
         if type(result) is Pointwise:
             if is_in_place and result.overwrites(args[0]):
                 return args[0]
@@ -132,6 +128,18 @@ def _in_form(op: OpOverload, name: str, compute: Route) -> Route:
             pairs = zip(outs, result, strict=True)
             return tuple(_written(op, kwargs[k].resize_(x.shape), x) for k, x in pairs)
         return _written(op, kwargs[outs[0]].resize_(result.shape), result) if outs else result
+
+    is_quick = name in t.BY_LAYOUT and not (is_in_place or outs)
+    run = with_shortcuts(computed) if is_quick else computed
+
+    def route(mode: Any, args: Any, kwargs: Any) -> Any:
+        if sys.float_info.min / 2 == 0:
+            raise RuntimeError(
+                "torch.set_flush_denormal(True) changes the results of only some threads, so it "
+                "cannot be on under samebits.torch.reproducible(). Turn it off."
+            )
+        result = run(mode, args, kwargs)
+        return op._op(*args, **kwargs) if result is t.STOCK else result
 
     return route
 

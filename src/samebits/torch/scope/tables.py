@@ -132,6 +132,13 @@ DECOMPOSED = _names("""
 """)
 """These run by torch's decompositions in Python."""
 
+BY_LAYOUT = _names("""
+    add sub rsub mul div neg pow relu clamp _to_copy sqrt rsqrt exp log sin cos sigmoid tanh silu
+    gelu sum mean _softmax _log_softmax mm addmm bmm matmul linear layer_norm rms_norm
+    scaled_dot_product_attention
+""")
+"""Frequent operations whose handlers read no value and write to no tensor. See `shortcuts`."""
+
 TYPED_BY_OUT = _names("arange linspace logspace sum mean prod cumsum cumprod randperm")
 """The `out=` forms that compute in the dtype of `out`."""
 
