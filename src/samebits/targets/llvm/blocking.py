@@ -21,8 +21,8 @@ _CYCLES_A_CHUNK = 50_000
 """Less work than this is not worth waking another thread."""
 _MOST_ROWS = 22 * BAND
 _TERMS = 384
-_RIGHT = 11 << 10
-"""Floats in a panel of the right factor, for each lane of a vector: most of the L2 cache."""
+_RIGHT = 176 << 10
+"""Floats in a panel of the right factor: most of a large L2 cache. Less means more packing."""
 _STREAMED, _STREAM_SUMS = 1 << 12, 1 << 15
 """The most terms, and the most sums, in one block of a stream."""
 
@@ -80,7 +80,7 @@ def _blocks(how: _Ways, machine: Machine, threads: int) -> _Blocks:
         width = _even(columns, _STREAM_SUMS // how.rows, how.size)
     else:
         depth = _even(how.terms, _TERMS, 16)
-        most = _RIGHT * machine.lanes // max(depth, 128) * how.size
+        most = _RIGHT // max(depth, 128) * how.size
         width = _even(columns, most // machine.lanes, how.size * how.vectors)
     threads = min(threads, max(1, int(batch * how.cycles // _CYCLES_A_CHUNK)))
 
@@ -94,7 +94,8 @@ def _blocks(how: _Ways, machine: Machine, threads: int) -> _Blocks:
         return -(-units // threads) * (math.prod(block) / 2 + 12 * sum(block))
 
     heights = smaller(rows, _even(rows, _MOST_ROWS, BAND), 8)
-    height, width = min(itertools.product(heights, smaller(columns, width, how.size)), key=cycles)
+    widths = smaller(columns, width, how.size * (1 if how.streams else how.vectors))
+    height, width = min(itertools.product(heights, widths), key=cycles)
     items = int(_CYCLES_A_CHUNK // how.cycles) if (height, width) == (rows, columns) else 1
     return _Blocks(max(1, min(batch, 256, items)), height, width, depth)
 
@@ -102,7 +103,7 @@ def _blocks(how: _Ways, machine: Machine, threads: int) -> _Blocks:
 def _places(how: _Ways, blocks: _Blocks, itemsize: int) -> tuple[list[int], int]:
     """The last fields of a `Record`, which lay out the workspace, and the workspace's size.
 
-    It has room to spare, since a mover may write one vector too far.
+    It has room to spare, since a mover may write a vector, or a square of them, too far.
     """
     groups, vector = -(-blocks.columns // how.size), how.size * itemsize
     height = how.rows if how.streams else BAND
@@ -110,7 +111,10 @@ def _places(how: _Ways, blocks: _Blocks, itemsize: int) -> tuple[list[int], int]
     group_step = 0 if how.streams else (blocks.terms + how.size | 1) * vector
     band = (groups * height + how.size) * vector
     left = table_size * len(TABLES)
-    right = left + _up(max(height * how.pitch, BAND * _TERMS * (how.pitch == 1)) * itemsize, 64)
+    floats = (
+        BAND * _TERMS if how.pitch == 1 else (height + how.size * (not how.streams)) * how.pitch
+    )
+    right = left + _up(floats * itemsize, 64)
     sums, band_step = right + _up(groups * group_step, 64), band * (how.terms > blocks.terms)
     end = sums + band + band_step * ((blocks.rows - 1) // BAND)
     return [table_size, left, right, group_step, sums, height * vector, band_step], end
@@ -126,16 +130,19 @@ class _Ways:
         self.rows = min(tallest, 1 << (rows - 1).bit_length())
         right = _way(B, layout.terms, layout.columns, size)
         self.streams = rows <= tallest and right[1] is not Way.APART
-        by_rows = _way(A, layout.rows, layout.terms, size, transposes=False)
-        by_terms = _way(A, layout.terms, layout.rows, size, transposes=False)
+        groups = -(-columns // size)
+        tiles = -(-rows // self.rows) * -(-groups // self.vectors)
+        steps = max(_up(rows, self.rows) * groups / 2, 4 * tiles)  # 4 cycles: an FMA's latency.
+        # In a panel packed by terms, a low tile would use little of each cache line that it reads.
+        is_low = tallest < 8 and not self.streams
+        by_rows = _way(A, layout.rows, layout.terms, size, transposes=is_low)
+        cycles, way = _way(A, layout.terms, layout.rows, size, transposes=False)
+        by_terms = cycles + is_low * steps * size_of(layout.terms) / 12, way
         left = by_rows if self.streams or by_rows[0] <= by_terms[0] else by_terms
         self.pitch = (_STREAMED if self.streams else _TERMS) + 16 if left is by_rows else 1
         sums = [_way(view, layout.rows, layout.columns, size) for view in (OUT, START, ADDEND)]
         moves = [left, right, *sums]
         self.ways = [way for _, way in moves]
-        groups = -(-columns // size)
-        tiles = -(-rows // self.rows) * -(-groups // self.vectors)
-        steps = max(_up(rows, self.rows) * groups / 2, 4 * tiles)  # 4 cycles: an FMA's latency.
         packing = (moves[A][0] + moves[B][0]) * terms / max(1, size_of(layout.terms))
         self.cycles = 200 + steps * terms + packing + moves[OUT][0]
 

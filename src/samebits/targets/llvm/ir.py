@@ -166,15 +166,25 @@ class Routine:
         self.do(f"store {value}, {pointer}, align 1")
 
     def load_array(
-        self, pointer: Local, element: str, lanes: int, count: Local | None = None
+        self,
+        pointer: Local,
+        element: str,
+        lanes: int,
+        count: Local | None = None,
+        skip: Local | None = None,
     ) -> Local:
-        """Read an array's elements, where a bool is a byte. Past `count`, none is touched."""
+        """Read an array's elements, where a bool is a byte.
+
+        With a `count`, only those from `skip` up to it are touched, and the rest are zeros.
+        """
         if element == "i1":
-            return self.op("icmp ne", self.load_array(pointer, "i8", lanes, count), 0)
+            return self.op("icmp ne", self.load_array(pointer, "i8", lanes, count, skip), 0)
         if count is None:
             return self.load(pointer, element, lanes)
         zeros = Local(element, lanes, "zeroinitializer")
-        args = (pointer, literal(1, "i32"), self._first(count, lanes), zeros)
+        mask = self.first(count, lanes)
+        mask = self.op("xor", mask, self.first(skip, lanes)) if skip else mask
+        args = (pointer, literal(1, "i32"), mask, zeros)
         symbol = f"@llvm.masked.load.{zeros.suffix}.p0"
         return self.let(element, lanes, self.declared(zeros.type, symbol, args))
 
@@ -187,7 +197,7 @@ class Routine:
         if count is None:
             self.store(value, pointer)
         else:
-            args = (value, pointer, literal(1, "i32"), self._first(count, value.lanes, every))
+            args = (value, pointer, literal(1, "i32"), self.first(count, value.lanes, every))
             self.effect(f"masked.store.{value.suffix}.p0", *args)
 
     def gather(self, pointer: Local, offsets: Local, element: str) -> Local:
@@ -199,13 +209,14 @@ class Routine:
 
     def scatter(self, value: Local, pointer: Local, offsets: Local, count: Local) -> None:
         """The inverse of `gather`, for the first lanes."""
-        args = self._places(pointer, offsets), literal(1, "i32"), self._first(count, value.lanes)
+        args = self._places(pointer, offsets), literal(1, "i32"), self.first(count, value.lanes)
         self.effect(f"masked.scatter.{value.suffix}.v{value.lanes}p0", value, *args)
 
     def _places(self, pointer: Local, offsets: Local) -> Local:
         return self.let("ptr", offsets.lanes, f"getelementptr i8, {pointer}, {offsets}")
 
-    def _first(self, count: Local, lanes: int, every: int = 1) -> Local:
+    def first(self, count: Local, lanes: int, every: int = 1) -> Local:
+        """A mask of the lanes below `count` that `every` divides."""
         bound = self.splat(self.cast("trunc", count, "i32"), lanes)
         numbers = (2**31 - 1 if i % every else i for i in range(lanes))
         return self.op("icmp slt", vector(numbers), bound)

@@ -20,8 +20,8 @@ from samebits.targets.llvm.ir import Local, Routine, element_of, literal, vector
 from samebits.targets.llvm.words import Procedure, Word
 from samebits.targets.machine import Machine
 
-_LINES = 16
-"""How many lines are read side by side, to keep that many reads from memory in flight."""
+_LINES = 8
+"""How many lines are read side by side, while as many more are prefetched."""
 
 
 class Way(enum.Enum):
@@ -88,19 +88,20 @@ class MoverWriter:
         return self.f
 
     def _along(self) -> None:
-        f, size = self.f, self.size
+        f = self.f
         with f.spans(self.count, _LINES) as (first, count):
             for lane, run in self.runs(self.lanes, self.width, in_groups=True):
-                room = (lane + (run or size) < self.width).choose(
-                    run or size, (lane * -1 - 1) % size + 1
-                )
-                start = self.array + self.lanes[lane]
+                start, skip = self.array + self.lanes[lane], lane % self.size
                 with f.each(first, first + count) as line:
-                    place, own = start + self.lines[line], self._in_panel(line, lane)
+                    f.prefetch((start + self.lines[line + _LINES]).pointer, 2)
+                    place = start + self.lines[line]
                     if self.stores:
-                        self._store(self._read(own), place, run)
-                    else:  # The last group is filled up with zeros, which cost no time.
-                        self._write(self.load(place, run), own, run and room)
+                        self._store(self._read(self._in_panel(line, lane)), place, run)
+                    elif run:
+                        own = self._in_panel(line, lane - skip)
+                        self._write(self.load(place, run, skip), own, skip)
+                    else:
+                        self._write(self.load(place, None), self._in_panel(line, lane))
 
     def _across(self) -> None:
         f, size = self.f, self.size
@@ -116,7 +117,7 @@ class MoverWriter:
                 else:
                     vectors = transposed(f, [self.load(place, run) for place in places])
                     for x, place in zip(vectors, own, strict=True):
-                        self._write(x, place, None)
+                        self._write(x, place)
 
     def _apart(self) -> None:
         f, element = self.f, element_of(self.mover.stored)
@@ -126,7 +127,7 @@ class MoverWriter:
             if self.stores:
                 f.scatter(self._narrowed(self._read(own)), start, offsets, count.local)
             else:
-                self._write(self._widened(f.gather(start, offsets, element)), own, None)
+                self._write(self._widened(f.gather(start, offsets, element)), own)
 
     def runs(self, table: Word, end: Word, in_groups: bool) -> Iterator[tuple[Word, Word | None]]:
         """Loop over the runs of evenly spaced offsets in a table, and yield each start and length.
@@ -160,20 +161,29 @@ class MoverWriter:
     def _read(self, place: Word) -> Local:
         return self.f.load(place.pointer, element_of(self.mover.wide), self.size)
 
-    def _write(self, x: Local, place: Word, count: Word | None) -> None:
-        if self.mover.job is Job.ADD:
-            x = self.f.op("fadd", self._read(place), x)
-        self.f.store_array(x, place.pointer, _count(count))
+    def _write(self, x: Local, place: Word, skip: Word | None = None) -> None:
+        """Put a vector in the panel, except for its first `skip` lanes.
 
-    def load(self, place: Word, run: Word | None) -> Local:
-        """A vector of the array, in the compute dtype. Past a `run` it has zeros."""
-        f, size, element = self.f, self.size, element_of(self.mover.stored)
-        if self.spacing == 1:
-            return self._widened(f.load_array(place.pointer, element, size, _count(run)))
-        both = f.load_array(
-            place.pointer, element, 2 * size, ((run or Word(f, size)) * 2 - 1).local
+        Those are read and written back, since a masked store is very slow on some CPUs.
+        """
+        f = self.f
+        if self.mover.job is Job.ADD:
+            x = f.op("fadd", self._read(place), x)
+        if skip:
+            x = f.select(f.first(skip.local, self.size), self._read(place), x)
+        f.store(x, place.pointer)
+
+    def load(self, place: Word, run: Word | None, skip: Word | None = None) -> Local:
+        """A vector in the compute dtype: `skip` zeros, a `run` of the array, and more zeros."""
+        f, size, spacing, stored = self.f, self.size, self.spacing, self.mover.stored
+        count = (run or Word(f, size)) * spacing - (spacing - 1) if run or spacing > 1 else None
+        if count and skip:
+            skip *= spacing
+            place, count = place - skip * dtypes.itemsize(stored), count + skip
+        x = f.load_array(
+            place.pointer, element_of(stored), size * spacing, _count(count), _count(skip)
         )
-        return self._widened(f.shuffle(both, both, range(0, 2 * size, 2)))
+        return self._widened(f.shuffle(x, x, range(0, size * spacing, spacing)))
 
     def _store(self, x: Local, place: Word, run: Word | None) -> None:
         f, x = self.f, self._narrowed(x)

@@ -103,4 +103,5 @@ class _Writer(MoverWriter):
 
     def _keep(self, sums: list[Cell], lane: Word, run: Word | None) -> None:
         for row, cell in enumerate(sums):
-            self._write(cell.get(), self._in_panel(Word(self.f, row), lane), run)
+            place = self._in_panel(Word(self.f, row), lane)
+            self.f.store_array(cell.get(), place.pointer, run.local if run else None)
