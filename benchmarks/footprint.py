@@ -1,6 +1,7 @@
 """Start-up time, and how time and memory grow. Each row is measured in a process of its own.
 
 With the argument `models`, it measures the peak memory of whole models under `reproducible`.
+With `first`, it measures their first step, compilation included.
 With `flax`, it measures how long a training step takes to compile under JAX's, and its peak memory.
 """
 
@@ -105,6 +106,25 @@ def whole_models():
         print(f"| {work} | {ours / 1e6:.0f} | {stock / 1e6:.0f} | {ours / stock:.2f} |", flush=True)
 
 
+def first_step(is_ours):
+    """Seconds for the first step of distilgpt2, with our imports and compilation."""
+    from suites import models
+
+    step, start = models.rival(next(iter(models.WORK)), is_ours=False), time.perf_counter()
+    if is_ours:
+        from samebits.torch import reproducible
+
+        step = reproducible()(step)
+    step()
+    return time.perf_counter() - start
+
+
+def first_steps():
+    turns = [[in_new_process(first_step, x) for x in (True, False)] for _ in range(5)]
+    ours, stock = map(statistics.median, zip(*turns, strict=True))
+    print(f"The first step: {ours:.1f} s against {stock:.1f} s, {ours - stock:.1f} s more, aim 3")
+
+
 def flax_start(is_ours):
     from suites import flax
 
@@ -157,6 +177,8 @@ if __name__ == "__main__":
         print(json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2]))))
     elif sys.argv[1:] == ["models"]:
         whole_models()
+    elif sys.argv[1:] == ["first"]:
+        first_steps()
     elif sys.argv[1:] == ["flax"]:
         flax_step()
     else:

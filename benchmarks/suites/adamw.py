@@ -78,7 +78,7 @@ def with_new_gradients():
             p.grad = p.grad.clone()
 
     work = "AdamW float32, 1,000 tensors of 256, new gradients"
-    return Race(work, rivals[0].step, {"torch fused": rivals[1].step}, turns=41, before=move)
+    return Race(work, rivals[0].step, {"torch fused": rivals[1].step}, 3.0, turns=41, before=move)
 
 
 def with_missing_gradients(size, share):
@@ -106,9 +106,9 @@ def races():
     race, wide, half = partial(partial, against_torch), torch.float32, torch.bfloat16
     yield race("AdamW float32, 32M", LARGE, wide, 1.2, 28, compiles=True)
     yield race("AdamW bf16, 14 bytes, 32M", LARGE, half, None, 26)
-    yield race("AdamW bf16, 10 bytes, 32M", LARGE, half, None, 18, **TEN_BYTES)
+    yield race("AdamW bf16, 10 bytes, 32M", LARGE, half, 1.1, 18, **TEN_BYTES)
     yield race("AdamW bf16, 8 bytes, 32M", LARGE, half, 1.6, 14, compiles=True, **EIGHT_BYTES)
-    yield race("AdamW bf16, 7 bytes, 32M", LARGE, half, 1 / 1.5, 12.125, **SEVEN_BYTES)
+    yield race("AdamW bf16, 7 bytes, 32M", LARGE, half, 0.8, 12.125, **SEVEN_BYTES)
     yield against_torchao
     yield race("AdamW float32, 1,000 tensors of 256", TINY, wide, 5.0)
     yield with_new_gradients

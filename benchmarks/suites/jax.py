@@ -85,7 +85,7 @@ def races():
     race = partial(partial, stepping)
     yield race("JAX step float32, 32M", sb.adamw(), jnp.float32, 1.3)
     yield race("JAX step bf16, 8 bytes, 32M", sb.adamw(**EIGHT_BYTES), jnp.bfloat16, 1.8)
-    yield race("samebits.optax float32, 32M", samebits.optax.adamw(1e-3), jnp.float32, None)
+    yield race("samebits.optax float32, 32M", samebits.optax.adamw(1e-3), jnp.float32, 0.8)
     yield race(
         "samebits.optax bf16, 8 bytes, 32M",
         samebits.optax.adamw(1e-3, **EIGHT_BYTES),
@@ -96,6 +96,7 @@ def races():
         "samebits.optax float32, gradients from products",
         samebits.optax.adamw(1e-3),
         jnp.float32,
+        1.0,
         inside=True,
     )
     yield compiling

@@ -41,7 +41,7 @@ def attention(length, causal):
     theirs = partial(functional.scaled_dot_product_attention, is_causal=causal)
     work = f"Attention{', causal' * causal}, {shape[0]} of length {length}"
     turns = 3 if length > 1024 else 7
-    return race(work, ours, theirs, [shape] * 3, 0.7, lambda x: x.transpose(1, 2), turns)
+    return race(work, ours, theirs, [shape] * 3, 1.0, lambda x: x.transpose(1, 2), turns)
 
 
 def conv(inputs, outputs, side, window, stride, groups=1):

@@ -6,13 +6,11 @@ import torch
 import transformers as hf
 from harness import DEVICE, Race
 
-from samebits.torch import reproducible
-
 DISTILGPT2, SMOLLM2 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"
 
 
 def step_of(model, **batch):
-    optimizer = torch.optim.AdamW(model.train().parameters(), 1e-5)
+    optimizer = torch.optim.AdamW(model.train().parameters(), 1e-5, fused=True)
 
     def step():
         model(**batch).loss.backward()
@@ -51,16 +49,16 @@ def decoding(name):
 
 
 WORK = {
-    "distilgpt2, a step on 4x128 tokens, float32": (0.8, training, language, torch.float32),
+    "distilgpt2, a step on 4x128 tokens, float32": (1.0, training, language, torch.float32),
     "distilgpt2, a step on 4x128 tokens, bfloat16": (
-        0.7 if torch.cpu._is_avx512_bf16_supported() else 3,
+        0.9 if torch.cpu._is_avx512_bf16_supported() else 10,
         training,
         language,
         torch.bfloat16,
     ),
-    "ResNet-18, a step on 16x224x224": (0.6, training, vision, torch.float32),
-    "distilgpt2, decoding 32 tokens after 16": (0.6, decoding, DISTILGPT2),
-    "SmolLM2-135M, decoding 32 tokens after 16": (0.6, decoding, SMOLLM2),
+    "ResNet-18, a step on 16x224x224": (0.9, training, vision, torch.float32),
+    "distilgpt2, decoding 32 tokens after 16": (None, decoding, DISTILGPT2),
+    "SmolLM2-135M, decoding 32 tokens after 16": (0.9, decoding, SMOLLM2),
 }
 """For each, the aim, and what makes it from some arguments."""
 
@@ -71,7 +69,11 @@ def rival(work, is_ours):
     _, make, *arguments = WORK[work]
     torch.manual_seed(0)
     function = make(*arguments)
-    return reproducible()(function) if is_ours else function
+    if not is_ours:
+        return function
+    from samebits.torch import reproducible  # Here, so that a stock process pays nothing for it.
+
+    return reproducible()(function)
 
 
 def race(work):

@@ -36,7 +36,7 @@ def layer(name, way, dtype):
     tokens, inputs, outputs = LAYERS[name]
     shapes = (tokens, inputs), (outputs, inputs), (tokens, outputs)
     a, b = PASSES[way](*(randn(shape, DTYPES[dtype]) for shape in shapes))
-    target = 0.85 if dtype == "float32" else 0.8 if HAS_BFLOAT16 else 3.0
+    target = 0.95 if dtype == "float32" else 0.8 if HAS_BFLOAT16 else 3.0
     flops, turns = 2 * tokens * inputs * outputs, 9 if dtype == "float32" else 3
     return race(f"{name}, {way}, {dtype}", a, b, target, flops=flops, turns=turns)
 

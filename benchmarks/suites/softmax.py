@@ -25,7 +25,7 @@ def against_torch(name, dtype, shape, backward, axis=-1):
     work = (
         f"{name}{' backward' * backward} {dtype}, {shape[0]}x{shape[1]}{', axis 0' * (axis == 0)}"
     )
-    target = 1.0 if axis == 0 else 1.1 if dtype == "float32" else 2.0
+    target = 1.0 if axis == 0 or backward else 1.1 if dtype == "float32" else 2.0
     return Race(work, rivals[0], {"torch": rivals[1]}, target, (2 + backward) * x.nbytes, turns=9)
 
 

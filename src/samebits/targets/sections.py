@@ -22,13 +22,17 @@ class Section(NamedTuple):
     """For each of its registers that is an array, the register of the whole program."""
 
 
-def sections(program: Program, limit: int) -> Iterator[Section]:
-    """Sections of about `limit` arrays each. Temporaries are arguments, so that they carry over."""
+def sections(program: Program, limit: int, most_recycled: float) -> Iterator[Section]:
+    """Sections of about `limit` arrays each. Temporaries are arguments, so that they carry over.
+
+    A section also ends once its `recycled` results have `most_recycled` elements.
+    """
     work: list[Work] = []
     used: set[int] = set()
     for launch in _launches(program):
         for leaf in range(len(launch.ranks) if isinstance(launch, Launch) else 1):
-            if len(used) >= limit:
+            recycled = sum(program.specs[r].size for r in program.recycled.keys() & used)
+            if len(used) >= limit or recycled >= most_recycled:
                 yield section(program, work)
                 work, used = [], set()
             work.append((launch, leaf))

@@ -19,7 +19,7 @@ from samebits.targets.llvm.stages import Stage
 from samebits.targets.llvm.tiles import Halves
 from samebits.targets.walks import SEGMENT
 
-_TOGETHER = {16: (4, 2, 1), 8: (2, 1), 4: (1,)}
+_TOGETHER = {16: (4, 2, 1), 8: (3, 1), 4: (1,)}
 """How many tiles to interleave, keyed by the lanes of a register.
 
 An exponential is one long dependency chain, too long for a CPU to look past it for other work.

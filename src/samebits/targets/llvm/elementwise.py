@@ -176,7 +176,8 @@ def _tile_loop(kernel: Kernel, tiling: Tiling, buffers: list[_Buffer], machine: 
 
 def _ahead(machine: Machine, streams: int) -> int:
     """How many bytes ahead to prefetch. Zen 3 loses up to a sixth of its speed by looking far."""
-    return 512 if machine.cpu == "znver3" else 4096 if streams < 3 else 2048
+    few, many = (512, 1024) if machine.cpu == "znver3" else (4096, 2048)
+    return few if streams < 3 else many
 
 
 @contextlib.contextmanager

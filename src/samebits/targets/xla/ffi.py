@@ -27,6 +27,8 @@ from samebits.targets.sections import sections
 
 _PROTOCOL = {"minor": 1, "execute": 3}
 _MAX_OPERANDS = 192  # The time that XLA takes to compile a call grows with their square.
+_MAX_RECYCLED = 1 << 20
+"""Elements of optax's updates in one call: so few that XLA adds them while they are cached."""
 _handlers: dict[str, object] = {}
 """The code that XLA may call, by the name under which it knows it."""
 _registering = threading.Lock()
@@ -35,10 +37,11 @@ _threads = ctypes.c_int64(1)
 
 def call(*operands: Array, program: Program) -> list[Array]:
     """The program's results. Updated arrays keep their buffers if the caller donated them."""
-    if program.arity <= _MAX_OPERANDS:
+    recycled = sum(program.specs[register].size for register in program.recycled)
+    if program.arity <= _MAX_OPERANDS and recycled <= _MAX_RECYCLED:
         return _call_whole(*operands, program=program)
     values, numbers = dict(enumerate(operands[: program.arity])), operands[program.arity :]
-    for part, registers in sections(program, _MAX_OPERANDS):
+    for part, registers in sections(program, _MAX_OPERANDS, _MAX_RECYCLED):
         for register in set(registers[: part.arity]) - values.keys():
             dtype, shape = program.specs[register]
             values[register] = jax.numpy.zeros(shape, JAX.dtype(dtype))
