@@ -18,7 +18,8 @@ import samebits as sb
 from samebits.arrays import dtypes
 from samebits.arrays.trees import Tree
 from samebits.autodiff.function import Function
-from samebits.cli import draws, model, training
+from samebits.cli import draws, model, scoped, training
+from samebits.functions import pointwise
 
 _SHAPE = (4, 45)
 _LARGE = (32, 1000)
@@ -35,6 +36,8 @@ class Case(NamedTuple):
     needs_float64: bool = False
     is_long: bool = False
     """Whether XLA takes many seconds to compile its operations."""
+    library: str | None = None
+    """The only library that can run it, and then only with compiled kernels."""
 
 
 def digests() -> dict[str, str]:
@@ -237,6 +240,27 @@ def _transformer() -> Case:
     return Case(lambda x, compiled: run.stepper(compiled)(x), inputs, run.steps, is_long=True)
 
 
+@sb.function
+def _elementary(x: Any) -> Any:
+    """The functions of one number that only `reproducible` uses, and two functions of two."""
+    values = [f(x) for f in (pointwise.ELEMENTARY | pointwise.GAMMAS).values()]
+    return *values, pointwise.atan2(x, 1 - x), pointwise.power(abs(x), x)
+
+
+def _under_reproducible() -> dict[str, Case]:
+    def elementary(x: dict[str, Tree], compiled: bool) -> dict[str, Tree]:
+        return {"results": _elementary(x["x"], compiled=compiled)}
+
+    images, labels = _numbers("images", "float32", -2, 1, (2, 3, 4, 18)), np.int32([0, 31, 7])
+    return {
+        "elementary": Case(elementary, {"x": _numbers("inputs", "float32", -4, 2)}, is_long=True),
+        "plain torch": Case(
+            scoped.torch_run, {"images": images, "labels": labels}, library="torch"
+        ),
+        "plain JAX": Case(scoped.jax_run, {"images": images}, is_long=True, library="JAX"),
+    }
+
+
 @functools.cache
 def cases() -> dict[str, Case]:
     """Every case by its name."""
@@ -278,4 +302,5 @@ def cases() -> dict[str, Case]:
         "transformer": _transformer(),
         **_whole_rules(),
         "ema": _average(),
+        **_under_reproducible(),
     }

@@ -80,6 +80,8 @@ def _applies(case: Case, backend: Backend, full: bool) -> bool:
     """Whether to run a case. On JAX's CPU a long one runs only on llvm, unless `full` is set."""
     if case.needs_float64 and backend.with_float64 is None:
         return False
+    if case.library and (case.library != backend.library or not backend.compiled):
+        return False
     is_spared = (backend.library, backend.device) == ("JAX", "cpu") and backend.target != "llvm"
     return full or not (case.is_long and is_spared)
 
