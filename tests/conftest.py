@@ -32,6 +32,7 @@ SLOWEST = [
     "tests/test_train.py",
     "tests/test_docs.py",
     "tests/targets/test_native.py",
+    "tests/targets/test_endurance.py",
     "tests/targets/test_random_graphs.py",
     "tests/targets/test_gate.py",
 ]

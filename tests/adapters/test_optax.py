@@ -10,6 +10,8 @@ import pytest
 
 import samebits as sb
 import samebits.optax as sbo
+from samebits.targets import dispatch
+from samebits.targets.xla import ffi
 
 from support import MASTER, STOCHASTIC, Backend, as_dtype, assert_same_bits, final, sharding
 
@@ -199,3 +201,19 @@ def test_a_state_without_the_plateau_is_refused():
         sbo.sgd(0.1, plateau=sb.plateau()).update(
             params, sbo.sgd(0.1).init(params), params, value=1.0
         )
+
+
+def test_updates_are_the_same_in_one_call_for_each_leaf(rng, monkeypatch):
+    params, gradients = data(rng, "float32", steps=1)
+
+    def updates():
+        tx = sbo.adamw(1e-2, max_grad_norm=0.1)
+        dispatch._prepared.clear()
+        step = jax.jit(lambda: tx.update(gradients[0], tx.init(params), params)[0])
+        return step(), step.lower().as_text().count("custom_call @samebits")
+
+    whole, calls = updates()
+    monkeypatch.setattr(ffi, "_MAX_RECYCLED", 1)
+    cut, more_calls = updates()
+    assert more_calls > calls
+    assert_same_bits(cut, whole)

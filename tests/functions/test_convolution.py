@@ -164,3 +164,16 @@ MISTAKES = [
 def test_mistakes(x, w, options, error, message):
     with pytest.raises(error, match=message):
         sb.conv(np.ones(x, np.float32), np.ones(w, np.float32), **options)
+
+
+@pytest.mark.parametrize(("side", "stride"), [(7, 1), (13, 2)])
+def test_wide_layers_on_short_rows_are_exact_for_small_integers(rng, each_machine, side, stride):
+    """Runs of a few neighbours fill the panels, and a left factor is transposed."""
+    shapes = (3, 130, side, side), (140, 130, 3, 3), (140,), (3, 140, 7, 7)
+    *arrays, grad = (np.float32(rng.integers(-3, 4, shape)) for shape in shapes)
+    y, pullback = sb.vjp(sb.conv, *arrays, stride=stride, padding=1)
+    tensors = [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in arrays]
+    exact = torch.nn.functional.conv2d(*tensors, stride, 1)
+    expected = exact, *torch.autograd.grad(exact, tensors, torch.tensor(grad).double())
+    for found, wanted in zip([y, *pullback(grad)], expected, strict=True):
+        assert np.array_equal(found, wanted.detach().numpy())

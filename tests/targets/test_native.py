@@ -1,6 +1,7 @@
 """The native kernels as guests in a process: memory, threads, forks and the floating-point mode."""
 
 import concurrent.futures
+import re
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import samebits as sb
 import samebits.torch
 from samebits.optim.update import update_of
 from samebits.targets import machine
-from samebits.targets.llvm import plan, runtime
+from samebits.targets.llvm import chains, ir, plan, runtime
 
 import kernel_cache
 from support import assert_same_bits, final, flushing, run_script, some, wild
@@ -150,11 +151,29 @@ def test_no_product_touches_memory_outside_its_arrays(full):
                     run(sb.matmul, ones(k, m).T, ones(k, 2 * n - 1)[:, ::2])
                     run(sb.embedding, ones(m, k), fenced(np.full(n, m - 1), at_end))
                 run(sb.conv, ones(2, 3, 5, 35), ones(9, 3, 3, 3), stride=2)
+                run(sb.conv, ones(3, 50, 7, 7), ones(130, 50, 3, 3))
+                run(sb.matmul, ones(35, 53).T, ones(35, 300))
                 run(sb.conv, ones(2, 3, 7), ones(3, 1, 2), ones(3), padding=1, groups=3)
                 mask = fenced(np.ones(19, bool), at_end)
                 run(sb.attention, ones(2, 9, 5), ones(1, 19, 5), ones(1, 19, 3), mask=mask)
                 labels = fenced(np.full(9, 18), at_end)
                 run(sb.linear_cross_entropy, ones(9, 5), ones(19, 5), labels)
+    """
+    assert set(run_script(FENCES + code)) == {"True"}
+
+
+def test_no_whole_rule_or_average_touches_memory_outside_its_arrays(full):
+    code = f"""
+        shapes = [(1, 1), (33, 7), (5, 130)][{0 if full else 2} :]
+        params = [np.ones(shape, ml_dtypes.bfloat16) for shape in shapes]
+        for at_end in (False, True):
+            fence = lambda *trees: optree.tree_map(lambda x: fenced(x, at_end), trees)
+            for opt in sb.muon(), sb.adafactor(), sb.lamb():
+                for donate in (False, True):
+                    _, state = opt.step(*fence(params, params, opt.init(params)), donate=donate)
+                    print(int(state.step) == 1)
+            ema = sb.ema()
+            ema.update(*fence(ema.init(params), params, state))
     """
     assert set(run_script(FENCES + code)) == {"True"}
 
@@ -280,3 +299,11 @@ def test_code_for_other_systems_has_vectors_and_no_fused_multiply_add(triple, dt
     assert ("fsqrt\tv" if arm else "vsqrtps") in code
     assert not any(fused in code for fused in ("fmla", "fmls", "fmadd", "fmsub"))
     assert "serve" in other.assembly(runtime.runtime_source(other))
+
+
+@pytest.mark.parametrize("wide", ["float32", "float64"])
+def test_the_inner_loop_of_a_product_spills_no_register_on_arm(wide):
+    arm = machine.Machine("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
+    code = arm.assembly(ir.module(*chains.Tile(8, 3, wide, 400, "").routines(arm)))
+    loop = max(re.split(r"\n\.LBB|\tb\.", code), key=lambda block: block.count("fmla"))
+    assert (loop.count("fmla"), "[sp" in loop) == (48, False)

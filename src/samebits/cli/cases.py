@@ -251,7 +251,8 @@ def _under_reproducible() -> dict[str, Case]:
     def elementary(x: dict[str, Tree], compiled: bool) -> dict[str, Tree]:
         return {"results": _elementary(x["x"], compiled=compiled)}
 
-    images, labels = _numbers("images", "float32", -2, 1, (2, 3, 4, 18)), np.int32([0, 31, 7])
+    images = _numbers("images", "float32", -2, 1, (2, 3, 4, 18))
+    labels = np.array([0, 31, 7], np.int32)
     return {
         "elementary": Case(elementary, {"x": _numbers("inputs", "float32", -4, 2)}, is_long=True),
         "plain torch": Case(

@@ -15,8 +15,8 @@ from samebits.targets import gate
 from samebits.targets.eager import Eager
 from samebits.targets.target import Arguments, Executable, Target, Task, describe
 
-Ready: TypeAlias = Callable[[Sequence[Any]], Sequence[Array]]
-"""Takes a call's numbers, and returns the results that are new arrays."""
+Ready: TypeAlias = "functools.partial[Sequence[Array]]"
+"""An executable with its arguments. It takes the numbers, and returns the new arrays."""
 
 
 class _Prepared(NamedTuple):
@@ -28,7 +28,7 @@ class _Prepared(NamedTuple):
 class Logged(NamedTuple):
     """A call that has been run."""
 
-    executable: Any
+    executable: Executable
     arguments: Arguments
     numbers: Sequence[Any]
     results: Sequence[Array]
@@ -38,6 +38,7 @@ _prepared: ByArrays[_Prepared] = ByArrays()
 _diversion: contextvars.ContextVar[Target | None] = contextvars.ContextVar("target", default=None)
 _log: contextvars.ContextVar[list[Logged] | None] = contextvars.ContextVar("log", default=None)
 diversion = _diversion.get
+"""Returns the target of `diverted`, or None."""
 
 
 def run(
@@ -54,7 +55,7 @@ def run(
     tags, call = bind(task, arrays, compiled, in_place)
     results = call(numbers)
     if (log := _log.get()) is not None:
-        log.append(Logged(call.func, *call.args, numbers, results))
+        log.append(Logged(call.func, call.args[0], numbers, results))
     return tags, results
 
 
@@ -103,8 +104,9 @@ def diverted(target: Target) -> Iterator[None]:
 
 @contextlib.contextmanager
 def logged() -> Iterator[list[Logged]]:
-    """Yields a list of the calls that `run` makes within this context."""
-    token = _log.set(log := [])
+    """Yields a list of the calls that `run` makes in this context, but in none within it."""
+    log: list[Logged] = []
+    token = _log.set(log)
     try:
         yield log
     finally:

@@ -34,10 +34,12 @@ class Llvm(Target):
     def prepare(
         self, program: Program, arguments: Arguments, task: Task, *, in_place: bool
     ) -> Executable:
-        return _Call(self, program, arguments.arrays, in_place)
+        return NativeCall(self, program, arguments.arrays, in_place)
 
 
-class _Call(Binding):
+class NativeCall(Binding):
+    """A program that is ready to run on the CPU."""
+
     def __init__(self, target: Llvm, program: Program, arrays: list[Array], in_place: bool) -> None:
         super().__init__(target.library, program, arrays, in_place)
         self._runtime = runtime_for(target.machine)
@@ -50,7 +52,7 @@ class _Call(Binding):
 
     @property
     def needs_only_addresses(self) -> bool:
-        """Whether `run` does all that a call does, given row-major arrays for its results."""
+        """Whether `run` does all that a call does, once the results are allocated."""
         return not (self._strided or self._written)
 
     def allocator(self, spec: Spec) -> Callable[[], Array]:
