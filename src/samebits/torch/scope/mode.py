@@ -20,7 +20,7 @@ from samebits.arrays.torch_modes import ABOVE, ABOVE_AUTOGRAD, OwnMode, has_subc
 from samebits.torch.scope import refusals, routes, shards
 from samebits.torch.scope.guard import Guard
 from samebits.torch.scope.operands import is_ordinary
-from samebits.torch.scope.shortcuts import with_shortcuts
+from samebits.torch.scope.repeats import with_repeats
 from samebits.torch.scope.tables import BY_LAYOUT, LAYERS, PRECONDITIONS, STOCK, Handler, name_of
 
 
@@ -124,7 +124,7 @@ def _layer(op: OpOverload, handler: Handler) -> Callable[..., Any]:
             refusals.explained(op, check, args, {})
         return refusals.explained(op, handler, args, kwargs)
 
-    run = with_shortcuts(computed) if name_of(op) in BY_LAYOUT else computed
+    run = with_repeats(computed) if name_of(op) in BY_LAYOUT else computed
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         scope = current()

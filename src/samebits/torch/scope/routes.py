@@ -35,7 +35,7 @@ from samebits.torch.scope import (  # noqa: F401  (They fill the tables.)
 from samebits.torch.scope import tables as t
 from samebits.torch.scope.operands import Pointwise, holds_floats, is_ordinary
 from samebits.torch.scope.refusals import explained, refusal
-from samebits.torch.scope.shortcuts import with_shortcuts
+from samebits.torch.scope.repeats import with_repeats
 
 Route: TypeAlias = Callable[[Any, Any, Any], Any]
 """Takes the scope's mode, which is off, and an operation's arguments and keywords."""
@@ -130,7 +130,7 @@ def _in_form(op: OpOverload, name: str, compute: Route) -> Route:
         return _written(op, kwargs[outs[0]].resize_(result.shape), result) if outs else result
 
     is_quick = name in t.BY_LAYOUT and not (is_in_place or outs)
-    run = with_shortcuts(computed) if is_quick else computed
+    run = with_repeats(computed) if is_quick else computed
 
     def route(mode: Any, args: Any, kwargs: Any) -> Any:
         if sys.float_info.min / 2 == 0:

@@ -137,7 +137,7 @@ BY_LAYOUT = _names("""
     gelu sum mean _softmax _log_softmax mm addmm bmm matmul linear layer_norm rms_norm
     scaled_dot_product_attention
 """)
-"""Frequent operations whose handlers read no value and write to no tensor. See `shortcuts`."""
+"""Frequent operations whose handlers read no value and write to no tensor. See `repeats`."""
 
 TYPED_BY_OUT = _names("arange linspace logspace sum mean prod cumsum cumprod randperm")
 """The `out=` forms that compute in the dtype of `out`."""

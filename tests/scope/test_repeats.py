@@ -1,4 +1,4 @@
-"""An operation that is repeated by its shortcut gives what its handler would."""
+"""An operation that is repeated without its checks gives what its handler would."""
 
 from unittest import mock
 
@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import samebits as sb
 from samebits.targets import dispatch
 from samebits.torch import reproducible
-from samebits.torch.scope import shortcuts, tables
+from samebits.torch.scope import repeats, tables
 
 from support import assert_same_bits, flushing
 
@@ -52,8 +52,8 @@ LAYOUTS = {
 
 
 @pytest.fixture(autouse=True)
-def _no_shortcuts_yet():
-    shortcuts._known.clear()
+def _no_repeats_yet():
+    repeats._known.clear()
 
 
 def drawn(seed, dtype=torch.float32):
@@ -61,11 +61,11 @@ def drawn(seed, dtype=torch.float32):
 
 
 def afresh(function, *arguments):
-    shortcuts._known.clear()
+    repeats._known.clear()
     return function(*arguments)
 
 
-def test_every_operation_with_shortcuts_is_tried():
+def test_every_operation_with_repeats_is_tried():
     assert CALLS.keys() == tables.BY_LAYOUT
 
 
@@ -114,7 +114,7 @@ def test_the_default_dtype_is_followed():
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script`")
 @reproducible()
-def test_a_shortcut_hides_no_call_from_torch():
+def test_a_repeat_hides_no_call_from_torch():
     x, y = drawn(0)
     expected = x @ y
     with forward_ad.dual_level():
@@ -129,7 +129,7 @@ def test_a_shortcut_hides_no_call_from_torch():
 
 
 @reproducible()
-def test_a_shortcut_makes_no_refusal_go_away():
+def test_a_repeat_makes_no_refusal_go_away():
     x = drawn(0)[0].clone()
     x.exp()
     with flushing(), pytest.raises(RuntimeError, match="set_flush_denormal"):

@@ -2,7 +2,7 @@
 
 The handlers of `tables.BY_LAYOUT` decide everything from layouts and options, never from values.
 So if one has left an operation to torch, or has made a single native call on the operation's own
-tensors, it would do so again for the same layouts and options. A shortcut then does just that.
+tensors, it would do so again for the same layouts and options. A `_Repeat` then does just that.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from samebits.torch.scope.operands import is_constant
 from samebits.torch.scope.tables import STOCK
 
 
-class _Shortcut:
+class _Repeat:
     """A native call again, on the tensors at some other addresses."""
 
     def __init__(self, call: dispatch.Logged, tensors: list[Tensor], result: Tensor) -> None:
@@ -71,10 +71,10 @@ class _Other(enum.Enum):
 
 
 _IS_STOCK, _NEEDS_HANDLER = _Other
-_known: ByArrays[_Shortcut | _Other] = ByArrays()
+_known: ByArrays[_Repeat | _Other] = ByArrays()
 
 
-def with_shortcuts(compute: Callable[[Any, Any, Any], Any]) -> Callable[[Any, Any, Any], Any]:
+def with_repeats(compute: Callable[[Any, Any, Any], Any]) -> Callable[[Any, Any, Any], Any]:
     """A function like `compute`, which takes the scope's mode, arguments and keywords."""
 
     def run(mode: Any, args: Any, kwargs: Any) -> Any:
@@ -101,13 +101,11 @@ def with_shortcuts(compute: Callable[[Any, Any, Any], Any]) -> Callable[[Any, An
     return run
 
 
-def _learned(
-    calls: list[dispatch.Logged], tensors: list[Tensor], result: Any
-) -> _Shortcut | _Other:
+def _learned(calls: list[dispatch.Logged], tensors: list[Tensor], result: Any) -> _Repeat | _Other:
     if result is STOCK:
         return _IS_STOCK
-    is_one_call = len(calls) == 1 and _Shortcut.fits(calls[0], tensors, result)
-    return _Shortcut(calls[0], tensors, result) if is_one_call else _NEEDS_HANDLER
+    is_one_call = len(calls) == 1 and _Repeat.fits(calls[0], tensors, result)
+    return _Repeat(calls[0], tensors, result) if is_one_call else _NEEDS_HANDLER
 
 
 def _addresses(tensors: list[Tensor]) -> list[int]:
