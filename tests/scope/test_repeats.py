@@ -104,10 +104,11 @@ def test_options_that_python_takes_for_equal():
 
 @reproducible()
 def test_the_default_dtype_is_followed():
-    assert torch.arange(5).sqrt().dtype is torch.float32
-    torch.set_default_dtype(torch.float64)
-    try:
-        assert (torch.arange(5) / 3).dtype is torch.arange(5).sqrt().dtype is torch.float64
+    whole = torch.arange(2)
+    assert (whole + -1.0039).dtype is torch.float32  # That is left to torch.
+    torch.set_default_dtype(torch.bfloat16)
+    try:  # Torch would round the number first, and get 0.
+        assert (whole + -1.0039)[1] != 0
     finally:
         torch.set_default_dtype(torch.float32)
 
