@@ -41,6 +41,14 @@ LIBRARIES = {
 
 
 HOST = machine.host()
+
+
+class _Wide(machine.Machine):
+    """Gets the loops and tiles of AVX-512, whose vectors LLVM then splits to fit this CPU."""
+
+    lanes, registers = 16, 32
+
+
 MACHINES = {
     "host": HOST,
     "written-out-flush": machine.Machine(HOST.triple, HOST.cpu, HOST.features),
@@ -50,6 +58,8 @@ if HOST.triple.startswith("x86_64"):
     MACHINES["plain-x86-64-written-out-flush"] = machine.Machine(HOST.triple, "x86-64")
 if HOST.has("avx2"):
     MACHINES["avx2"] = machine.Machine(HOST.triple, "x86-64-v3", "+avx,+avx2,+f16c", True)
+if HOST.lanes == 8:
+    MACHINES["16-lanes"] = _Wide(HOST.triple, HOST.cpu, HOST.features, True)
 
 
 def sharding(*spec, devices=4, explicit=False):

@@ -18,6 +18,7 @@ from typer.testing import CliRunner
 
 import samebits as sb
 from samebits.cli import app, backends, cases
+from samebits.functions import pointwise
 from samebits.optim.moments import MOMENT_STORAGES
 from samebits.optim.weights import WEIGHT_STORAGES
 from samebits.targets import dispatch
@@ -39,7 +40,7 @@ def only(monkeypatch, *names):
 @pytest.fixture
 def numpy_alone(monkeypatch):
     found = list(itertools.islice(backends.installed(), 2))
-    monkeypatch.setattr(backends, "installed", lambda: found)
+    monkeypatch.setattr(backends, "installed", lambda **_: found)
 
 
 ONE_OF_EACH_KIND = [
@@ -85,12 +86,24 @@ def test_every_backend_has_the_shipped_digests(full, monkeypatch):
 def test_only_xla_on_a_cpu_is_spared_the_long_cases(monkeypatch):
     found = list(backends.installed(accelerators=False))
     found.append(dataclasses.replace(found[-1], device="gpu:0"))
-    monkeypatch.setattr(backends, "installed", lambda: found)
+    monkeypatch.setattr(backends, "installed", lambda **_: found)
     monkeypatch.setattr(cases, "cases", lambda: {"a": cases.Case(lambda *_: {}, {}, is_long=True)})
     for flags, counts in ([], [1, 1, 1, 1, 0, 1, 0, 1]), (["--full"], [1] * 8):
         assert [
             x["cases"] for x in json.loads(check("--json", *flags).stdout)["backends"]
         ] == counts
+
+
+def test_cpu_leaves_out_the_accelerators(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(cases, "cases", dict)
+    every, cpus = (json.loads(check("--json", *x).stdout)["backends"] for x in ([], ["--cpu"]))
+    assert "mps" in {row["device"] for row in every}
+    assert {row["device"] for row in cpus} == {"cpu"}
+
+
+def test_every_elementary_function_has_a_case():
+    assert set(cases._ELEMENTARY) == {*pointwise.ELEMENTARY, *pointwise.GAMMAS}
 
 
 def test_every_rule_has_a_case():

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 
 import samebits as sb
 
@@ -37,3 +38,5 @@ def test_all_nans_are_alike_and_unlike_infinity(dtype):
 def test_a_leaf_must_be_an_array():
     with pytest.raises(TypeError, match="'a' is a str, not an array"):
         sb.digest({"a": "text"})
+    with pytest.raises(TypeError, match=r"For a torch model, pass its state_dict\(\)"):
+        sb.digest(torch.nn.Linear(1, 1))

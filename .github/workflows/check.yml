@@ -23,5 +23,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: pip install ".[torch,jax]"
-      - run: samebits check
+      # Two of the digests also depend on the frameworks' own code.
+      - run: pip install ".[jax]" "torch==2.13.*" "jax==0.10.*"
+      # A hosted Mac reports a GPU that it cannot use.
+      - run: samebits check --cpu

@@ -1,5 +1,6 @@
 """A query's result depends on nothing but what it sees."""
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -228,9 +229,19 @@ def test_mistakes(q, k, v, mask, error, message):
         sb.attention(*(np.ones(shape, np.float32) for shape in (q, k, v)), mask=mask)
 
 
-@pytest.mark.parametrize("dtype", ["float64", "bfloat16"])
-def test_a_mask_of_numpy_keeps_its_digits_beside_tensors(rng, dtype):
-    x, mask = (as_dtype(rng.normal(size=shape), dtype) for shape in [(1, 3, 4), (3, 3)])
-    tensor = HOSTS[-1].put(x)
-    found = sb.attention(tensor, tensor, tensor, mask=mask)
+@pytest.mark.parametrize(
+    ("inputs", "masks", "dtype"),
+    [("float64", "float64", None), ("bfloat16", "bfloat16", None), ("float32", *["float64"] * 2)],
+)
+def test_a_mask_from_the_host_keeps_its_digits(rng, inputs, masks, dtype):
+    x, mask = as_dtype(rng.normal(size=(1, 3, 4)), inputs), as_dtype(rng.normal(size=(3, 3)), masks)
+    expected = sb.attention(x, x, x, mask=mask, dtype=dtype)
+    for form in mask, mask.view(np.memmap), mask.tolist():
+        for q in x, HOSTS[-1].put(x):
+            assert_same_bits(sb.attention(q, q, q, mask=form, dtype=dtype), expected)
+
+
+def test_a_float64_mask_needs_no_x64(rng):
+    x, mask = rng.normal(size=(1, 3, 4)).astype(np.float32), rng.normal(size=(3, 3))
+    found = sb.attention(jax.numpy.asarray(x), x, x, mask=mask)
     assert_same_bits(found, sb.attention(x, x, x, mask=mask))

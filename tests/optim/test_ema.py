@@ -308,3 +308,16 @@ def test_swapping_weights_that_are_no_longer_released(ending):
     with ema.swapped():
         model(x := torch.ones(2, requires_grad=True)).sum().backward()
     assert_same_bits(x.grad, model.weight.detach().sum(0))
+
+
+def test_a_released_weight_that_thaws_while_it_is_swapped_is_not_stepped():
+    model = network()
+    opt = samebits.torch.AdamW(model.parameters(), release_gradients=True)
+    ema = samebits.torch.EMA(model)
+    ema.update()
+    model.requires_grad_(False)
+    with ema.swapped():
+        assert not any(p.requires_grad for p in model.parameters())
+        with pytest.raises(RuntimeError, match="Cannot step"):
+            fit(model.requires_grad_(), opt)
+    assert not opt.state

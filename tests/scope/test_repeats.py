@@ -9,7 +9,9 @@ from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import samebits as sb
+from samebits.arrays.torch import TORCH
 from samebits.targets import dispatch
+from samebits.targets.llvm.target import Llvm
 from samebits.torch import reproducible
 from samebits.torch.scope import repeats, tables
 
@@ -93,6 +95,32 @@ def test_the_second_call_makes_no_checks(name):
         for x, y in inputs:
             CALLS[name](x, y)
             assert bind.call_count == 1
+
+
+@reproducible()
+def test_keywords_and_what_a_handler_does_after_its_call():
+    x, y = drawn(0)
+    by_tokens = x[None].transpose(1, 2).contiguous().transpose(1, 2)
+    calls = [
+        lambda: x.add(y, alpha=2),
+        lambda: x.add(y, alpha=3),
+        lambda: x.div(0.3, rounding_mode="trunc"),
+        lambda: torch.addmm(y[0], x[0], y[1], beta=0.3, alpha=0.7),
+        lambda: F.scaled_dot_product_attention(by_tokens, by_tokens, by_tokens),
+    ]
+    expected = list(map(afresh, calls))
+    for call, wanted in zip(calls * 2, expected * 2, strict=True):
+        assert_same_bits(found := call(), wanted)
+        assert found.stride() == wanted.stride()
+
+
+@reproducible()
+def test_a_diverted_call_reaches_its_target():
+    x, target = drawn(0)[0], Llvm(TORCH)
+    x.exp()
+    with dispatch.diverted(target), mock.patch.object(target, "prepare", wraps=target.prepare):
+        x.exp()
+        target.prepare.assert_called_once()
 
 
 @reproducible()

@@ -7,8 +7,10 @@ import subprocess
 import sys
 
 import pytest
+from typer.testing import CliRunner
 
 from samebits.checkpoint import records
+from samebits.cli import app
 from samebits.torch import reproducible
 
 from scope import script
@@ -102,3 +104,9 @@ def test_mistakes_stop_it_before_the_script_starts(arguments, message, tmp_path)
     done = run(*(x.format(tmp_path / "precious") for x in arguments))
     assert (done.returncode, done.stdout) == (2, "")
     assert message in done.stderr
+
+
+def test_a_script_without_the_command_is_not_taken_for_train():
+    result = CliRunner().invoke(app, ["train.py"], env={"COLUMNS": "200"})
+    assert result.exit_code == 2
+    assert "samebits run train.py" in result.stderr

@@ -29,6 +29,9 @@ class Jax(Library):
             )
         return dtype
 
+    def widest_float(self, like: Array) -> str:
+        return "float64" if jax.enable_x64.value else "float32"
+
     def device(self, array: Array) -> Any:
         return None
 

@@ -42,6 +42,10 @@ class Library:
             raise TypeError(f"{self.name} has no {name} dtype; choose a dtype that it has.")
         return getattr(self.xp, name)
 
+    def widest_float(self, like: Array) -> str:
+        """The widest float dtype that an array beside `like` can have."""
+        return "float64"
+
     def device(self, array: Array) -> Any:
         """Where `array` lives, or None if the library places arrays by itself."""
         return array.device

@@ -39,6 +39,9 @@ _LAZY = _ZERO | named_keys("Conjugate", "Negative")
 class Torch(HostLibrary):
     """PyTorch, on any device."""
 
+    def widest_float(self, like: Array) -> str:
+        return "float32" if like.is_mps else "float64"
+
     def flaw(self, array: Array) -> str | None:
         if torch_modes.has_subclass([type(array)]):
             return f"is a {type(array).__name__}, which is not supported; pass a plain tensor"

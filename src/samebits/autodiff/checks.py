@@ -35,7 +35,8 @@ def adopt(arrays: dict[str, Any], indices: Collection[str]) -> Library:
             arrays.update(adopted)
             return other
         if name in indices and other in (None, NUMPY):
-            arrays[name] = library.from_numpy(_on_host(name, x, first), library.device(first))
+            host = _on_host(name, x, library.widest_float(first))
+            arrays[name] = library.from_numpy(host, library.device(first))
         elif other is NUMPY and library.name == "JAX":  # As JAX's own functions do.
             arrays[name] = library.from_numpy(NUMPY.to_numpy(x))
         else:
@@ -64,20 +65,18 @@ def beside(first: Any, name: str, indices: Any) -> Array:
     return arrays[name]
 
 
-def _on_host(name: str, value: Any, first: Array) -> Array:
+def _on_host(name: str, value: Any, widest_float: str) -> Array:
     NUMPY.require(value, name)
     host = np.asarray(value, np.int32 if isinstance(value, list) and not value else None)
     if host.dtype.kind in "iu":  # JAX may have no int64. What does not fit is out of range.
         if (host.astype(np.int32) != host).any():
             raise ValueError(f"{name} holds {max(host.flat, key=abs)}, which is out of range.")
         return host.astype(np.int32)
-    if host is value and dtypes.name_of(host.dtype) == dtypes.name_of(first.dtype):
-        return host
     if host.dtype.kind not in "bf" and dtypes.name_of(host.dtype) != "bfloat16":
         raise TypeError(
             f"{name} is a {type(value).__name__} of {host.dtype}. Pass integers or bools."
         )
-    return host if host.dtype.kind == "b" else host.astype(np.float32)
+    return host.astype(widest_float if host.itemsize > 4 else host.dtype.newbyteorder("="))
 
 
 def number(library: Library, name: str, value: Any, limits: arguments.Interval | None) -> Any:

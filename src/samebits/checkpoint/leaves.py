@@ -99,7 +99,8 @@ def _leaf(value: Any, label: str) -> Leaf:
     else:
         raise TypeError(
             f"{label} is a {type(value).__name__}, not an array or a number. Leave it out of the "
-            "tree; for the state of a torch optimizer, see samebits.torch.to_functional."
+            "tree. For a torch model, pass its state_dict(), and for a torch optimizer of ours, "
+            "see samebits.torch.to_functional."
         )
     if leaf.form.dtype not in (*dtypes.NAMES, *elements.EIGHT_BITS):
         raise TypeError(f"{label} has dtype {value.dtype}. Convert it to a plain numeric dtype.")

@@ -84,7 +84,9 @@ def read(path: PathLike) -> Iterator[Operation]:
 
 def _require_header(first: Any) -> None:
     if not isinstance(first, dict) or first.get("format") != FORMAT:
-        raise ValueError("Make one with `samebits run --record FILE`.")
+        raise ValueError(
+            "A record can be compared only with another, from `samebits run --record`."
+        )
     if first.get("version") != VERSION:
         raise ValueError(f"It has version {first.get('version')}. Upgrade samebits to read it.")
 

@@ -30,6 +30,11 @@ class _Commands(TyperGroup):
             _report(error)
         sys.exit(2)
 
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if args[0].endswith(".py"):  # For train.py, typer would suggest the command `train`.
+            ctx.fail(f"To run a script, write: samebits run {args[0]}")
+        return super().resolve_command(ctx, args)
+
 
 def _report(error: BaseException) -> None:
     with contextlib.suppress(OSError, MemoryError):

@@ -24,6 +24,12 @@ from samebits.functions import pointwise
 _SHAPE = (4, 45)
 _LARGE = (32, 1000)
 """Enough for a GPU's vector loops, and to show a fused `exp`, which moves very few results."""
+_ELEMENTARY = (
+    *("reciprocal", "rsqrt", "exp2", "log2", "log10", "tan", "sqrt", "exp", "expm1", "log"),
+    *("log1p", "sin", "cos", "erf", "asin", "acos", "atan", "sinh", "cosh", "erfc", "erfinv"),
+    *("asinh", "acosh", "atanh", "lgamma", "digamma", "trigamma"),
+)
+"""A shipped digest depends on these and their order, so a new function needs a new case."""
 
 
 class Case(NamedTuple):
@@ -243,7 +249,7 @@ def _transformer() -> Case:
 @sb.function
 def _elementary(x: Any) -> Any:
     """The functions of one number that only `reproducible` uses, and two functions of two."""
-    values = [f(x) for f in (pointwise.ELEMENTARY | pointwise.GAMMAS).values()]
+    values = [(pointwise.ELEMENTARY | pointwise.GAMMAS)[name](x) for name in _ELEMENTARY]
     return *values, pointwise.atan2(x, 1 - x), pointwise.power(abs(x), x)
 
 

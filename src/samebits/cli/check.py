@@ -39,13 +39,14 @@ def check(
     full: Annotated[
         bool, typer.Option("--full", help="Also run what takes XLA minutes to compile for a CPU.")
     ] = False,
+    cpu: Annotated[bool, typer.Option("--cpu", help="Leave out every GPU.")] = False,
 ) -> None:
     """Run fixed inputs on every library, device and target, and compare with the shipped digests.
 
     Exits with 1 if any bit differs, and otherwise with 2 if a case cannot run.
     """
     with Console(stderr=True).status("Checking"):
-        results = _run_all(list(backends.installed()), full)
+        results = _run_all(list(backends.installed(accelerators=not cpu)), full)
     report, expected = _report(results), cases.digests()
     if as_json:
         typer.echo(json.dumps(report, indent=2))

@@ -118,7 +118,9 @@ class EMA:
         with contextlib.ExitStack() as hooks:
             hooks.enter_context(register_optimizer_step_pre_hook(refuse))
             for p in filter(release.is_released, map(tensors.__getitem__, own)):
-                hooks.enter_context(p.register_hook(lambda _: self._require_own_weights("step")))
+                hooks.enter_context(
+                    release.before_step(p, lambda: self._require_own_weights("step"))
+                )
             try:
                 self._put(averages, is_swapped=True)
                 yield

@@ -20,8 +20,16 @@ _hooks = WeakIdKeyDictionary()
 
 
 def is_released(p: torch.Tensor) -> bool:
-    """Whether `backward` steps a parameter."""
-    return p.requires_grad and p in _hooks and _hooks[p].id in p._post_accumulate_grad_hooks
+    """Whether `backward` steps a parameter, or will once it thaws."""
+    return p in _hooks and _hooks[p].id in p._post_accumulate_grad_hooks
+
+
+def before_step(p: torch.Tensor, hook: Callable[[], None]) -> RemovableHandle:
+    """Call `hook` before a released parameter gets its gradient, even if it is frozen now."""
+    was_trained = p.requires_grad
+    handle: RemovableHandle = p.requires_grad_().register_hook(lambda _: hook())
+    p.requires_grad_(was_trained)
+    return handle
 
 
 def check(group: Group, run: RunOptions) -> None:

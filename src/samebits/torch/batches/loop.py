@@ -47,7 +47,7 @@ def micro_batches(model: nn.Module, count: int) -> Iterable[int]:
         tensor([[3.]])
     """
     if not isinstance(model, nn.Module):
-        raise TypeError(f"micro_batches takes an nn.Module first, not a {type(model).__name__}.")
+        raise TypeError(f"micro_batches takes an nn.Module first, got {type(model).__name__}.")
     count = arguments.integer("count", count, 1)
     if not any(x.requires_grad for x in model.parameters()):
         raise ValueError(

@@ -74,9 +74,8 @@ def _attention(
         q, k, v = (_with_heads(x, count) for x in (q, k, v))
     queries, keys = q.shape[-2], k.shape[-2]
     holds_scores = dropout or k.shape[-3] != v.shape[-3]
-    if causal and (
-        holds_scores or queries != keys
-    ):  # In torch, the first query sees the first key.
+    # In torch, the first query sees the first key.
+    if causal and (holds_scores or queries != keys):
         seen = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril()
         hidden = False if mask is None or mask.dtype is torch.bool else -math.inf
         mask, causal = seen if mask is None else mask.masked_fill(~seen, hidden), False

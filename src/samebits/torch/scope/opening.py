@@ -68,7 +68,10 @@ class reproducible(_DecoratorContextManager):
         from samebits.torch.scope.refusals import allowed_names
 
         if callable(allow):
-            raise TypeError("Write @reproducible(), with brackets, and allow=[...] within them.")
+            raise TypeError(
+                "reproducible takes no function or model. Write `with reproducible():`, or "
+                "`@reproducible()` with brackets, and any allow=[...] within them."
+            )
         self._allow = allowed_names(allow)
 
     def clone(self) -> reproducible:

@@ -44,12 +44,11 @@ class _Repeat:
     @staticmethod
     def fits(call: dispatch.Logged, tensors: list[Tensor], result: Tensor) -> bool:
         """Whether the call read only `tensors` and constants, and `result` is all of its first."""
-        executable, (arrays, _, _, originals), _, (first, *_) = call
+        executable, (arrays, *_), _, (first, *_) = call
         places = _addresses([*tensors, *filter(is_constant, arrays)])
         return (
             isinstance(executable, NativeCall)
             and executable.needs_only_addresses
-            and not originals
             and all(place and places.count(place) == 1 for place in _addresses(arrays))
             and (result.data_ptr(), result.nbytes) == (first.data_ptr(), first.nbytes)
             and memory.is_dense(TORCH.region(result))
