@@ -93,6 +93,17 @@ WIDE = {
 }
 
 
+def test_the_manuals_ports_of_python_numbers(rng):
+    x = as_dtype(rng.normal(size=100), "bfloat16")
+    with samebits.torch.reproducible():
+        tensor = Backend("torch", True).put(x)
+        expected = [tensor * 0.1, 3 / tensor]
+    port = samebits.jax.reproducible(
+        lambda x: [(x.astype("float32") * 0.1).astype(x.dtype), (1 / x) * 3]
+    )
+    assert_same_bits(port(x), expected)
+
+
 def test_a_running_product_outlasts_a_part_that_overflows():
     x = np.float32([1, 1e-30, 1e30, 1e30])
     with samebits.torch.reproducible():
