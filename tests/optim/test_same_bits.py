@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import samebits as sb
@@ -139,6 +139,7 @@ def test_memory_layout_changes_nothing(rng, layouts, storage, donate):
     st.integers(0, 2**64 - 1),
     st.integers(0, 2**31 - 1),
 )
+@example(0.0, (0.0, 0.0), 0.0, "float16", 1, 0)
 def test_any_hyperparameters_at_any_count(lr, betas, eps, dtype, seed, count):
     rng = np.random.default_rng(seed)
     params, grads = wild(rng, (45,), dtype), wild(rng, (45,), dtype)
@@ -147,7 +148,8 @@ def test_any_hyperparameters_at_any_count(lr, betas, eps, dtype, seed, count):
         opt = sb.adamw(lr, betas, eps, seed=seed, compiled=compiled, **STOCHASTIC)
         state = opt.init(params)._replace(counts=as_dtype(count, "int32"))
         results.append(opt.step(params, grads, state))
-    assert_same_bits(*results)
+    # Without an eps, each zero gradient gives 0 / 0, and those may be most.
+    assert_same_bits(*results, trained=eps > 1e-30)
     assert results[0][1].counts == min(count + 1, 2**31 - 1)
 
 
