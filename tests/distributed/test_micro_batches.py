@@ -333,7 +333,7 @@ def test_a_cache_may_change():
 
 def test_bad_arguments():
     model = nn.Linear(1, 1)
-    with pytest.raises(TypeError, match=r"nn.Module first, not a generator"):
+    with pytest.raises(TypeError, match=r"nn.Module first, got generator"):
         micro_batches(model.parameters(), 2)
     with pytest.raises(TypeError, match="count must be an integer"):
         micro_batches(model, 8 / 2)

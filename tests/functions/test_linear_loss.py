@@ -123,7 +123,7 @@ def test_vmap_and_a_frozen_weight(rng):
         ((5, 3), [0, 5], ValueError, "holds 5, but there are 5 classes"),
         ((5, 3), [0, 1, 2], ValueError, "one label for each row"),
         ((5, 3), [[0.2] * 5] * 2, ValueError, "For soft labels, call cross_entropy"),
-        ((5, 3), [0.0, 1.0], TypeError, "labels has dtype float32"),
+        ((5, 3), [0.0, 1.0], TypeError, "labels has dtype float64"),
         ((3, 5), [0, 1], ValueError, "x has 3 inputs"),
         ((3,), [0, 1], ValueError, r"\[classes, inputs\]"),
     ],
