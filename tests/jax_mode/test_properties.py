@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from jax import lax
 
@@ -40,11 +40,16 @@ recent = st.integers(1, 4)
     st.sets(st.integers(1, 12), min_size=1, max_size=4),
     st.sampled_from(["float32", "bfloat16"]),
 )
+@example([(0, 1, 1)] * 2 + [(2, 1, 4)] + [(2, 1, 1)] * 5, {1}, "float32")  # It underflows.
+@example([(0, 1, 1)] * 2 + [(2, 1, 1)] * 6, {1}, "float32")  # It overflows.
+@np.errstate(all="ignore")
 def test_fusion_changes_no_bit(steps, wanted, dtype):
     def program(xp, *arrays):
         arrays = list(arrays)
         for i, a, b in steps:
-            arrays.append(STEPS[i](xp, arrays[-a], arrays[-b]))
+            x = STEPS[i](xp, arrays[-a], arrays[-b])
+            # NumPy would keep a subnormal result.
+            arrays.append(np.where(abs(x) < 2.0**-126, np.zeros_like(x), x) if xp is np else x)
         return [arrays[-i] for i in sorted(wanted)]
 
     rng, shapes = np.random.default_rng(0), [(1, 1, 1), (3, 1, 3), (1, 3, 1), (3, 3, 3)]
