@@ -14,7 +14,7 @@ from jax import lax
 import samebits as sb
 from samebits.jax import fusion, reproducible
 
-from support import as_dtype, assert_same_bits, edges, sharding, x64_for
+from support import as_dtype, assert_same_bits, edges, flushing, sharding, x64_for
 
 STEPS = [
     *(lambda xp, a, b, f=f: f(a, b) for f in (operator.add, operator.sub, operator.mul)),
@@ -42,21 +42,20 @@ recent = st.integers(1, 4)
 )
 @example([(0, 1, 1)] * 2 + [(2, 1, 4)] + [(2, 1, 1)] * 5, {1}, "float32")  # It underflows.
 @example([(0, 1, 1)] * 2 + [(2, 1, 1)] * 6, {1}, "float32")  # It overflows.
-@np.errstate(all="ignore")
 def test_fusion_changes_no_bit(steps, wanted, dtype):
     def program(xp, *arrays):
         arrays = list(arrays)
         for i, a, b in steps:
-            x = STEPS[i](xp, arrays[-a], arrays[-b])
-            # NumPy would keep a subnormal result.
-            arrays.append(np.where(abs(x) < 2.0**-126, np.zeros_like(x), x) if xp is np else x)
+            arrays.append(STEPS[i](xp, arrays[-a], arrays[-b]))
         return [arrays[-i] for i in sorted(wanted)]
 
     rng, shapes = np.random.default_rng(0), [(1, 1, 1), (3, 1, 3), (1, 3, 1), (3, 3, 3)]
     arrays = [as_dtype(rng.normal(size=shape), dtype) for shape in shapes]
     found = jax.jit(reproducible(lambda *arrays: program(jnp, *arrays)))(*arrays)
+    with flushing(), np.errstate(over="ignore", invalid="ignore"):
+        expected = program(np, *arrays)
     # The sign of a zero that is a maximum is ours to choose.
-    assert_same_bits(*([np.asarray(x) + 0 for x in xs] for xs in (found, program(np, *arrays))))
+    assert_same_bits(*([np.asarray(x) + 0 for x in xs] for xs in (found, expected)))
 
 
 def kernels(function, *args):

@@ -26,6 +26,7 @@ from support import (
     as_dtype,
     assert_backends_agree,
     assert_same_bits,
+    assert_trained,
     final,
     flushing,
     label,
@@ -148,8 +149,10 @@ def test_any_hyperparameters_at_any_count(lr, betas, eps, dtype, seed, count):
         opt = sb.adamw(lr, betas, eps, seed=seed, compiled=compiled, **STOCHASTIC)
         state = opt.init(params)._replace(counts=as_dtype(count, "int32"))
         results.append(opt.step(params, grads, state))
-    # Without an eps, each zero gradient gives 0 / 0, and those may be most.
-    assert_same_bits(*results, trained=eps > 1e-30)
+    assert_same_bits(*results, trained=False)
+    # Without an eps, a gradient whose square is zero gives 0 / 0, and those may be most.
+    has_divisor = (eps > 1e-30) | (abs(grads.astype(np.float64)) > 1e-15)
+    assert_trained(results[1][0][has_divisor], results[1][1])
     assert results[0][1].counts == min(count + 1, 2**31 - 1)
 
 

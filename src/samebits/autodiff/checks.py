@@ -76,7 +76,8 @@ def _on_host(name: str, value: Any, widest_float: str) -> Array:
         raise TypeError(
             f"{name} is a {type(value).__name__} of {host.dtype}. Pass integers or bools."
         )
-    return host.astype(widest_float if host.itemsize > 4 else host.dtype.newbyteorder("="))
+    dtype = widest_float if host.itemsize > 4 else host.dtype.newbyteorder("=")
+    return host.astype(dtype, copy=False)
 
 
 def number(library: Library, name: str, value: Any, limits: arguments.Interval | None) -> Any:
